@@ -1,6 +1,14 @@
 """Where leases and waitlists are stored. These names are for those who add a store."""
 
-from celery_dlock.backends._contract import Answer, Backend, Claim, Name, Released, Tenure
+from celery_dlock.backends._contract import (
+    Answer,
+    Backend,
+    Capabilities,
+    Claim,
+    Name,
+    Released,
+    Tenure,
+)
 from celery_dlock.backends._registry import open_backend
 from celery_dlock.backends._swap import Cell, SwapBackend
 from celery_dlock.backends._waitlist import Entry, Waitlist
@@ -8,6 +16,7 @@ from celery_dlock.backends._waitlist import Entry, Waitlist
 __all__ = [
     "Answer",
     "Backend",
+    "Capabilities",
     "Cell",
     "Claim",
     "Entry",

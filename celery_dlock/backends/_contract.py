@@ -11,6 +11,7 @@ Busy is a return value; unreachable is `BackendUnavailable`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from celery_dlock._values import seconds
@@ -83,6 +84,18 @@ class Released(NamedTuple):
     kept: bool = False
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Capabilities:
+    """What a store can do."""
+
+    #: Whether it can park messages. If so, `Backend.waitlist` is set.
+    waitlist: bool
+    #: The shortest ``lock_ttl`` that it can honour, in seconds.
+    min_ttl: float
+    #: Whether a lease excludes other processes too.
+    across_processes: bool = True
+
+
 class Backend(ABC):
     """One store, seen through one prefix. Thread-safe, fork-safe, and connected on first use."""
 
@@ -99,6 +112,11 @@ class Backend(ABC):
 
     def __repr__(self) -> str:
         return redact(self._url)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What the store can do. By default it follows from `waitlist` and `min_ttl`."""
+        return Capabilities(waitlist=self.waitlist is not None, min_ttl=self.min_ttl)
 
     @abstractmethod
     def acquire(self, name: Name, claim: Claim, also: str = "") -> Answer:

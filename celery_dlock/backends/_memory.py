@@ -4,10 +4,11 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from celery_dlock._native import mutex
-from celery_dlock.backends._contract import Name
+from celery_dlock.backends._contract import Capabilities, Name
 from celery_dlock.backends._swap import Cell, SwapBackend
 from celery_dlock.backends._waitlist import Entry, Waitlist
 
@@ -27,6 +28,10 @@ class MemoryBackend(SwapBackend):
         self._versions = itertools.count(1)
         self._stored: dict[Name, tuple[str, int]] = {}
         self.waitlist = _MemoryWaitlist(clock)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return replace(super().capabilities, across_processes=False)
 
     def _read(self, name: Name) -> Cell | None:
         if stored := self._stored.get(name):

@@ -8,7 +8,7 @@ import traceback
 
 import pytest
 
-from celery_dlock.backends import Claim, Name, open_backend
+from celery_dlock.backends import Capabilities, Claim, Name, open_backend
 from celery_dlock.errors import ConfigurationError
 from tests.support.servers import ROOT
 
@@ -70,6 +70,17 @@ def test_a_malformed_url_is_refused_with_an_example(url):
 def test_a_wrong_option_is_refused_by_name(url):
     assert "colour" in refusal(url, {"colour": "red"})
     assert "timeout" in refusal(url, {"timeout": "soon"})
+
+
+@pytest.mark.parametrize(
+    ("url", "waitlist", "across_processes"),
+    [("memory://", True, False), (URLS["mysql"], True, True), (URLS["consul"], False, True)],
+)
+def test_a_store_states_what_it_can_do(url, waitlist, across_processes):
+    backend = open_backend(url)
+    backend.min_ttl = 10  # As a store that knows nothing of capabilities sets it.
+    expected = Capabilities(waitlist=waitlist, min_ttl=10, across_processes=across_processes)
+    assert backend.capabilities == expected
 
 
 def test_a_token_that_no_header_can_carry_is_refused():
