@@ -1,0 +1,59 @@
+"""All that the golden traces know of the package's private modules.
+
+When those are moved or renamed, this file changes and no other one here does.
+"""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from celery_dlock._locking import events
+from celery_dlock._locking.locker import Locker
+from celery_dlock._locking.renewer import Renewer
+from celery_dlock._tasks import delivery, site, worker
+from celery_dlock._tasks.courier import find_courier
+
+
+class _Renewer(Renewer):
+    def _wake_by(self, moment):
+        """There is no thread to wake."""
+
+
+class Harness:
+    """Does on demand what the package does on its threads."""
+
+    def __init__(self):
+        self._renewer, self._loops = _Renewer(), []
+
+    @contextmanager
+    def installed(self, store, on_event):
+        """Every lock goes to ``store``, and each event to ``on_event`` as it happens."""
+        site.overrides.append(site.Site(Locker(store, find_courier, self._renewer)))
+        events.subscribers.append(on_event)
+        try:
+            with patch.object(worker, "_Loop", self._loop):
+                yield
+        finally:
+            events.subscribers.remove(on_event)
+            site.overrides.pop()
+
+    def renew(self):
+        """Renew leases and repeat failed calls. Returns the seconds until more is due."""
+        return self._renewer.tick() - self._renewer.now()
+
+    def stop_renewing(self):
+        """As if the process that holds the leases had died or frozen."""
+        self._renewer.reset()
+
+    def set_worker_start(self, unix_time):
+        delivery._STARTED = unix_time
+
+    def sweep(self):
+        self._loops[0]()
+
+    def monitor_children(self):
+        self._loops[1]()
+
+    def _loop(self, tick, interval):
+        self._loops.append(tick)
+        return SimpleNamespace(woken=SimpleNamespace(set=lambda: None))
