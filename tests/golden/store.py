@@ -12,8 +12,8 @@ from tests.golden.trace import show, words
 class Store(Backend):
     #: Every call fails.
     down = False
-    #: The next call takes effect, and then fails.
-    loses_reply = False
+    #: The next call to the method of this name takes effect, and then fails.
+    loses_reply_to = None
 
     def __init__(self, trace):
         super().__init__("golden://", "dlock")
@@ -27,9 +27,10 @@ class Store(Backend):
             self.trace.add(kind, f"{request} -> unavailable")
             raise self.unavailable("down")
         answer = perform()
-        lost, self.loses_reply = self.loses_reply, False
+        lost = request.split()[0] == self.loses_reply_to
         self.trace.add(kind, words(request, "->", describe(answer), reply_lost=lost))
         if lost:
+            self.loses_reply_to = None
             raise self.unavailable("no reply")
         return answer
 

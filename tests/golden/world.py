@@ -56,6 +56,7 @@ class World:
     def installed(self):
         self.clock.background = self.harness.renew
         self.harness.set_worker_start(time.time())
+        self._stack.callback(self.app.close)  # Or it might publish for a later scenario.
         self._record_results()
         handler = logging.Handler(logging.WARNING)
         handler.emit = self._log

@@ -69,3 +69,11 @@ def a_revoked_call_ends_its_reservation(w):
     w.revoke(result)
     w.deliver()
     w.sweep()
+
+
+def the_body_does_not_run_until_its_reservation_has_ended(w):
+    job = _job(w, on_conflict="retry")
+    with w.trace.muted():
+        job.delay()
+    w.store.loses_reply_to = "release"
+    w.deliver()

@@ -99,3 +99,8 @@ def what_is_stored_to_the_letter(w):
     header = {"v": 1, "id": "fixed", "sending": "once", "sent": 1893456001.0, "unknown": "kept"}
     w.app.send_task("job", task_id="fixed", headers={"dlock": header})
     w.deliver()
+
+
+def a_second_message_with_the_running_calls_id_is_a_duplicate(w):
+    job = _job(w)
+    w.run(job, task_id=w.hold(job).id)

@@ -19,7 +19,7 @@ def the_store_is_down_at_acquire(w):
 
 def the_reply_to_an_acquire_is_lost(w):
     job = _job(w)
-    w.store.loses_reply = True
+    w.store.loses_reply_to = "acquire"
     w.run(job, inside=pause)
 
 

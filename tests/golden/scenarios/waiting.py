@@ -12,6 +12,12 @@ def _held(w, policy="queue", **options):
     return job, w.hold(job)
 
 
+def _edit_entry(w, edit):
+    waitlist = w.store.memory.waitlist
+    [entry] = waitlist.first(Name("k"), 2)
+    waitlist.park(Name("k"), entry.id, edit(entry.data), due=3600, room=9, rank=entry.rank)
+
+
 def a_new_call_does_not_pass_a_waiter_whose_holder_died(w):
     job, holder = _held(w)
     w.park(job)
@@ -83,11 +89,9 @@ def a_full_waitlist(w):
 def damaged_entries_are_set_aside(w):
     job, holder = _held(w)
     w.park(job)
-    waitlist = w.store.memory.waitlist
-    [entry] = waitlist.first(Name("k"), 1)
     w.step("its message is cut short, and an entry that can't be read is put ahead of it")
-    waitlist.park(Name("k"), entry.id, entry.data[:-9], due=3600, room=9, rank=entry.rank)
-    waitlist.park(Name("k"), "bad", b"?", due=3600, room=9, rank=1)
+    _edit_entry(w, lambda data: data[:-9])
+    w.store.memory.waitlist.park(Name("k"), "bad", b"?", due=3600, room=9, rank=1)
     w.finish(holder)
 
 
@@ -121,4 +125,25 @@ def the_sweep_runs_once_a_second_and_sends_each_waiter_to_a_worker_every_hour(w)
     w.wait(3601)
     w.sweep()
     w.deliver()
+    w.sweep()
+
+
+def the_sweep_removes_the_entry_of_a_process_that_died_as_it_spun(w):
+    w.body_seconds = 0
+    job, _ = _held(w)
+    w.clock.after(0.001, lambda: pause(job))
+    w.die(w.run(job))
+    w.wait(1)
+    w.sweep()
+
+
+def a_waiter_from_a_broker_with_no_workers_is_set_aside(w):
+    job, holder = _held(w)
+    w.park(job)
+    w.step("its entry names another broker")
+    _edit_entry(w, lambda data: data.replace(b"memory://", b"other://", 1))
+    w.finish(holder)
+    with w.trace.muted():
+        w.sweep()
+    w.wait(11)
     w.sweep()
