@@ -9,11 +9,10 @@ from typing import Any
 
 from celery_dlock._locking.handover import ASIDE
 from celery_dlock._locking.identity import token
-from celery_dlock._tasks import marks
 from celery_dlock._tasks.courier import courier_of
 from celery_dlock._tasks.options import Options
 from celery_dlock._tasks.waiting import LONGEST_PAUSE
-from celery_dlock._tasks.worker import check_app, locked_tasks
+from celery_dlock._tasks.worker import check_app, locked_tasks, unlocked_tasks
 from celery_dlock.backends import Backend, Claim, Name
 from celery_dlock.backends._memory import MemoryBackend
 
@@ -40,6 +39,7 @@ def warnings(app: Any, backend: Backend) -> Iterator[str]:
     lists = backend.waitlist.names() if backend.waitlist else []
     if not tasks:
         yield "this app has no exclusive task. Are its task modules in `include` or `imports`?"
+    yield from unlocked_tasks(app)
     if isinstance(backend, MemoryBackend):
         yield IN_MEMORY
     yield from backend.risks(parking=bool(lists) or any(t._dlock_options.parks for t in tasks))
@@ -56,11 +56,6 @@ def _redeliveries(app: Any, tasks: Sequence[Any]) -> Iterator[str]:
         return
     timeout = float(app.conf.broker_transport_options.get("visibility_timeout", default))
     setting = f"visibility_timeout is {timeout:g} s"
-    if timeout > marks.LIFETIME:
-        yield (
-            f"{setting}, but that a message has finished is remembered for {marks.LIFETIME:g} s. "
-            "A copy that the broker delivers later runs again."
-        )
     for task in tasks:
         options: Options = task._dlock_options
         wait = options.max_wait if options.max_wait < math.inf else LONGEST_PAUSE

@@ -71,6 +71,7 @@ class Handover:
         self._couriers = couriers
         self._now = now
         self._stranded_since: dict[str, float] = {}
+        self._failing: set[Name] = set()
 
     @property
     def _waitlist(self) -> Waitlist:
@@ -114,12 +115,24 @@ class Handover:
         if self._backend.acquire(Name(broker, "sweep"), duty).fence is None:
             return
         stranded: dict[str, float] = {}
+        failing: set[Name] = set()
         for name in self._waitlist.names():
-            for entry in self._waitlist.due(name, 200):
-                self.evict(name, entry, "due")
-            if name.facet != ASIDE and (foreigner := self._wake(name, "turn")):
-                stranded |= self._bear_with(name, foreigner)
-        self._stranded_since = stranded
+            try:
+                stranded |= self._sweep_list(name)
+            except Exception as error:
+                self._waitlist.names(1)  # Raises if the whole store is away, which ends the sweep.
+                if name not in self._failing:
+                    reason = f"the sweep passes over key {name.key!r}: {error}"
+                    emit(Event("backend_error", name.key, reason=reason))
+                failing.add(name)
+        self._stranded_since, self._failing = stranded, failing
+
+    def _sweep_list(self, name: Name) -> dict[str, float]:
+        for entry in self._waitlist.due(name, 200):
+            self.evict(name, entry, "due")
+        if name.facet != ASIDE and (foreigner := self._wake(name, "turn")):
+            return self._bear_with(name, foreigner)
+        return {}
 
     def evict(self, name: Name, entry: Entry, reason: Reason) -> None:
         """Publish an entry without a turn. The worker that gets it ends it or parks it again."""

@@ -27,9 +27,23 @@ def token() -> str:
     return os.urandom(12).hex()
 
 
+#: What is stored with a lease. ``last`` is the last of its keys, if it needs several.
+_INFO = {
+    **dict.fromkeys(("task", "id", "host", "sending", "last"), str),
+    "pid": int,
+    "rank": int,
+    "attempt": list,
+    "due": int | float,
+}
+
+
 def info_of(tenure: Tenure) -> dict[str, Any]:
-    info: dict[str, Any] = json.loads(tenure.info or "{}")
-    return info
+    """Without what can't be read: such a lease still excludes, but says nothing of its holder."""
+    try:
+        stored = json.loads(tenure.info).items()
+    except (ValueError, AttributeError, TypeError):
+        return {}
+    return {name: x for name, x in stored if isinstance(x, _INFO.get(name, object))}
 
 
 def holder_of(tenure: Tenure) -> Holder:

@@ -10,6 +10,7 @@ A grant is *held*, then perhaps *lost*, and in the end *closed*.
 * It is closed before the release is sent, so a renewal that the release overtakes is no loss.
 """
 
+import os
 from collections.abc import Callable, Sequence
 
 from celery_dlock._locking.events import Event, Kind, emit
@@ -25,6 +26,8 @@ class Grant:
     """One key, as held by one owner."""
 
     closed = False
+    #: Its thread has ended, so no one can release it.
+    abandoned = False
     #: How often its thread has entered it.
     depth = 1
     #: Where its thread looks for it.
@@ -45,16 +48,25 @@ class Grant:
         self.backend, self.name, self.owner, self.fence = backend, name, owner, fence
         self.caller, self.ttl, self.started, self._now = caller, ttl, started, now
         self._ends = started + max_hold
+        self._pid = os.getpid()
         self._losses: list[object] = []
         self.loss = ""
         self._trust(started)
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a fork of the holder. It must neither renew nor release."""
+        return self._pid != os.getpid()
 
     def term(self, now: float) -> float:
         return min(self.ttl, self._ends - now)
 
     def is_lost(self) -> bool:
         if not (self.loss or self.closed) and self._now() >= self._trusted_until:
-            renew([self], self._now())
+            if not self.inherited:
+                renew([self], self._now())
+            elif not self._is_stored():
+                self.loss = f"the lease on key {self.name.key!r} is gone: {TAKEN_AWAY}"
         return bool(self.loss)
 
     def lose(self, reason: str) -> None:
@@ -67,6 +79,12 @@ class Grant:
     def tell(self, kind: Kind, reason: str = "") -> None:
         emit(Event(kind, self.name.key, *self.caller, self._now() - self.started, reason=reason))
 
+    def _is_stored(self) -> bool:
+        try:
+            return any(t.running and t.owner == self.owner for t in self.backend.inspect(self.name))
+        except BackendUnavailable:
+            return False
+
     def _trust(self, asked: float) -> None:
         term = self.term(asked)
         self._trusted_until = asked + term * 0.98 - 0.002
@@ -78,7 +96,7 @@ class Grant:
         if renewed:
             self._trust(asked)
         elif renewed is None:
-            self._unanswered(asked, "a node of the store does not answer")
+            self._unanswered(asked, "the store gave no answer for this key")
         elif not self.closed:
             self.lose(TAKEN_AWAY)
 
@@ -99,7 +117,7 @@ def renew(grants: Sequence[Grant], now: float) -> None:
     hurry = min(grant.ttl for grant in grants) / RENEWALS_PER_TTL
     try:
         answers = grants[0].backend.renew([(g.name, g.owner, g.term(now)) for g in grants], hurry)
-    except BackendUnavailable as error:
+    except Exception as error:  # A third party's store may raise anything.
         grants[0].tell("backend_error", f"a renewal failed: {error}")
         for grant in grants:
             grant._unanswered(now, error)

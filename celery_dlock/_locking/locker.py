@@ -4,13 +4,15 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 from celery_dlock._holder import Holder
 from celery_dlock._locking.events import Event, emit, is_heard
 from celery_dlock._locking.handover import Couriers, Handover
+from celery_dlock._locking.hurry import Hurried
 from celery_dlock._locking.identity import Busy, Caller, holder_of
 from celery_dlock._locking.lease import TAKEN_AWAY, Grant, Lease
-from celery_dlock._locking.renewer import Renewer, shared
+from celery_dlock._locking.renewer import Renewer, renewer_for
 from celery_dlock._locking.strand import current_strand
 from celery_dlock._values import wrong
 from celery_dlock.backends import Answer, Backend, Claim, Name, Tenure
@@ -32,10 +34,21 @@ def check_key(key: object) -> str:
 
 
 class Locker:
-    def __init__(self, backend: Backend, couriers: Couriers, renewer: Renewer = shared) -> None:
-        self.backend = backend
-        self.renewer = renewer
-        self.handover = Handover(backend, couriers, renewer.now)
+    def __init__(
+        self, backend: Backend, couriers: Couriers, renewer: Renewer | None = None
+    ) -> None:
+        self.backend = self._unhurried = backend
+        self.renewer = renewer or renewer_for(backend)
+        self.handover = Handover(backend, couriers, self.renewer.now)
+        self._couriers = couriers
+
+    def within(self, seconds: float) -> "Locker":
+        """For a call that Celery will end that soon. It gives up on a silent store before then."""
+        hurried = Locker(
+            cast(Backend, Hurried(self.backend, seconds)), self._couriers, self.renewer
+        )
+        hurried._unhurried = self.backend
+        return hurried
 
     def check_ttl(self, option: str, ttl: float) -> None:
         if ttl < self.backend.min_ttl:
@@ -61,7 +74,7 @@ class Locker:
         The claim's owner must be new: the release of a failed attempt can arrive late.
         """
         mine, now = current_strand().grants, self.renewer.now
-        backend, owner, ttl = self.backend, claim.owner, claim.ttl
+        backend, owner, ttl = self._unhurried, claim.owner, claim.ttl
         if max_hold < ttl:
             claim = claim._replace(ttl=max_hold)
         grants: list[Grant] = []
@@ -105,12 +118,17 @@ class Locker:
                 grant.depth += 1
         return Lease(grants, claim.limit)
 
-    def poll(self, attempt: Callable[[float], Lease | Busy], patience: float) -> Lease | Busy:
+    def poll(
+        self,
+        attempt: Callable[[float], Lease | Busy],
+        patience: float,
+        is_final: Callable[[Busy], bool] | None = None,
+    ) -> Lease | Busy:
         """Repeat ``attempt``, which is told how long it has waited, until it gives a lease."""
         started, waited, pause = self.renewer.now(), 0.0, 0.004
         while isinstance(got := attempt(waited), Busy):
             left = started + patience - self.renewer.now()
-            if left <= 0:
+            if left <= 0 or (is_final and is_final(got)):
                 break
             self.renewer.sleep(min(left, pause * random.uniform(0.5, 1)))
             waited, pause = self.renewer.now() - started, min(pause * 2, 0.1)
@@ -134,13 +152,16 @@ class Locker:
     def close(
         self, grant: Grant, on_contest: Callable[[], None] | None = None, contested: bool = False
     ) -> Exception | None:
+        if grant.inherited:
+            return None
         grant.closed = True
         self.renewer.grants.discard(grant)
         grant.home.pop((grant.backend, grant.name.key), None)
         try:
-            held, waiting = _release(grant, on_contest, contested)
+            held, waiting = _release(self.backend, grant, on_contest, contested)
         except Exception as error:
-            self.renewer.later(partial(_release, grant, on_contest, contested), grant.ttl)
+            again = partial(_release, grant.backend, grant, on_contest, contested)
+            self.renewer.later(again, grant.ttl)
             grant.tell("backend_error", f"a release failed and will be repeated: {error}")
             return error
         else:
@@ -152,6 +173,13 @@ class Locker:
         finally:
             if is_heard():
                 grant.tell("released")
+
+    def abandon(self, lease: Lease) -> None:
+        """Have the renewer release the lease. Safe in a finalizer."""
+        for grant in lease._grants:
+            grant.abandoned = True
+            if grant in self.renewer.grants:  # Not in a fork, where the renewer has no thread yet.
+                self.renewer.look_now()
 
     def drop(self, name: Name, owner: str, *, last_call: bool = False) -> bool:
         """End a lease under which no body of ours runs, with its hold, and wake who is next."""
@@ -175,21 +203,19 @@ class Locker:
 
     def _forget(self, name: Name, owner: str) -> None:
         """As `drop`, for the renewer's thread, which must not wait for a broker."""
-        self.backend.release(name, owner, keep_hold=False)
+        self._unhurried.release(name, owner, keep_hold=False)
 
 
 def _release(
-    grant: Grant, on_contest: Callable[[], None] | None, contested: bool
+    backend: Backend, grant: Grant, on_contest: Callable[[], None] | None, contested: bool
 ) -> tuple[bool, bool]:
     if on_contest:
         if not contested:
-            held, waiting, kept = grant.backend.release(
-                grant.name, grant.owner, unless_contested=True
-            )
+            held, waiting, kept = backend.release(grant.name, grant.owner, unless_contested=True)
             if not kept:
                 return held, waiting
         on_contest()
-    return grant.backend.release(grant.name, grant.owner)[:2]
+    return backend.release(grant.name, grant.owner)[:2]
 
 
 def _mine_among(key: str, holders: Sequence[Tenure]) -> Grant | None:

@@ -1,12 +1,17 @@
-"""The one thread that renews a process's leases, and repeats releases that failed."""
+"""The thread that renews a process's leases in one store, and repeats releases that failed.
+
+Each store has its own, so a store that stops answering costs no lease in another.
+"""
 
 import atexit
 import math
 import os
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from weakref import WeakValueDictionary
 
 from celery_dlock._locking.events import logger
 from celery_dlock._locking.lease import Grant, renew
@@ -16,7 +21,8 @@ from celery_dlock.errors import BackendUnavailable
 
 _BATCH = 500
 _CHORE_PAUSE = 0.25
-_IDLE = 3600.0
+#: The thread ends after this long with nothing to do.
+_IDLE = 60.0
 _EXIT_PATIENCE = 3.0
 
 
@@ -46,6 +52,17 @@ class Renewer:
         self._chores.append((chore, self.now() + patience))
         self._wake_by(self.now())
 
+    def release_later(self, grant: Grant, patience: float) -> None:
+        """Release from this thread. It must not wait for a broker, so the sweep wakes the next."""
+        grant.closed = True
+        self.grants.discard(grant)
+        self.later(partial(grant.backend.release, grant.name, grant.owner), patience)
+
+    def look_now(self) -> None:
+        """Have the thread look at its leases. Takes no mutex, so a finalizer may call it."""
+        self._alarm = -math.inf
+        self._bell.ring()
+
     def finish(self) -> None:
         """Let the chores have one more try, and stop the thread for good.
 
@@ -56,7 +73,7 @@ class Renewer:
 
             def stop() -> None:
                 stopped.ring()
-                Bell().wait(_IDLE)
+                Bell().wait(3600)
 
             self.later(stop, 0)
             stopped.wait(_EXIT_PATIENCE)
@@ -64,15 +81,15 @@ class Renewer:
     def tick(self) -> float:
         """Do what is due, and return when to come back."""
         now = self.now()
-        due: dict[Backend, list[Grant]] = defaultdict(list)
         for grant in self.grants.copy():
-            # A little early, so that leases fall into step and share a request.
-            if grant.due <= now + grant.ttl / 20 and not grant.loss:
-                due[grant.backend].append(grant)
-        for grants in due.values():
-            grants.sort(key=lambda grant: grant.due)
-            for start in range(0, len(grants), _BATCH):
-                renew(grants[start : start + _BATCH], self.now())
+            if grant.abandoned:
+                grant.lose("the thread that acquired it has ended without releasing it")
+                self.release_later(grant, grant.ttl)
+        # A little early, so that leases fall into step and share a request.
+        due = [g for g in self.grants.copy() if g.due <= now + g.ttl / 20 and not g.loss]
+        due.sort(key=lambda grant: grant.due)
+        for start in range(0, len(due), _BATCH):
+            renew(due[start : start + _BATCH], self.now())
         soonest = min((g.due for g in self.grants.copy() if not g.loss), default=math.inf)
         return min(soonest, self._do_chores(until=soonest))
 
@@ -103,6 +120,9 @@ class Renewer:
             if self._bell.wait(min(self._alarm - self.now(), _IDLE)):
                 continue
             with self._guard:
+                if self._alarm == math.inf and not (self.grants or self._chores):
+                    self._started = False
+                    return
                 self._alarm = math.inf
             try:
                 soonest = self.tick()
@@ -114,6 +134,26 @@ class Renewer:
                 self._alarm = min(self._alarm, soonest)
 
 
-shared = Renewer()
-os.register_at_fork(after_in_child=shared.reset)
-atexit.register(shared.finish)
+_renewers: WeakValueDictionary[Backend, Renewer] = WeakValueDictionary()
+
+
+def renewer_for(backend: Backend) -> Renewer:
+    return _renewers.setdefault(backend, Renewer())
+
+
+def all_renewers() -> list[Renewer]:
+    return list(_renewers.values())
+
+
+def _reset_all() -> None:
+    for renewer in all_renewers():
+        renewer.reset()
+
+
+@atexit.register
+def _finish_all() -> None:
+    for renewer in all_renewers():
+        renewer.finish()
+
+
+os.register_at_fork(after_in_child=_reset_all)

@@ -1,11 +1,14 @@
 """What a waitlist entry holds: a line of JSON that a waker reads, then a parcel that it doesn't."""
 
 import json
+import re
 from typing import NamedTuple
 
+from celery_dlock._values import LONGEST
 from celery_dlock.backends import Entry
 
 _FORMAT = 1
+_LANE = re.compile("[0-9a-f]{0,40}")
 #: In place of a parcel, for a message that is still in a worker.
 LINGERING = b"lingering"
 
@@ -49,6 +52,7 @@ def read(entry: Entry) -> Waiter | None:
         if stored["v"] != _FORMAT:
             return None
         ticket = Ticket(*(kind(stored[field]) for field, kind in Ticket.__annotations__.items()))
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
-    return Waiter(entry, ticket, parcel)
+    usable = ticket.limit >= 1 and 0 < ticket.turn <= LONGEST and _LANE.fullmatch(ticket.lane)
+    return Waiter(entry, ticket, parcel) if usable else None

@@ -19,6 +19,7 @@ from celery_dlock._tasks.local import LocalCall
 from celery_dlock._tasks.options import Defaults, Options, read_options
 from celery_dlock._tasks.parcel import ENVELOPE
 from celery_dlock._tasks.passport import Passport
+from celery_dlock._tasks.rates import RefundingRequest
 from celery_dlock._tasks.request import LockingRequest
 from celery_dlock._tasks.results import Skipped
 from celery_dlock._tasks.settings import Finder, enlist
@@ -112,11 +113,12 @@ class SingletonTask(Defaults, Task):
         """Call `apply_async` once Django's transaction commits."""
         _on_commit(partial(self.apply_async, *args, **kwargs))
 
-    def start_strategy(self, *args: Any, **kwargs: Any) -> Any:
+    def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Any:
         theirs = symbol_by_name(self.Request)
-        if not issubclass(theirs, LockingRequest):
-            self.Request = type(theirs.__name__, (LockingRequest, theirs), {})
-        return super().start_strategy(*args, **kwargs)
+        if not issubclass(theirs, RefundingRequest):
+            self.Request = type(theirs.__name__, (LockingRequest, RefundingRequest, theirs), {})
+        self.Request.consumer = consumer
+        return super().start_strategy(app, consumer, **kwargs)
 
     @staticmethod
     def _dlock_translate(task: Any) -> dict[str, Any]:

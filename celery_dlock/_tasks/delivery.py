@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from celery import states
-from celery.exceptions import Ignore, Reject, TaskRevokedError
+from celery.exceptions import Reject, TaskRevokedError
 
 from celery_dlock._locking.events import Event, Outcome, emit
 from celery_dlock._locking.handover import turn_to_take
@@ -36,6 +36,8 @@ class Delivery(Call):
     #: It has come to an end that no copy of it should repeat.
     _ending = False
     _outage = ""
+    #: Its policy ends it for the holders that it has met.
+    _settled = False
     _takes = 0
     _place: Place | None = None
 
@@ -43,12 +45,19 @@ class Delivery(Call):
         self.envelope = Envelope.of(request.properties)
         passport = Passport.read(self.envelope.headers, request.id)
         super().__init__(task, request, passport, request.args, request.kwargs)
+        #: The broker delivers a message again if it is not due within the visibility timeout.
+        self._scheduled = bool(eta := self.envelope.headers.get("eta"))
         if not passport.sending:
             # On Redis a delivery tag is made when sending, and survives redelivery.
-            passport.sending = str(request.properties.get("delivery_tag") or token())
+            tag = request.properties.get("delivery_tag")
+            passport.sending = marks.digest(str(eta)) if eta else str(tag or token())
         passport.sent = passport.sent or self.envelope.received
         self._redelivered = bool(request.delivery_info.get("redelivered"))
         passport.copied = passport.copied or self._redelivered
+        if self._redelivered or _was_rejected(request):
+            passport.since = 0  # It may have run since it waited.
+        if limit := _time_limit(task, request, self.site.time_limit):
+            self.locker = self.locker.within(limit)
 
     def run(self, body: Body) -> Any:
         if self.options.parks and len(self.keys) > 1:
@@ -57,6 +66,7 @@ class Delivery(Call):
         while True:
             try:
                 self._outage, got = "", self._attempt()
+                self._settled = isinstance(got, Busy) and self._may_end(got)
             except BackendUnavailable as error:
                 self._outage, got = str(error), Busy(self.keys[0])
                 emit(Event("backend_error", got.key, *self.caller, reason=self._outage))
@@ -68,16 +78,22 @@ class Delivery(Call):
             finally:
                 self._leave_place()
 
-    def after_result(self) -> None:
+    def after_result(self, state: str | None) -> None:
         """Once Celery has stored the result, or has failed to."""
-        for grant in list(current_strand().grants.values()):
-            if grant.owner.startswith(self.envelope.token):  # A signal cut the release short.
+        strand, backend = current_strand(), self.locker.backend
+        for grant in list(strand.grants.values()):
+            # A signal cut the release short, unless the body has kept a `Lock` on this key.
+            if grant.owner.startswith(self.envelope.token) and not strand.has_lock_on(grant):
                 self.locker.close(grant)
-        if self._ending and isinstance(sys.exc_info()[1], Exception | None):
-            finish = partial(
-                marks.set_finished, self.locker.backend, self._mark, self.options.min_hold
+        if not (self._ending and isinstance(sys.exc_info()[1], Exception | None)):
+            return
+        if state == states.FAILURE and _leaves_failures_to_the_broker(self.task):
+            self.locker.persist(partial(marks.clear_ending, backend, self._mark), self.options.ttl)
+        else:
+            lifetime = marks.lifetime(self.task.app) + self.options.min_hold
+            self.locker.persist(
+                partial(marks.set_finished, backend, self._mark, lifetime), lifetime
             )
-            self.locker.persist(finish, marks.LIFETIME)
 
     def give_up(self) -> None:
         """Free what is kept for a message that will not run: its reservation and its turn."""
@@ -104,7 +120,7 @@ class Delivery(Call):
                 and handover.is_superseded(self.keys[0], ticket)
             ):
                 passport.reason = "superseded"
-        if passport.since and self._is_over():
+        if self._is_over():
             backend = self.locker.backend
             return Busy(
                 self.keys[0], backend.inspect(Name(self.keys[0])), backend.inspect(self._mark)
@@ -207,11 +223,11 @@ class Delivery(Call):
             finished = True
             return result
         except Exception as error:
-            finished = not (isinstance(error, Reject) and error.requeue)
+            finished = not isinstance(error, Reject)
             raise
         finally:
             self.task._dlock_runs.append(self.locker.renewer.now() - began)
-            marked = self.passport.copied or self.options.min_hold > 0
+            marked = self.passport.copied or self._scheduled or self.options.min_hold > 0
             self.locker.give_back(lease, self._mark_ending if finished else None, contested=marked)
 
     def _mark_ending(self) -> None:
@@ -225,7 +241,7 @@ class Delivery(Call):
             self.tell(
                 "dropped", busy, self._waited, "another delivery of this message has finished"
             )
-            raise Ignore("a copy of a message that has finished")
+            raise results.NotStarted("a copy of a message that has finished")
         # The state under this id may be another delivery's, so nothing must be written to it.
         if (
             busy.marks
@@ -239,13 +255,18 @@ class Delivery(Call):
             raise results.skip(self.task, self.request, TaskRevokedError("revoked"))
         if passport.reason == "superseded":
             return self._skip(busy, f"a later call waits for key {busy.key!r}")
-        if not (options.waits or self._outage or self._is_patient(busy)) and busy.holders:
+        if self._settled and not self._outage:
             if options.policy == "raise":
                 raise self._end("raised", busy)
             return self._skip(busy)
         if self._waited >= options.max_wait:
             raise self._end("timed_out", busy, self._outage)
         return self._wait(busy, quietly=False)
+
+    def _may_end(self, busy: Busy) -> bool:
+        if self.options.waits or busy.marks or self._twin(busy) or self._is_patient(busy):
+            return False
+        return self.is_settled(busy)
 
     def _is_patient(self, busy: Busy) -> bool:
         """Whether this is one of the calls that are never skipped."""
@@ -261,7 +282,7 @@ class Delivery(Call):
         raise results.skip(self.task, self.request, skipped)
 
     def _end(self, outcome: Outcome, busy: Busy, reason: str = "") -> Exception:
-        if self.passport.copied:
+        if self.passport.copied or self._scheduled:
             self.locker.persist(self._mark_ending, self.options.ttl)
         self.give_up()
         return self.refusal(outcome, busy, self._waited, reason)
@@ -272,11 +293,14 @@ class Delivery(Call):
         if not self._outage:
             self._pass_turn()
         reason = self._outage or str(busy)
+        if self._scheduled and not (quietly or self.passport.shown or self.passport.copied):
+            self.passport.shown = results.show_waiting(self.task, self.request, reason)
+        self.passport.copied = self.passport.copied or self._scheduled
         outcome = Wait(self).begin(reason, quietly=quietly, may_park=not (quietly or self._outage))
         if outcome is None:
             return _KEPT
         self.tell(outcome, busy, self._waited, reason)
-        raise Ignore(reason) if quietly else results.Waiting(reason)
+        raise results.NotStarted(reason) if quietly else results.Waiting(reason)
 
     def _pass_turn(self) -> None:
         if self.passport.turn:
@@ -287,3 +311,26 @@ class Delivery(Call):
 
     def _end_reservation(self) -> None:
         reservations.end(self.locker.backend, self.keys[0], self.request.id)
+
+
+def _leaves_failures_to_the_broker(task: Any) -> bool:
+    """Then the broker may deliver a failed call again, and it is meant to run again."""
+    acknowledges = getattr(task, "acks_on_failure", task.acks_on_failure_or_timeout)
+    return bool(task.acks_late and not acknowledges)
+
+
+def _time_limit(task: Any, request: Any, of_worker: float | None) -> float | None:
+    hard, soft = request.timelimit or (None, None)
+    limits = (hard or task.time_limit, soft or task.soft_time_limit, of_worker)
+    return min(
+        (limit for limit in limits if isinstance(limit, int | float) and limit), default=None
+    )
+
+
+def _was_rejected(request: Any) -> bool:
+    """Whether RabbitMQ's dead-letter exchange or SQS has brought the message back."""
+    deaths = request.get("x-death")
+    sqs = request.properties.get("delivery_info", {}).get("sqs_message", {})
+    return (isinstance(deaths, list) and "'rejected'" in str(deaths)) or (
+        int(sqs.get("Attributes", {}).get("ApproximateReceiveCount", 1)) > 1
+    )

@@ -20,7 +20,7 @@ class LocalCall(Call):
         self.locker.check_ttl("lock_ttl", options.ttl)
         waits = options.waits or self.continues
         patience = options.max_wait if options.max_wait < math.inf else options.ttl
-        got = self.locker.poll(self._attempt, patience if waits else 0)
+        got = self.locker.poll(self._attempt, patience, None if waits else self._is_final)
         if isinstance(got, Lease):
             try:
                 return within(got, body)
@@ -39,6 +39,13 @@ class LocalCall(Call):
         if self.request.called_directly:
             raise skipped
         raise results.skip(self.task, self.request, skipped)
+
+    def _is_final(self, busy: Busy) -> bool:
+        try:
+            return bool(self._outage) or self.is_settled(busy)
+        except BackendUnavailable as error:
+            self._outage = error
+            return True
 
     def _attempt(self, waited: float) -> Lease | Busy:
         self._outage = None

@@ -4,17 +4,17 @@ import math
 import os
 from datetime import timedelta
 from functools import cache
+from logging import ERROR, WARNING
 from types import TracebackType
-from typing import Any
-
-from celery import _state
+from typing import Any, cast
 
 from celery_dlock._holder import Holder
-from celery_dlock._locking.events import Event, emit
+from celery_dlock._locking.events import Event, emit, logger
 from celery_dlock._locking.identity import Busy, Caller, token
 from celery_dlock._locking.lease import Lease
 from celery_dlock._locking.locker import LARGEST_LIMIT, Locker, check_key
-from celery_dlock._locking.strand import current_strand
+from celery_dlock._locking.strand import Acquisition, current_strand
+from celery_dlock._tasks.apps import find_app, running_request, this_thread_s_app
 from celery_dlock._tasks.courier import find_courier
 from celery_dlock._tasks.settings import address_of, prefix_of
 from celery_dlock._tasks.site import locker_at, overrides, site_of
@@ -25,6 +25,10 @@ from celery_dlock.errors import BackendUnavailable, ConfigurationError, LockNotH
 _CALLER = Caller()
 _TTL, _ONE = 30, 1
 _by_url: dict[str, tuple[Any, dict[str, Any], Locker]] = {}
+
+
+class _BadTimeout(ConfigurationError, ValueError):
+    """`threading.RLock` raises the second."""
 
 
 class Lock:
@@ -49,11 +53,11 @@ class Lock:
         self._limit = 1 if limit is _ONE else count("limit", limit, least=1, most=LARGEST_LIMIT)
         self._wait = math.inf if wait is None else seconds("wait", wait)
         # Celery's current app is per thread, and at import time there may be none yet.
-        self._app = _state._tls.current_app
-        self._given: Locker | None = None
+        self._app = this_thread_s_app()
+        self._backend = backend
+        self._pid = 0
         if backend is not None:
-            self._given = _locker_for(backend, self._app or _state.get_current_app())
-            self._given.check_ttl("ttl", self._ttl)
+            _locker_for(backend, self._app).check_ttl("ttl", self._ttl)
 
     def __repr__(self) -> str:
         return f"<Lock {self._key!r}>"
@@ -71,7 +75,10 @@ class Lock:
         if timeout == -1:
             patience = math.inf if blocking else 0.0
         elif blocking:
-            patience = seconds("timeout", timeout)
+            try:
+                patience = seconds("timeout", timeout)
+            except ConfigurationError as error:
+                raise _BadTimeout(f"{error}, or -1 for no limit") from None
         else:
             raise ValueError("can't specify a timeout for a non-blocking call")
         return isinstance(self._enter(patience), Lease)
@@ -93,10 +100,12 @@ class Lock:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._leave()  # The block has run: an error now would tell the caller that it has not.
+        if self._pid == os.getpid():  # A fork leaves the block too, and holds nothing.
+            self._leave()  # The block has run: an error now would tell the caller that it has not.
 
     def _enter(self, patience: float) -> Lease | Busy:
-        locker, info = self._locker(), _info(os.getpid())
+        self._pid = os.getpid()
+        locker, info = self._locker(), _info(self._pid)
 
         def attempt(waited: float) -> Lease | Busy:
             claim = Claim(token(), self._ttl, info, self._limit)
@@ -112,24 +121,43 @@ class Lock:
                 Event("conflict", got.key, None, None, patience, "timed_out", got.holder, str(got))
             )
         else:
-            current_strand().locks.setdefault(self, []).append(got)
+            current_strand().locks.setdefault(self, []).append(
+                Acquisition(locker, got, running_request())
+            )
         return got
 
     def _leave(self) -> Exception | None:
         locks = current_strand().locks
         if self not in locks:
             raise LockNotHeld(f"this thread has not acquired {self!r}")
-        lease = locks[self].pop()
+        last = locks[self].pop()
         if not locks[self]:
             del locks[self]
-        return self._locker().give_back(lease)
+        return last.locker.give_back(last.lease)
 
     def _locker(self) -> Locker:
-        if self._given and not overrides:
-            return self._given
-        locker = site_of(self._app or _state.get_current_app()).locker
-        locker.check_ttl("ttl", self._ttl)
-        return locker
+        if self._backend is not None and not overrides:
+            return _locker_for(self._backend, self._app)
+        site = overrides[-1] if overrides else site_of(self._app or find_app(_store_of))
+        site.locker.check_ttl("ttl", self._ttl)
+        return site.locker
+
+
+def settle_locks(task: Any, *, failed: bool) -> None:
+    """As a task ends, release the locks that it has left if it failed, and else warn of them."""
+    for lock, acquisitions in list(current_strand().locks.items()):
+        if not (left := [each for each in acquisitions if each.request is task.request]):
+            continue
+        for acquisition in left:
+            acquisition.request = None
+            if failed:
+                cast(Lock, lock)._leave()
+        level, what = (ERROR, "raised, so it is released") if failed else (WARNING, "returned")
+        logger.log(level, "%s[%s] still had %r when it %s", task.name, task.request.id, lock, what)
+
+
+def _store_of(app: Any) -> tuple[str, str]:
+    return address_of(app).url, prefix_of(app)
 
 
 def _locker_for(backend: str | Backend, app: Any) -> Locker:
@@ -137,6 +165,7 @@ def _locker_for(backend: str | Backend, app: Any) -> Locker:
         if isinstance(backend, Backend):
             return Locker(backend, find_courier)
         raise ConfigurationError(f"backend is a {type(backend).__name__}: give a URL or a Backend")
+    app = app or find_app(prefix_of)
     # Reading Celery's settings costs as much as a round trip, so do it when they have changed.
     conf, known = app.conf, _by_url.get(backend)
     if known is None or known[0] is not conf or known[1] != conf.changes:

@@ -6,11 +6,13 @@ copy waits. If the process dies in the gap, that mark expires and the copy runs.
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
+from celery_dlock._values import LONGEST
 from celery_dlock.backends import Backend, Claim, Name, Tenure
 
-#: Twice Celery's default visibility timeout, after which Redis and SQS deliver a message again.
-LIFETIME = 7200.0
+#: Celery's default visibility timeout, after which Redis and SQS deliver a message again.
+_VISIBILITY = 3600.0
 _ENDING, _FINISHED = "ending", "finished"
 
 
@@ -30,5 +32,15 @@ def set_ending(backend: Backend, name: Name, ttl: float) -> None:
     backend.acquire(name, Claim(_ENDING, ttl))
 
 
-def set_finished(backend: Backend, name: Name, min_hold: float) -> None:
-    backend.acquire(name, Claim(_FINISHED, LIFETIME + min_hold, replacing=_ENDING))
+def clear_ending(backend: Backend, name: Name) -> None:
+    backend.release(name, _ENDING)
+
+
+def lifetime(app: Any) -> float:
+    """Longer than the broker can keep a copy back."""
+    visibility = float(app.conf.broker_transport_options.get("visibility_timeout") or 0)
+    return 2 * min(max(visibility, _VISIBILITY), LONGEST)
+
+
+def set_finished(backend: Backend, name: Name, lifetime: float) -> None:
+    backend.acquire(name, Claim(_FINISHED, lifetime, replacing=_ENDING))

@@ -14,6 +14,7 @@ from celery_dlock._values import count, seconds, switch, wrong
 from celery_dlock.errors import ConfigurationError
 
 Policy = Literal["skip", "raise", "retry", "queue", "coalesce"]
+POLICIES = get_args(Policy)
 DEFAULT_TTL = 30.0
 
 
@@ -96,6 +97,14 @@ def read_options(task: Any, translated: dict[str, Any]) -> Options:
     except ConfigurationError as error:
         raise ConfigurationError(f"task {task.name}: {error}") from None
     return options
+
+
+def stray_options(task: Any) -> list[str]:
+    """Our options on a task that lacks our base class, where they have no effect."""
+    theirs = ("unique_on",) if hasattr(task, "raise_on_duplicate") else ()  # celery-singleton's.
+    names = [name for name in _NAMES if name not in theirs and hasattr(task, name)]
+    base = inspect.getattr_static(task, "base", None)
+    return ["base", *names] if isinstance(base, type) and issubclass(base, Defaults) else names
 
 
 def _attributes(task: Any) -> dict[str, Any]:

@@ -10,11 +10,15 @@ from celery.exceptions import Ignore, TaskError
 from celery_dlock._locking.events import logger
 
 
-class Skipped(Ignore):
+class NotStarted(Ignore):
+    """The body did not run."""
+
+
+class Skipped(NotStarted):
     """Its argument is the `TaskSkipped`. The `Request` sends the event."""
 
 
-class Waiting(Ignore):
+class Waiting(NotStarted):
     """Its argument is the reason. The `Request` sends the event."""
 
 

@@ -16,6 +16,8 @@ from celery_dlock.errors import ConfigurationError
 class Site(NamedTuple):
     locker: Locker
     trusted: bool = True
+    #: The shorter of the worker's own two time limits.
+    time_limit: float | None = None
 
     @property
     def can_park(self) -> bool:

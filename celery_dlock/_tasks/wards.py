@@ -18,7 +18,6 @@ from celery_dlock._tasks.options import Options
 from celery_dlock._tasks.parcel import ENVELOPE, Envelope
 from celery_dlock._tasks.site import site_of
 from celery_dlock.backends import Backend, Name
-from celery_dlock.errors import BackendUnavailable
 
 INTERVAL = 0.1
 
@@ -120,7 +119,7 @@ class _Wards:
             else:
                 ward.release()
                 done = True
-        except BackendUnavailable as error:
+        except Exception as error:  # The other children still need their renewals.
             logger.debug("Could not stand in for %s: %s", request, error)
             return
         if done:

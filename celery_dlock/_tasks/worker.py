@@ -3,20 +3,21 @@
 import atexit
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
-from celery import bootsteps, signals
+from celery import bootsteps, signals, states
 from celery.concurrency.prefork import TaskPool as Prefork
 
-from celery_dlock._locking import renewer
 from celery_dlock._locking.events import Event, emit, logger
 from celery_dlock._locking.handover import SWEEP_INTERVAL, BrokerUnavailable
+from celery_dlock._locking.renewer import all_renewers
 from celery_dlock._tasks import wards
 from celery_dlock._tasks.courier import courier_of
 from celery_dlock._tasks.delivery import Delivery
+from celery_dlock._tasks.lock import settle_locks
+from celery_dlock._tasks.options import stray_options
 from celery_dlock._tasks.parcel import ENVELOPE
 from celery_dlock._tasks.settings import refuse_misspelt
 from celery_dlock._tasks.site import Site, site_of
@@ -25,11 +26,23 @@ from celery_dlock.errors import BackendUnavailable, ConfigurationError
 
 #: The attribute of a request that holds its `Call`.
 CALL = "_dlock_call"
-_SWEEPS_PER_PURGE = 60
+_UPKEEP_INTERVAL = 60.0
 
 
 def locked_tasks(app: Any) -> list[Any]:
     return [task for task in app.tasks.values() if hasattr(type(task), "_dlock_options")]
+
+
+def unlocked_tasks(app: Any) -> Iterator[str]:
+    """A warning for each task that has our options and not our base class."""
+    for name, task in sorted(app.tasks.items()):
+        if not hasattr(type(task), "_dlock_options") and (options := stray_options(task)):
+            yield (
+                f"task {name} has {', '.join(options)}, but it is no SingletonTask and runs "
+                "unlocked. Define it with base=SingletonTask, which task_annotations can't set. "
+                "To lock a task of another package, register a subclass: app.register_task("
+                f"type('Locked', (SingletonTask, type(app.tasks[{name!r}])), {{}}))"
+            )
 
 
 def check_app(app: Any) -> Site:
@@ -78,15 +91,16 @@ class Step(bootsteps.StartStopStep):
                 "locks in memory:// exclude nothing between the processes of a prefork pool. "
                 "Set dlock_backend_url to a shared store, or use --pool=solo or --pool=threads"
             )
-        self._app._dlock_site = self._site  # Before the pool forks.
+        limit = min(filter(None, (worker.time_limit, worker.soft_time_limit)), default=None)
+        self._app._dlock_site = self._site._replace(time_limit=limit)  # Before the pool forks.
         self._loops: list[_Loop] = []
-        self._sweeps = 0
         self._assessed = self._failing = False
         self._revoked: deque[Callable[[], None]] = deque()
 
     def start(self, worker: Any) -> None:
         wards.wards.enabled = self._prefork
         self._loops.append(_Loop(self._sweep, SWEEP_INTERVAL))
+        self._loops.append(_Loop(self._look_after_the_store, _UPKEEP_INTERVAL))
         if self._prefork:
             self._loops.append(_Loop(wards.wards.tick, wards.INTERVAL))
         signals.task_revoked.connect(self._on_revoked)
@@ -109,24 +123,26 @@ class Step(bootsteps.StartStopStep):
         wards.wards.tick()
 
     def _give_up_revoked(self) -> None:
-        with suppress(IndexError):
-            while True:
-                with suppress(ConfigurationError):  # A call with no key has nothing to give up.
-                    self._revoked.popleft()()
+        while self._revoked:
+            with suppress(Exception):  # A call with no key has nothing to give up.
+                self._revoked.popleft()()
+
+    def _look_after_the_store(self) -> None:
+        """Apart from the sweep, since a user may lack the permissions for this alone."""
+        backend = self._site.locker.backend
+        with suppress(BackendUnavailable):  # The sweep reports an outage.
+            for risk in () if self._assessed else backend.risks(parking=self._parking):
+                logger.warning("%s", risk)
+            self._assessed = True
+        with suppress(BackendUnavailable):
+            backend.purge()
 
     def _sweep(self) -> None:
         self._give_up_revoked()
         locker = self._site.locker
         try:
-            if not self._assessed:
-                for risk in locker.backend.risks(parking=self._parking):
-                    logger.warning("%s", risk)
-                self._assessed = True
             if self._site.can_park:
                 locker.handover.sweep(courier_of(self._app).broker)
-            self._sweeps += 1
-            if self._sweeps % _SWEEPS_PER_PURGE == 0:
-                locker.backend.purge()
             self._failing = False
         except (BackendUnavailable, BrokerUnavailable) as error:
             if not self._failing:
@@ -134,17 +150,23 @@ class Step(bootsteps.StartStopStep):
             self._failing = True
 
 
+@signals.celeryd_after_setup.connect
+def _warn_of_unlocked_tasks(instance: Any, **_: Any) -> None:
+    for warning in unlocked_tasks(instance.app):
+        logger.warning("%s", warning)
+
+
 @signals.task_postrun.connect
-def _on_postrun(task: Any, **_: Any) -> None:
+def _on_postrun(task: Any, state: str | None = None, **_: Any) -> None:
+    settle_locks(task, failed=state != states.SUCCESS)
     if isinstance(call := task.request.__dict__.get(CALL), Delivery):
-        call.after_result()
+        call.after_result(state)
 
 
 @signals.worker_process_shutdown.connect
 def _release_the_rest(**_: Any) -> None:
     """No body will run again. The renewer does it, since I/O here would resume greenlets."""
-    for grant in renewer.shared.grants.copy():
-        grant.closed = True
-        renewer.shared.grants.discard(grant)
-        renewer.shared.later(partial(grant.backend.release, grant.name, grant.owner), 0)
-    renewer.shared.finish()
+    for renewer in all_renewers():
+        for grant in renewer.grants.copy():
+            renewer.release_later(grant, 0)
+        renewer.finish()

@@ -18,7 +18,7 @@ from tests.support import redelivery
 
 faulthandler.register(signal.SIGUSR2)
 redelivery.look_every_second()
-marks.LIFETIME = settings["mark_lifetime"]
+marks.lifetime = lambda app: settings["mark_lifetime"]
 if settings["sabotage"]:
     sabotage.BUILDS[settings["sabotage"]](site_of(app).locker)
 

@@ -66,7 +66,6 @@ def test_it_warns_of_a_key_shared_with_different_limits(app, define, keys):
         (60, {"on_conflict": "retry", "lock_max_wait": 600}, "60 s, but task1 may wait 600 s"),
         (2, {"on_conflict": "retry"}, "2 s, but task1 may wait 5 s"),
         (60, {"acks_late": True, "time_limit": 600}, "60 s, but task1 may run 600 s"),
-        (86400, {}, "86400 s, but that a message has finished is remembered for 7200 s"),
     ],
 )
 def test_it_warns_of_a_visibility_timeout_that_does_not_fit(app, define, timeout, options, warning):

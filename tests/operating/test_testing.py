@@ -107,7 +107,7 @@ def test_a_waiting_call_outlasts_a_minimum_hold(dlock, define):
 def test_a_live_lease_is_renewed_with_no_thread(dlock, define):
     def body():
         dlock.advance(3600)
-        assert not renewer.shared.grants
+        assert not any(each.grants for each in renewer.all_renewers())
         return current_lease().lost, len(job.holders(1))
 
     job = define(body)

@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import signal
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -38,6 +39,16 @@ OPTIONS = {
     "queue_brief": {**QUEUE, **LATE, "lock_ttl": 2},
     "queue_two": {**QUEUE, "lock_limit": 2},
     "queue_impatient": {**QUEUE, "lock_max_wait": 1},
+    "skip_shared": {"lock_key": "res:{name}", "on_conflict": "skip"},
+    "limited": {**BY_NAME, "time_limit": 3},
+    "limited_softly": {**BY_NAME, "soft_time_limit": 3},
+    "rated": {**RETRY, "rate_limit": "1/h"},
+    "unacknowledged": {
+        **QUEUE,
+        "acks_late": True,
+        "acks_on_failure_or_timeout": False,
+        "lock_max_wait": 4,
+    },
     "coalesce": {**BY_NAME, "on_conflict": "coalesce"},
     "deduped": {**BY_NAME, "dedupe_on_send": True},
     "deduped_brief": {**BY_NAME, "dedupe_on_send": True, "lock_ttl": 2},
@@ -124,7 +135,29 @@ def make_app(config, folder, parking=True):
             assert lease.fence == task.lease.fence
         task(name, "inner")
 
-    kinds = (spin, keep_the_gil, swallow_exit, ignore_sigterm, fail, retry_thrice, send_again)
+    def fail_once(task, name, gate, seconds):
+        if not (failed := folder / f"failed-{name}").exists():
+            failed.touch()
+            time.sleep(seconds)
+            raise ValueError(name)
+
+    def fork(task, name, gate, seconds):
+        if (child := os.fork()) == 0:
+            sys.exit()
+        record("forked", task, name, child=child)
+        pass_gate(gate)
+
+    kinds = (
+        fail_once,
+        fork,
+        spin,
+        keep_the_gil,
+        swallow_exit,
+        ignore_sigterm,
+        fail,
+        retry_thrice,
+        send_again,
+    )
     behaviours = {None: rest, **{f.__name__: f for f in (*kinds, replace, requeue_once, nest)}}
 
     def define(function, name, **options):

@@ -1,6 +1,7 @@
 """Literal samples of what version 1 stores. A later release must still open each of them."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from celery.app.task import Context
@@ -85,8 +86,10 @@ def test_a_lingerer_s_place_opens():
 
 def test_what_a_later_release_wrote_is_left_alone():
     assert read(Entry("ab", 1, ENTRY.replace(b'"v": 1', b'"v": 2'))) is None
-    assert Passport.read({"dlock": {"v": 2, "id": "i", "twin": True}}, "i") == Passport("i")
-    assert Passport.read({"dlock": {"v": 1, "id": "i", "new": 1}}, "i") == Passport("i")
+    assert not Passport.read({"dlock": {"v": 2, "id": "i", "twin": True}}, "i").twin
+    later = {"v": 1, "id": "i", "waits": 2, "new": [1], "header": "a method's name"}
+    passport = Passport.read({"dlock": later}, "i")
+    assert replace(passport, waits=3).header() == {**later, "waits": 3}
 
 
 def test_tags_and_marks_keep_their_names(app):

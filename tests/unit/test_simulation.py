@@ -254,7 +254,7 @@ def test_every_message_ends_whoever_crashes(app, monkeypatch, policy, latency):
             may_be_skipped = policy == "coalesce" and n < 7
             assert world.state(n) == "SUCCESS" or (may_be_skipped and world.state(n) == "REVOKED")
             assert world.runs[n] <= 1 + world.excused[n], (seed, n)
-        world.clock.time += marks.LIFETIME + 1
+        world.clock.time += marks.lifetime(app) + 1
         assert list(world.backend.scan()) == [], seed
 
 

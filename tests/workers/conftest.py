@@ -32,13 +32,18 @@ def broker(request):
     return request.getfixturevalue("rabbitmq") if request.param == "rabbitmq" else None
 
 
-def open_lab(stack, folder, broker, redeliver=False, durable=False, **config):
+def open_lab(stack, folder, broker, redeliver=False, durable=False, login=False, **config):
     redis = stack.enter_context(Redis(durable=durable))
     if broker:
         config.setdefault("dlock_backend_url", redis.url)
     elif redeliver:
         config["broker_transport_options"] = REDELIVER_SOON
-    lab = stack.enter_context(Lab(folder, (broker or redis).url, redis.url, **config))
+    redis_broker = redis.url
+    if login:
+        redis.client.execute_command("ACL SETUSER broker on >hunter2 ~* &* +@all")
+        redis_broker = redis.url.replace("//", "//broker:hunter2@")
+    broker_url = broker.url if broker else redis_broker
+    lab = stack.enter_context(Lab(folder, broker_url, redis.url, **config))
     lab.redis = redis
     lab.app.set_current()
     return lab
@@ -60,7 +65,7 @@ def redis_lab(tmp_path):
 @pytest.fixture(scope="module")
 def shared_lab(tmp_path_factory, broker):
     with ExitStack() as stack:
-        lab = open_lab(stack, tmp_path_factory.mktemp("lab"), broker)
+        lab = open_lab(stack, tmp_path_factory.mktemp("lab"), broker, login=True)
         lab.start("-Q", f"{lab.queue},{lab.queue}.other", count=2, slots=2)
         yield lab
 

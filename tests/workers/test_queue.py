@@ -1,5 +1,7 @@
 """Waiting in turn, and coalescing."""
 
+from urllib.parse import urlsplit
+
 import pytest
 from celery import chain, chord
 
@@ -126,7 +128,7 @@ def test_a_parked_message_has_no_broker_password(lab, name):
     with Lock(f"res:{name}"):
         waiter = lab.park(lab.t.queue, name)
         (entry,) = lab.backend.waitlist.first(Name(f"res:{name}"), 1)
-    assert b"guest" not in entry.data
+    assert urlsplit(lab.config["broker_url"]).password.encode() not in entry.data
     value(waiter)
 
 
