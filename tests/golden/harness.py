@@ -52,7 +52,7 @@ class Harness:
         self._loops[0]()
 
     def monitor_children(self):
-        self._loops[1]()
+        self._loops[2]()
 
     def _loop(self, tick, interval):
         self._loops.append(tick)

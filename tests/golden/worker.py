@@ -31,6 +31,8 @@ class Run(greenlet.greenlet):
 
 
 class Worker:
+    time_limit = soft_time_limit = None
+
     def __init__(self, app, trace, pool):
         self.app, self.pool_cls, self._trace = app, get_implementation(pool), trace
         self._runs = []
