@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import signal
-import subprocess
 import sys
 from contextlib import suppress
 
@@ -14,6 +13,7 @@ import pytest
 from celery_dlock._locking.ticket import LINGERING
 from celery_dlock._tasks.site import site_of
 from celery_dlock.backends import Name
+from tests.support.reaper import spawn
 from tests.support.servers import ROOT
 from tests.support.tasks import make_app
 from tests.support.waiting import until
@@ -33,13 +33,12 @@ class Worker:
         command = [sys.executable, "-m", "celery", "-A", "tests.support.worker_app", "worker"]
         command += ["-P", pool, "-c", str(slots), "-n", self.name, "-l", "INFO", *arguments]
         with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
+            self.process = spawn(
                 [*command, "--without-mingle", "--without-gossip", "--without-heartbeat"],
                 cwd=ROOT,
                 env={**os.environ, "LAB": lab.settings, "C_FORCE_ROOT": "1", **(environment or {})},
                 stdout=log,
                 stderr=log,
-                start_new_session=True,
             )
 
     @property

@@ -13,6 +13,7 @@ from pathlib import Path
 import redis
 from kombu import Connection
 
+from tests.support.reaper import spawn
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
@@ -64,14 +65,13 @@ class Server:
 
     def start(self):
         with (self.folder / "log").open("ab") as log:
-            self.process = subprocess.Popen(
+            self.process = spawn(
                 [str(part) for part in self.command()],
                 cwd=self.folder,
                 env={**os.environ, **self.environment},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,
             )
         until(self._ready, timeout=120, what=self.logs)
         return self
