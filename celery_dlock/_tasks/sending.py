@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from kombu.utils.uuid import uuid
@@ -42,10 +43,17 @@ def with_header(passport: Passport, options: dict[str, Any]) -> dict[str, Any]:
 def terms(task: Any, passport: Passport, has_id: bool, options: dict[str, Any]) -> Terms | None:
     """``None`` for a call that takes no reservation."""
     settings: Options = task._dlock_options
-    if has_id or any(map(options.get, _AWAITED)) or (passport.from_holder and not settings.waits):
+    if task._get_app().conf.task_always_eager:
         return None
     due, expires = Timing.of(task, options)
-    return Terms(min(due + settings.reservation_ttl, expires), due, through_run=not settings.waits)
+    lifetime = min(due + settings.reservation_ttl, expires)
+    if has_id and options.get("retries") and not (settings.waits or passport.on_conflict):
+        # Its body has not ended for good. It stands in for a new call, unless it is far off.
+        far_off = due > settings.reservation_ttl
+        return Terms(lifetime, due if far_off else 0, insists=True, chosen_id=True)
+    if has_id or any(map(options.get, _AWAITED)) or (passport.from_holder and not settings.waits):
+        return None
+    return Terms(lifetime, due, through_run=not settings.waits)
 
 
 def send(
@@ -65,14 +73,18 @@ def send(
     keys = [] if task_id else settings.keys(args, kwargs)
     if held := {key for _, key in current_strand().grants}:
         passport.from_holder = not held.isdisjoint(keys or _keys_if_any(settings, args, kwargs))
-    dedupes = settings.dedupe and on_conflict is None and not task._get_app().conf.task_always_eager
+    dedupes = settings.dedupe and on_conflict is None
     its_terms = task._dlock_terms(passport, bool(task_id), options) if dedupes else None
     if not (its_terms and (keys := keys or _keys_if_any(settings, args, kwargs))):
         return publish(**with_header(passport, options))
     passport.reserved = True
     locker = site_of(task._get_app()).locker
     reservation = Reservation(task, settings, locker, keys[0], passport.id, its_terms)
-    sent = reservation.send(lambda: publish(**with_header(passport, options)))
+    publish = partial(publish, **with_header(passport, options))
+    if its_terms.send:
+        sent = its_terms.send(reservation, publish, args, kwargs)
+    else:
+        sent = reservation.send(publish)
     if not isinstance(sent, Holder):
         return sent
     reason = f"call {sent.task_id} is pending for key {keys[0]!r}"

@@ -106,8 +106,10 @@ class Wait:
         return True
 
     def _keep_reservation(self) -> None:
-        ttl = min(self._options.reservation_ttl + LONGEST_PAUSE, self._time_to_expiry())
-        reservations.extend(self._call.locker.backend, self._call.keys[0], self._passport.id, ttl)
+        call = self._call
+        away = min(_LONGEST_STAY, self._time_left()) if self._options.parks else LONGEST_PAUSE
+        ttl = min(away + self._options.reservation_ttl, self._time_to_expiry())
+        reservations.keep(call.locker.backend, call.keys[0], call.task.name, call.request.id, ttl)
 
     def _pause(self) -> float:
         # A pause longer than the visibility timeout would multiply the message.

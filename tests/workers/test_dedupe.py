@@ -1,5 +1,6 @@
 """``dedupe_on_send``."""
 
+import json
 import multiprocessing
 import os
 import signal
@@ -7,12 +8,13 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 from celery import group
+from celery.app.task import Context
 from celery.signals import before_task_publish
 from kombu import Connection, Producer
 from kombu.exceptions import OperationalError
 
 from celery_dlock import DuplicateTask
-from celery_dlock.backends import Name
+from celery_dlock.backends import Claim, Name
 from tests.support.lab import outcome, stores_revocations, value
 from tests.support.servers import free_port
 from tests.support.waiting import until
@@ -141,3 +143,67 @@ def test_a_sender_that_dies_before_publishing_swallows_no_call(lab, name):
     assert sender.exitcode == -signal.SIGKILL
     assert all(left.remaining <= 2 for left in reservation(lab, lab.t.deduped_brief, name))
     assert value(lab.t.deduped_brief.delay(name, "sent")) == "sent"
+
+
+def test_a_call_due_long_after_the_pending_one_is_sent(lab, name):
+    task = lab.t.deduped
+    near = task.apply_async((name,), queue=f"{lab.queue}.unread")
+    assert task.apply_async((name,), countdown=3500).id == near.id
+    assert task.apply_async((name,), countdown=86400, queue=f"{lab.queue}.unread").id != near.id
+    assert task.delay(name).id == near.id
+
+
+def test_a_call_due_long_after_a_running_one_is_sent(lab, name):
+    task = lab.t.deduped
+    running = lab.hold(task, name)
+    far = task.apply_async((name,), countdown=86400, queue=f"{lab.queue}.unread")
+    assert far.id != running.id
+    assert task.delay(name).id == running.id
+    assert task.apply_async((name,), countdown=86401).id == far.id
+
+
+def test_a_parked_call_is_reserved_until_it_next_visits_a_worker(lab, name):
+    task = lab.t.deduped_queue
+    lab.hold(task, name)
+    lab.park(task, name, "parked")
+    assert reservation(lab, task, name)[0].remaining > 3500 + task.reservation_ttl
+
+
+def test_a_waiting_call_whose_reservation_lapsed_reserves_anew(lab, name):
+    task = lab.t.deduped_queue
+    lab.hold(task, name)
+    waiting, deliver = lab.capture(task, name, "waiting")
+    lab.backend.release(Name(task.keys_for(name)[0], "reservation"), waiting.id)
+    deliver()
+    until(lambda: lab.waiting(task, name))
+    assert task.delay(name).id == waiting.id
+    lab.open(name)
+    assert value(waiting) == "waiting"
+    assert reservation(lab, task, name) == []
+
+
+def test_under_skip_a_call_is_pending_between_its_retries(lab, name):
+    task = lab.t.deduped
+    request = Context(id=name, args=(name,), kwargs={})
+    retry = task.signature_from_request(request, queue=f"{lab.queue}.unread", retries=1)
+    retry.apply_async(countdown=600)
+    assert task.delay(name).id == name
+
+
+def test_retries_leave_no_reservation(lab, name):
+    task = lab.t.deduped
+    task.delay(name, how="retry_thrice")
+    lab.seen(name, "end", count=4)
+    assert reservation(lab, task, name) == []
+
+
+@pytest.mark.parametrize(
+    "info", ["{", "[]", "7", {"id": ["x"]}, {"id": "x", "due": "soon"}, {"id": "x", "due": None}]
+)
+def test_a_damaged_reservation_is_replaced(lab, name, info):
+    task = lab.t.deduped
+    text = info if isinstance(info, str) else json.dumps({"task": task.name, **info})
+    damaged = Name(task.keys_for(name)[0], "reservation")
+    lab.backend.acquire(damaged, Claim("x", 600, text))
+    lab.backend.renew([(damaged, "x", 600)], 2)
+    assert value(task.delay(name, "sent")) == "sent"
