@@ -48,6 +48,12 @@ def define(app, folder):
             raise ValueError(name)
         if how == "again":
             return self.delay(name).id
+        if how == "free and again":
+            if hasattr(self, "once"):
+                self.once_backend.clear_lock(self.get_key((name,)))
+            else:
+                self.release_lock((name,))
+            return self.delay(name, "next").id
         if how in ("retry", "retry later") and not self.request.retries:
             try:
                 self.retry(countdown=0 if how == "retry" else 600)

@@ -171,8 +171,8 @@ class TestSingleton:
     def test_a_call_due_later_counts(self, idle):
         assert idle.singleton.apply_async(("a",), countdown=600).id == idle.singleton.delay("a").id
 
-    @pytest.mark.parametrize(("task", "sent"), [("on_name", 2), ("on_list", 3), ("on_empty", 4)])
-    def test_unique_on_names_the_arguments_and_empty_is_all(self, bench, idle, task, sent):
+    @pytest.mark.parametrize(("task", "sent"), [("on_name", 2), ("on_list", 3), ("singleton", 4)])
+    def test_unique_on_names_the_arguments(self, bench, idle, task, sent):
         for args in [("a", 1), ("a", 2), ("b", 1), ("a", 1, "gate"), ("a", 1)]:
             getattr(idle, task).delay(*args)
         assert bench.queued() == sent

@@ -9,13 +9,18 @@ import pytest
 import redis
 from celery import chain, group
 
-from celery_dlock import ConfigurationError, LockTimeout
+from celery_dlock import LockTimeout
+from celery_dlock.compat import AlreadyQueued, QueueOnce, Singleton
 from tests.compat.conftest import INCLUDE, WORKER, open_lab
 from tests.support.lab import value
 from tests.support.servers import free_port
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.server
+
+
+def nothing():
+    pass
 
 
 def is_sent(names, task, *args, **options):
@@ -129,11 +134,12 @@ def test_a_failed_send_leaves_no_lock(idle, flavour):
     assert bool(is_sent(idle, idle.once, "a")) == (flavour == "ours")
 
 
-def test_a_lost_message_does_not_block_for_ever(own_redis, bench, idle, flavour):
-    idle.singleton.delay("a")
-    ttls = [own_redis.client.ttl(key) for key in own_redis.client.scan_iter("*SINGLETONLOCK_*")]
-    assert ttls
-    assert all(ttl == -1 if flavour == "theirs" else 3500 < ttl < 3700 for ttl in ttls)
+def test_a_lost_message_does_not_block_for_ever(own_redis, bench):
+    task = bench.task(base=Singleton, name="lost", reservation_ttl=0.3, shared=False)(nothing)
+    first = task.delay()
+    own_redis.client.delete("celery")
+    until(lambda: task.get_existing_task_id(task.generate_lock(task.name)) is None)
+    assert task.delay().id != first.id
 
 
 def test_a_call_is_sent_while_the_store_is_away(bench, idle, flavour):
@@ -145,13 +151,11 @@ def test_a_call_is_sent_while_the_store_is_away(bench, idle, flavour):
 
 
 def test_calls_are_equal_by_their_meaning(idle, flavour):
-    def alike(first, second):
-        return first == second if flavour == "ours" else first != second
-
-    key, task = idle.once.get_key, idle.singleton
-    assert alike(key(["a"]), key(["a", None]))
-    assert not alike(key([1]), key(["1"]))
-    assert alike(task.generate_lock("t", ["a"]), task.generate_lock("t", [], {"name": "a"}))
+    ours = flavour == "ours"
+    idle.once.delay("a"), idle.once.delay(1)
+    assert bool(is_sent(idle, idle.once, "a", None)) != ours
+    assert bool(is_sent(idle, idle.once, "1")) == ours
+    assert (idle.singleton.delay("a").id == idle.singleton.delay(name="a").id) == ours
 
 
 def test_a_key_may_name_an_omitted_default_or_hold_a_uuid(bench, idle, flavour):
@@ -162,10 +166,8 @@ def test_a_key_may_name_an_omitted_default_or_hold_a_uuid(bench, idle, flavour):
     assert bench.queued() == {"theirs": 0, "ours": 2}[flavour]
 
 
-def test_an_argument_with_no_stable_form_is_refused(bench):
-    assert "object at 0x" in bench.flavours.theirs.once.get_key([object()])
-    with pytest.raises(ConfigurationError, match="'name'"):
-        bench.flavours.ours.once.get_key([object()])
+def test_an_empty_unique_on_is_read_as_after_celery_singleton_s_last_release(idle, flavour):
+    assert (idle.on_empty.delay("a").id == idle.on_empty.delay("b").id) == (flavour == "ours")
 
 
 def test_the_errors_survive_pickle_and_json(bench):
@@ -178,11 +180,14 @@ def test_the_errors_survive_pickle_and_json(bench):
             assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
 
 
-def test_old_and_new_locks_do_not_see_each_other(bench):
-    theirs, ours = bench.flavours.theirs, bench.flavours.ours
-    first = ours.singleton.delay("a")
-    theirs.clear_locks(bench)
-    assert ours.singleton.delay("a").id == first.id
-    old = theirs.singleton.delay("a")
-    ours.clear_locks(bench)
-    assert theirs.singleton.delay("a").id == old.id
+def test_a_minimum_hold_turns_a_duplicate_away(bench):
+    def ran(base):
+        task = bench.task(base=base, name=base.__name__, lock_min_hold=600, shared=False)(nothing)
+        return task, task.apply(throw=True)
+
+    task, first = ran(Singleton)
+    assert task.delay().id == first.id
+    with pytest.raises(AlreadyQueued) as raised:
+        ran(QueueOnce)[0].delay()
+    assert 500 < raised.value.countdown <= 600
+    assert bench.queued() == 0

@@ -124,12 +124,11 @@ def test_clear_locks_needs_no_task_imported(own_redis):
     [
         (QueueOnce, {"ONCE": {"backend": "my.Backend", "settings": {}}}),
         (Singleton, {"singleton_backend_class": "my.Backend"}),
-        (Singleton, {"singleton_backend_class": type("Backend", (RedisBackend,), {})}),
     ],
 )
-def test_a_custom_backend_is_refused(base, conf):
+def test_a_backend_that_can_not_be_imported_is_refused(base, conf):
     (task,) = make_app(base, broker_url="memory://", **conf).made
-    with pytest.raises(ConfigurationError, match=r"Backend.*set dlock_backend_url"):
+    with pytest.raises(ConfigurationError, match=r"my.Backend.*can't be imported"):
         task.delay()
 
 
@@ -140,11 +139,9 @@ def test_a_custom_backend_is_refused(base, conf):
         (QueueOnce, {"once": {"timeout": "soon"}}, "timeout.*soon"),
         (QueueOnce, {"once": {"keys": ["nome"]}}, "'nome' is no parameter"),
         (QueueOnce, {"lock_expiry": 5}, "celery-singleton's"),
-        (QueueOnce, {"once_backend": object()}, "once_backend can't be overridden"),
         (Singleton, {"lock_expiry": -1}, "lock_expiry=-1"),
         (Singleton, {"once": {}}, "celery-once's"),
-        (Singleton, {"aquire_lock": print}, "aquire_lock can't be overridden"),
-        (Singleton, {"unlock": print}, "unlock can't be overridden"),
+        (Singleton, {"lock_and_run": print}, "lock_and_run can't be overridden"),
     ],
 )
 def test_a_wrong_option_is_refused_when_the_task_is_bound(base, options, said):
@@ -152,14 +149,10 @@ def test_a_wrong_option_is_refused_when_the_task_is_bound(base, options, said):
         define(make_app(), base, **options)
 
 
-def test_a_member_that_we_lack_gives_the_remedy():
-    once, singleton = make_app(QueueOnce, Singleton, broker_url="memory://").made
-    for member in ("aquire_lock", "lock_and_run", "singleton_backend", "singleton_config"):
-        with pytest.raises(ConfigurationError, match=f"{member} is not supported: "):
-            getattr(singleton, member)
-    with pytest.raises(ConfigurationError, match=r"celery_dlock\.Lock"):
-        once.once_backend.raise_or_lock("key", 5)
-    assert create_autospec(singleton).delay.call_count == 0
+@pytest.mark.parametrize("base", [QueueOnce, Singleton])
+def test_a_task_can_be_mocked(base):
+    (task,) = make_app(base, broker_url="memory://").made
+    assert create_autospec(task).delay.call_count == 0
 
 
 @pytest.mark.parametrize("base", [QueueOnce, Singleton])

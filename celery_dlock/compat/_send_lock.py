@@ -1,0 +1,142 @@
+"""The lock that both libraries acquire when a call is sent, under their key and in their backend.
+
+Programs read, acquire and clear it by hand, and old senders share it. But it has no owner and is
+not renewed, so no exclusion rests on it. A *receipt* in our store says which call acquired it:
+
+====== ======= ============ ==========================================================
+lock   receipt call pending meaning
+====== ======= ============ ==========================================================
+held   yes     no           The call was lost or revoked, or its worker died. Clear it.
+held   no      no           It was acquired by hand or by an old sender. Respect it.
+free   yes     yes          It was cleared by hand. Send the next call.
+free   no      yes          It has expired, but the call goes on. Send no other.
+====== ======= ============ ==========================================================
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from celery import states
+from celery.exceptions import NotRegistered
+
+from celery_dlock._holder import Holder
+from celery_dlock._locking.events import Event, emit
+from celery_dlock._tasks.marks import digest
+from celery_dlock._tasks.reservations import FACET, Publish, Reservation
+from celery_dlock._tasks.results import stored_state
+from celery_dlock._values import LONGEST
+from celery_dlock.backends import Backend, Claim, Name, Tenure
+from celery_dlock.errors import ConfigurationError
+
+RECEIPT = "compat.receipt"
+#: A receipt ends this long before its lock, or an expiry would look like a clearing by hand.
+_MARGIN = 0.05
+#: Seconds for which a call keeps its lock after a worker has failed it as unregistered.
+_GRACE = 1.0
+_LONGEST_NAME = 200
+
+
+def name_of(key: str, facet: str) -> Name:
+    """Their keys have no limit on length. The start is kept, since locks are cleared by prefix."""
+    return Name(key if len(key) <= _LONGEST_NAME else key[:_LONGEST_NAME] + digest(key), facet)
+
+
+def receipt_of(store: Backend, key: str) -> Tenure | None:
+    """Its owner is the call's task id, and its info is the call's own key, in hex."""
+    return next(iter(store.inspect(name_of(key, RECEIPT))), None)
+
+
+def lease_key_in(receipt: Tenure) -> str:
+    return bytes.fromhex(receipt.info).decode(errors="surrogatepass")
+
+
+def is_abandoned(store: Backend, key: str, task_id: str) -> bool:
+    """Whether that call acquired the lock, and is now neither queued nor running."""
+    receipt = receipt_of(store, key)
+    if receipt is None or receipt.owner != task_id:
+        return False
+    # In this order, since a worker acquires the lease before it ends the reservation.
+    lease_key = lease_key_in(receipt)
+    return not (store.inspect(Name(lease_key, FACET)) or store.inspect(Name(lease_key)))
+
+
+@dataclass
+class SendLock:
+    store: Backend
+    key: str
+    task: Any
+    task_id: str
+    #: Returns who has the lock, or ``None`` if it was acquired.
+    acquire: Callable[[], Holder | None]
+    clear: Callable[[], object]
+    expiry: float | None = None
+
+    def send(self, reservation: Reservation, publish: Publish) -> Any:
+        """As `Reservation.send`."""
+        pending = None
+        with self._tolerating("sent without de-duplication"):
+            pending = reservation.acquire()
+            receipt = receipt_of(self.store, self.key)
+            # A task that sends itself may have cleared a lock for which it has no receipt.
+            if not pending or pending.task_id in (receipt and receipt.owner, self.task.request.id):
+                pending = self._contend(reservation, pending, receipt)
+        if pending:
+            return pending
+        try:
+            return reservation.publish(publish)
+        except BaseException:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        """Clear the lock, unless another call has acquired it."""
+        with self._tolerating("its lock was not cleared"):
+            receipt = receipt_of(self.store, self.key)
+            if receipt is None or receipt.owner == self.task_id:
+                self.clear()
+            if receipt:
+                self.store.release(name_of(self.key, RECEIPT), self.task_id)
+
+    def _contend(
+        self, reservation: Reservation, pending: Holder | None, receipt: Tenure | None
+    ) -> Holder | None:
+        insists = reservation.terms.insists
+        if receipt and insists:
+            return None  # A retry keeps its lock, and a step of a workflow needs none.
+        if receipt and not (pending or self._is_just_refused(receipt)):
+            with self._tolerating("a stale lock was not cleared"):
+                self.clear()
+        began = time.monotonic()
+        if rival := self.acquire():
+            if insists:
+                return None
+            if not pending:
+                reservation.release()
+            return rival
+        if pending:
+            reservation.insist()
+        ttl = max((self.expiry or LONGEST) - (time.monotonic() - began) - _MARGIN, 0.001)
+        info = reservation.key.encode(errors="surrogatepass").hex()
+        claim = Claim(self.task_id, ttl, info, replacing=receipt.owner if receipt else "")
+        self.store.acquire(name_of(self.key, RECEIPT), claim)
+        return None
+
+    def _is_just_refused(self, receipt: Tenure) -> bool:
+        """A worker that does not know the task would fail an immediate duplicate too."""
+        if abs(time.time() - receipt.since) > _GRACE:
+            return False
+        failed = stored_state(self.task, receipt.owner) == states.FAILURE
+        return failed and isinstance(self.task.backend.get_result(receipt.owner), NotRegistered)
+
+    @contextmanager
+    def _tolerating(self, consequence: str) -> Iterator[None]:
+        try:
+            yield
+        except ConfigurationError:
+            raise
+        except Exception as error:  # A backend of the user's may raise anything.
+            reason = f"{consequence}: {type(error).__name__}: {error}"
+            emit(Event("backend_error", "", self.task.name, self.task_id, reason=reason))
