@@ -34,7 +34,7 @@ class Flush:
         self._flushed: list[str] = []
         for name in survey.waitlists(backend, pattern):
             for parked in survey.parked(backend, name):
-                if parked.broker and (any_broker or parked.broker == self._courier.broker):
+                if parked.broker and (any_broker or parked.broker in self._courier.names):
                     self.chosen.append((name, parked.entry))
                 else:
                     self._passed[name.key, parked.broker] += 1

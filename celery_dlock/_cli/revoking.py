@@ -15,7 +15,6 @@ from celery_dlock._locking.ticket import Waiter
 from celery_dlock._tasks import results
 from celery_dlock._tasks.courier import courier_of
 from celery_dlock._tasks.parcel import Parcel
-from celery_dlock._tasks.passport import HEADER
 
 #: Whoever can write to the backend must not be able to run code in an operator's shell.
 _PLAIN_DATA = {"application/json", "application/x-msgpack", "application/x-yaml"}
@@ -31,7 +30,7 @@ def revoke(app: Any, waiter: Waiter) -> None:
     contents = _contents(parcel)
     if contents is None:
         courier_of(app).publish(_spent(parcel))
-    route = {"exchange": parcel.exchange, "routing_key": parcel.routing_key}
+    route = {"exchange": parcel.route.exchange, "routing_key": parcel.route.routing_key}
     request = Context({**parcel.properties, **parcel.headers, **(contents or {})})
     request.update(id=waiter.ticket.task_id, delivery_info=route)
     try:
@@ -57,15 +56,18 @@ def tell_monitors(app: Any, task_ids: Sequence[str]) -> None:
 def _contents(parcel: Parcel) -> dict[str, Any] | None:
     """The call's arguments and canvas, or ``None`` if only a worker may decode them."""
     try:
-        args, kwargs, canvas = serialization.loads(
+        body = serialization.loads(
             parcel.body, parcel.content_type, parcel.content_encoding, accept=_PLAIN_DATA
         )
     except (ContentDisallowed, DecodeError):
         return None
+    if isinstance(body, dict):  # Protocol 1.
+        return body
+    args, kwargs, canvas = body
     return {"args": args, "kwargs": kwargs, **(canvas or {})}
 
 
 def _spent(parcel: Parcel) -> Parcel:
     """For a worker to end its workflow. Expired, it can't run even if the task has no lock now."""
     expired = parcel._replace(headers={**parcel.headers, "expires": _LONG_AGO})
-    return expired.stamped({**parcel.headers[HEADER], "reason": "revoked"})
+    return expired.amended(reason="revoked")

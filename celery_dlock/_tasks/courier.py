@@ -1,20 +1,22 @@
 """Publishes parcels to an app's broker, on connections of its own."""
 
+import struct
+import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from amqp.exceptions import ChannelError
-from celery._state import _get_active_apps
-from kombu import Producer
-from kombu.transport import virtual
+from amqp.exceptions import ChannelError, FrameSyntaxError, MessageNacked
+from kombu import Connection
 
 from celery_dlock._locking.handover import BrokerUnavailable, Courier, Wake
 from celery_dlock._native import Pool
+from celery_dlock._tasks import kombu_internals, routing
 from celery_dlock._tasks.parcel import Parcel
-from celery_dlock._tasks.passport import HEADER
+from celery_dlock._tasks.routing import TIMEOUT
 from celery_dlock.backends._urls import redact, scrub
 
-_TIMEOUT = 5.0
 #: The transport options that make another broker of the same address.
 _NAMING_OPTIONS = (
     "global_keyprefix",
@@ -23,74 +25,117 @@ _NAMING_OPTIONS = (
     "queue_name_prefix",
     "region",
 )
+_UNWRITABLE = (TypeError, ValueError, LookupError, AttributeError, struct.error, FrameSyntaxError)
+_SQS_REFUSALS = {
+    *("AWS.SimpleQueueService.NonExistentQueue", "QueueDoesNotExist", "UndefinedQueueException"),
+    *("AccessDenied", "InvalidMessageContents", "InvalidParameterValue", "MissingParameter"),
+}
+_Send = Callable[[Connection, Parcel], None]
 
 
 class AppCourier:
     def __init__(self, app: Any) -> None:
         self._app = app
-        self._pool: Pool[Any] = Pool(self._connection)
-        info = self._connection().info()
-        host = str(info["hostname"])
-        place = f"{redact(host) if '://' in host else host}:{info['port']}"
-        options = info["transport_options"]
-        extras = "".join(f" {name}={options[name]}" for name in _NAMING_OPTIONS if name in options)
-        self.broker = (
-            f"{info['transport']}://{place}/{str(info['virtual_host']).strip('/')}{extras}"
-        )
+        self._idle: Pool[Connection | None] = Pool(lambda: None)
+        #: The positions in the failover list, the one that last worked first.
+        self._order = list(range(len(self._connection(0).alt) or 1))
+        #: One for each address, since workers may list the addresses in different orders.
+        self.names = [_name(self._connection(position)) for position in self._order]
+        self.broker = self.names[0]
 
     def wake(self, packed: bytes, wake: Wake) -> None:
-        parcel = Parcel.unpack(packed)
-        self.publish(parcel.stamped({**parcel.headers[HEADER], **wake._asdict()}))
+        self.publish(Parcel.unpack(packed).amended(**wake._asdict()))
 
     def publish(self, parcel: Parcel) -> None:
-        """Raises `BrokerUnavailable`, or `ValueError` if the message is at fault."""
-        connection = self._pool.take()
-        was_open = connection.connected
+        """Raises `BrokerUnavailable`, or `ValueError` if the message or its queue is at fault."""
+        self._attempt(partial(routing.publish, self._app), parcel)
+
+    def publish_later(self, parcel: Parcel, seconds: float) -> None:
+        """As `publish`, after a delay in the broker. For RabbitMQ only."""
+        self._attempt(partial(routing.publish_later, seconds=seconds), parcel)
+
+    def _attempt(self, send: _Send, parcel: Parcel) -> None:
+        if idle := self._idle.take():
+            began = time.monotonic()
+            try:
+                return self._send_on(idle, send, parcel)
+            except BrokerUnavailable:
+                if time.monotonic() - began >= TIMEOUT:
+                    raise
+            # A broker closes idle connections. But it may also have taken the message.
+            parcel = parcel.amended(copied=True)
+        return self._send_on(self._connect(), send, parcel)
+
+    def _send_on(self, connection: Connection, send: _Send, parcel: Parcel) -> None:
         try:
-            connection.ensure_connection(max_retries=1, interval_start=0, timeout=_TIMEOUT)
-            _publish(connection.default_channel, parcel)
+            send(connection, parcel)
         except Exception as error:
-            opened = connection.connected
-            with suppress(Exception):
-                connection.collect(socket_timeout=0.1)
-            reason = scrub(repr(error), connection.as_uri(include_password=True))
-            if opened and _is_refusal(error, connection):
-                raise ValueError(reason) from None
-            if not was_open:
-                raise BrokerUnavailable(f"{self.broker} is unavailable: {reason}") from None
-            return self.publish(parcel)  # The broker had closed this one while it was idle.
-        return self._pool.give(connection)
+            reason = _discard(connection, error)
+            if _is_refusal(error, connection):
+                raise ValueError(f"sending to {parcel.routing_key!r}: {reason}") from None
+            raise BrokerUnavailable(f"{self.broker} is unavailable: {reason}") from None
+        self._idle.give(connection)
 
-    def _connection(self) -> Any:
-        # An entry is removed once it is published, so RabbitMQ must confirm that it has it.
-        options = {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT}
-        options |= {**self._app.conf.broker_transport_options, "confirm_publish": True}
-        return self._app.connection_for_write(transport_options=options)
+    def _connect(self) -> Connection:
+        """Try each address once. kombu's own failover may try one twice and another never."""
+        order = self._order
+        for position in order:
+            connection = self._connection(position)
+            try:
+                connection.ensure_connection(max_retries=0)
+                kombu_internals.limit_amqp_waits(connection, TIMEOUT)
+            except Exception as error:
+                reason = _discard(connection, error)
+            else:
+                self._order = [position, *(other for other in order if other != position)]
+                return connection
+        raise BrokerUnavailable(f"{self.broker} is unavailable: {reason}")
+
+    def _connection(self, position: int) -> Connection:
+        theirs = self._app.conf.broker_transport_options
+        boto = {"connect_timeout": TIMEOUT, "read_timeout": TIMEOUT, "retries": {"max_attempts": 0}}
+        options = {
+            "socket_timeout": theirs.get("socket_timeout") or TIMEOUT,
+            "socket_connect_timeout": theirs.get("socket_connect_timeout") or TIMEOUT,
+            "client-config": boto | (theirs.get("client-config") or {}),
+            # An entry is removed once it is published, so RabbitMQ must confirm that it has it.
+            "confirm_publish": True,
+        }
+        connection = self._app.connection_for_write(
+            transport_options=options,
+            connect_timeout=self._app.conf.broker_connection_timeout or TIMEOUT,
+        )
+        if position:
+            connection.switch(connection.alt[position])
+        return connection
 
 
-def _is_refusal(error: Exception, connection: Any) -> bool:
-    if isinstance(error, ChannelError):
-        return bool(connection.transport.driver_type == "amqp")
-    return isinstance(error, TypeError | ValueError | LookupError | AttributeError)
+def _name(connection: Connection) -> str:
+    info = connection.info()
+    host = str(info["hostname"])
+    place = f"{redact(host) if '://' in host else host}:{info['port']}"
+    options = info["transport_options"]
+    extras = "".join(f" {name}={options[name]}" for name in _NAMING_OPTIONS if name in options)
+    return f"{info['transport']}://{place}/{str(info['virtual_host']).strip('/')}{extras}"
 
 
-def _publish(channel: Any, parcel: Parcel) -> None:
-    if parcel.exchange_type and isinstance(channel, virtual.Channel):
-        # Here the client does the routing, and takes an exchange that it doesn't know for direct.
-        channel.exchange_declare(parcel.exchange, parcel.exchange_type)
-    headers = dict(parcel.headers)
-    Producer(channel, auto_declare=False).publish(
-        parcel.body,
-        exchange=parcel.exchange,
-        routing_key=parcel.routing_key,
-        content_type=parcel.content_type,
-        content_encoding=parcel.content_encoding,
-        compression=headers.pop("compression", None),
-        headers=headers,
-        mandatory=True,
-        timeout=_TIMEOUT,
-        **parcel.properties,
-    )
+def _discard(connection: Connection, error: Exception) -> str:
+    """Returns the error as text, with no password."""
+    with suppress(Exception):
+        connection.collect(socket_timeout=0.1)
+    return scrub(repr(error), connection.as_uri(include_password=True))
+
+
+def _is_refusal(error: Exception, connection: Connection) -> bool:
+    """Whether the broker would take another message, for another queue."""
+    if isinstance(error, _UNWRITABLE):
+        return True
+    match connection.transport.driver_type:
+        case "amqp":
+            return isinstance(error, ChannelError | MessageNacked)
+        case "sqs":
+            return kombu_internals.sqs_error_code(error) in _SQS_REFUSALS
+    return "WRONGTYPE" in str(error)  # In Redis, the queue's name is taken by something else.
 
 
 def courier_of(app: Any) -> AppCourier:
@@ -102,8 +147,8 @@ def courier_of(app: Any) -> AppCourier:
 
 def find_courier(broker: str) -> Courier | None:
     """An entry has no credentials, so only a process with an app for its broker can publish it."""
-    for app in list(_get_active_apps()):
+    for app in kombu_internals.active_apps():
         with suppress(KeyError, ImportError):  # An app with a transport that isn't installed.
-            if app.configured and courier_of(app).broker == broker:
+            if app.configured and broker in courier_of(app).names:
                 return courier_of(app).wake
     return None

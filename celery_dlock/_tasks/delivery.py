@@ -16,7 +16,7 @@ from celery_dlock._locking.identity import Busy, info_of, token
 from celery_dlock._locking.lease import Lease
 from celery_dlock._locking.place import PATIENCE, Place
 from celery_dlock._locking.strand import current_strand
-from celery_dlock._tasks import marks, reservations, results
+from celery_dlock._tasks import copies, marks, reservations, results
 from celery_dlock._tasks.call import Body, Call, within
 from celery_dlock._tasks.options import UNSET
 from celery_dlock._tasks.parcel import Envelope
@@ -60,6 +60,7 @@ class Delivery(Call):
             self.locker = self.locker.within(limit)
 
     def run(self, body: Body) -> Any:
+        copies.tell_apart(self)
         if self.options.parks and len(self.keys) > 1:
             remedy = f'task {self.task.name} has {len(self.keys)} keys, not one. Use "retry"'
             raise wrong("on_conflict", self.options.policy, remedy)
@@ -145,6 +146,8 @@ class Delivery(Call):
         if twin := self._twin(busy):
             passport.twin = passport.copied = True
             if (sending := info_of(twin).get("sending", "")) != passport.sending:
+                if copies.are_separate(sending, passport.sending):
+                    return busy
                 passport.sending = sending  # Its mark is the one to look for.
                 got = self._take()
                 return self._insist(got) if isinstance(got, Busy) and not got.marks else got

@@ -6,17 +6,22 @@ from typing import Any, NamedTuple
 from kombu.utils import json
 
 from celery_dlock._tasks.passport import HEADER
+from celery_dlock._tasks.source import Source
 
 # These belong to one trip. Without "expiration" no broker drops the message in silence: the worker
-# that gets it reads the "expires" header, and stores REVOKED.
-_TRIP_HEADERS = ("redelivered", "x-death", "x-delivery-count", "x-first-death", "x-last-death")
+# that gets it reads the "expires" header, and stores REVOKED. RabbitMQ routes by "CC".
+_TRIP_HEADERS = {"redelivered", "x-death", "x-delivery-count", "x-acquired-count", "CC", "BCC"}
+_TRIP_HEADER_PREFIXES = ("x-first-death-", "x-last-death-")
 _TRIP_PROPERTIES = {
     *("delivery_info", "delivery_tag", "redelivered", "expiration", "body_encoding", "user_id"),
-    *("application_headers", "content_type", "content_encoding", "MessageDeduplicationId"),
+    *("application_headers", "content_type", "content_encoding"),
+    *("MessageDeduplicationId", "DelaySeconds", "delay_seconds"),
 }
 #: The property in which the worker's main process passes an `Envelope` to the pool. It goes as a
 #: plain tuple, which is far quicker to pickle.
 ENVELOPE = "dlock_envelope"
+#: The field of our header that holds the `Route`.
+_ROUTE = "route"
 
 
 class Envelope(NamedTuple):
@@ -28,10 +33,30 @@ class Envelope(NamedTuple):
     body: bytes | str
     content_type: str
     content_encoding: str
+    source_fields: tuple[Any, ...] = ()
 
     @classmethod
     def of(cls, properties: dict[str, Any]) -> "Envelope":
-        return cls._make(properties[ENVELOPE])
+        return cls(*properties[ENVELOPE])
+
+    @property
+    def source(self) -> Source:
+        return Source(*self.source_fields)
+
+
+class Route(NamedTuple):
+    """How a message first reached its queue. After a wait it comes by the default exchange."""
+
+    exchange: str
+    routing_key: str
+    queue: str
+
+    @classmethod
+    def read(cls, headers: dict[str, Any]) -> "Route | None":
+        match headers.get(HEADER):
+            case {"route": [str(exchange), str(routing_key), str(queue)]}:
+                return cls(exchange, routing_key, queue)
+        return None
 
 
 class Parcel(NamedTuple):
@@ -40,48 +65,84 @@ class Parcel(NamedTuple):
     content_encoding: str
     headers: dict[str, Any]
     properties: dict[str, Any]
+    # Where to publish it: the default exchange and the queue's name, if the queue is known.
     exchange: str
     exchange_type: str
     routing_key: str
+    #: The queue that it came from. Release 0.1.0 did not record it for a named exchange.
+    queue: str = ""
+    #: See `Source`.
+    dead_letters: bool = False
 
     @classmethod
-    def of(cls, app: Any, request: Any) -> "Parcel":
+    def of(cls, request: Any) -> "Parcel":
         envelope = Envelope.of(request.properties)
         exchange = request.delivery_info.get("exchange") or ""
-        kinds = {q.exchange.name: q.exchange.type for q in app.amqp.queues.values() if q.exchange}
+        routing_key = request.delivery_info.get("routing_key") or ""
+        queue = envelope.source.queue or ("" if exchange else routing_key)
+        headers = {
+            name: value
+            for name, value in envelope.headers.items()
+            if name not in _TRIP_HEADERS and not name.startswith(_TRIP_HEADER_PREFIXES)
+        }
+        headers |= {"eta": None, HEADER: {}}
+        if queue and (exchange, routing_key) != ("", queue):
+            headers[HEADER] = {_ROUTE: [exchange, routing_key, queue]}
         body = envelope.body
+        if isinstance(body, str):  # py-amqp has decoded it.
+            body = body.encode(envelope.content_encoding or "utf-8")
         return cls(
-            body=body.encode() if isinstance(body, str) else bytes(body),
+            body=bytes(body),
             content_type=envelope.content_type,
             content_encoding=envelope.content_encoding,
-            headers={
-                **{k: v for k, v in envelope.headers.items() if not k.startswith(_TRIP_HEADERS)},
-                "eta": None,
-            },
-            properties={
-                name: value
-                for name, value in request.properties.items()
-                if name not in _TRIP_PROPERTIES and name != ENVELOPE
-            },
-            exchange=exchange,
-            exchange_type=kinds.get(exchange, "") if exchange else "",
-            routing_key=request.delivery_info.get("routing_key") or "",
+            headers=headers,
+            properties=_lasting(request.properties),
+            exchange="" if queue else exchange,
+            exchange_type="",
+            routing_key=queue or routing_key,
+            queue=queue,
+            dead_letters=envelope.source.dead_letters,
         )
 
+    @property
+    def route(self) -> Route:
+        return Route.read(self.headers) or Route(self.exchange, self.routing_key, self.queue)
+
     def stamped(self, header: dict[str, Any]) -> "Parcel":
+        """With another header of ours, but the same route."""
+        header = {name: value for name, value in header.items() if name != _ROUTE}
+        if route := Route.read(self.headers):
+            header[_ROUTE] = list(route)
         return self._replace(headers={**self.headers, HEADER: header})
 
+    def amended(self, **fields: object) -> "Parcel":
+        return self.stamped({**self.headers[HEADER], **fields})
+
     def pack(self) -> bytes:
-        text: str = json.dumps({**self._asdict(), "body": base64.b64encode(self.body).decode()})
-        return text.encode()
+        """Raises `ValueError` if JSON can't hold a header or a property."""
+        try:
+            text = json.dumps({**self._asdict(), "body": base64.b64encode(self.body).decode()})
+        except (TypeError, RecursionError) as error:
+            raise ValueError(repr(error)) from None
+        packed: bytes = text.encode()
+        if b'"__type__"' in packed:  # kombu's way to write a type, which a header can resemble.
+            self.unpack(packed)
+        return packed
 
     @classmethod
     def unpack(cls, packed: bytes) -> "Parcel":
         """Raises `ValueError` if it is damaged."""
         try:
             stored = json.loads(packed)
-            parcel = cls(**{name: stored[name] for name in cls._fields})
-            parcel = parcel._replace(body=base64.b64decode(parcel.body))
-            return parcel.stamped(dict(parcel.headers[HEADER]))
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"the parcel is damaged: {error!r}") from None
+            parcel = cls(**{name: stored[name] for name in cls._fields if name in stored})
+            return parcel.amended()._replace(
+                body=base64.b64decode(parcel.body),
+                properties=_lasting(parcel.properties),
+                queue="" if parcel.exchange else parcel.routing_key,
+            )
+        except Exception as error:  # kombu runs the decoders that the app has registered.
+            raise ValueError(f"the stored message can't be read: {error!r}") from None
+
+
+def _lasting(properties: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in properties.items() if k not in _TRIP_PROPERTIES and k != ENVELOPE}

@@ -3,36 +3,48 @@
 import time
 from datetime import datetime, timedelta, timezone
 from typing import Any
+from uuid import UUID
 
+from celery.exceptions import InvalidTaskError
 from celery.worker.request import Request
-from kombu import serialization
 
 from celery_dlock._locking.identity import token
-from celery_dlock._tasks.parcel import ENVELOPE
+from celery_dlock._tasks.parcel import ENVELOPE, Route
 from celery_dlock._tasks.passport import Passport
 from celery_dlock._tasks.results import Skipped, Waiting
+from celery_dlock._tasks.source import SOURCE, Source
 from celery_dlock._tasks.wards import wards
 
 
 class LockingRequest(Request):
     def __init__(self, message: Any, *args: Any, **options: Any) -> None:
+        # Under protocol 1, these are what Celery has made of the body.
         headers = options.get("headers") or message.headers
-        body = message.body
-        if options.get("decoded"):  # Protocol 1, which Celery has rewritten as protocol 2.
-            headers = {**message.headers, **headers}
-            serializer = serialization.registry.type_to_name[message.content_type]
-            body = serialization.dumps(options["body"], serializer)[2]
-        passport = Passport.read(headers, headers["id"])
+        _check(headers)
+        source = Source(*message.delivery_info.get(SOURCE, ()))
+        passport = Passport.read(message.headers, headers["id"])
         if passport.reason == "revoked":  # Celery would discard it and leave its chain pending.
             options["headers"] = {**headers, "expires": None}
-        elif passport.delay:
+        elif passport.delay and not source.at_eta_limit:
             eta = datetime.now(timezone.utc) + timedelta(seconds=passport.delay)
             options["headers"] = {**headers, "eta": eta.isoformat()}
-        super().__init__(message, *args, **options)
-        content = (body, message.content_type, message.content_encoding)
-        envelope = (token(), time.time(), headers, *content)
+        try:
+            super().__init__(message, *args, **options)
+        except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+            # Celery rejects a message for this error. Any other stops the worker, and the next.
+            raise InvalidTaskError(f"a header or the body is malformed: {error!r}") from error
+        self._restore_route(Route.read(message.headers))
+        content = (message.body, message.content_type, message.content_encoding)
+        received = {**message.headers, "eta": headers.get("eta")}
+        envelope = (token(), time.time(), received, *content, tuple(source))
         # Not a header, which Celery would copy into a retry.
         self.request_dict["properties"] = {**self.request_dict["properties"], ENVELOPE: envelope}
+
+    def _restore_route(self, route: Route | None) -> None:
+        """The body and `retry` see the route of the first delivery. The transport keeps its own."""
+        info = self.delivery_info
+        if route and not info["exchange"] and info["routing_key"] == route.queue:
+            info.update(exchange=route.exchange, routing_key=route.routing_key)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if not soft:
@@ -58,3 +70,14 @@ class LockingRequest(Request):
         else:
             wards.release_if_dead(self)  # First, since Celery may now requeue the message.
         return super().on_failure(exc_info, *args, **kwargs)
+
+
+def _check(headers: dict[str, Any]) -> None:
+    """Refuse what Celery would accept here, and then fail on in the worker's main process."""
+    if not isinstance(headers.get("id"), str | int | UUID):
+        raise InvalidTaskError(f"header 'id' is {headers.get('id')!r}, not a task id")
+    match headers.get("timelimit") or (None, None):
+        case [None | int() | float(), None | int() | float()]:
+            pass
+        case other:
+            raise InvalidTaskError(f"header 'timelimit' is {other!r}, not a pair of numbers")

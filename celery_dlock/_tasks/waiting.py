@@ -14,10 +14,13 @@ from celery_dlock._locking.ticket import Ticket
 from celery_dlock._tasks import marks, reservations, results
 from celery_dlock._tasks.call import Call
 from celery_dlock._tasks.courier import courier_of
-from celery_dlock._tasks.parcel import Parcel
+from celery_dlock._tasks.parcel import Envelope, Parcel
+from celery_dlock._tasks.source import broadcast_problem
 from celery_dlock.errors import BackendUnavailable
 
 _FIRST_PAUSE = 0.1
+#: Spent in the worker slot, in place of a pause that the worker has no room for.
+_BRIEF_PAUSE = 0.02
 LONGEST_PAUSE = 5.0
 #: Workers forget a revocation after three hours, so a parked message visits one before that.
 _LONGEST_STAY = 3600.0
@@ -28,6 +31,7 @@ class Wait:
     def __init__(self, call: Call) -> None:
         self._call, self._passport, self._options = call, call.passport, call.options
         self._app = call.task._get_app()
+        self._source = Envelope.of(call.request.properties).source
 
     def ticket(self) -> Ticket:
         call, passport, options = self._call, self._passport, self._options
@@ -55,9 +59,10 @@ class Wait:
         # Another copy may end meanwhile, and RETRY would then overwrite its state for good.
         if not (quietly or passport.shown or passport.copied):
             passport.shown = results.show_waiting(call.task, call.request, reason)
-        parcel = Parcel.of(self._app, call.request)
-        # Sent again, a broadcast would reach every worker, and multiply with each wait.
-        if parcel.exchange_type != "fanout":
+        if self._source.broadcast:
+            self._report_broadcast()
+        else:
+            parcel = Parcel.of(call.request)
             with suppress(BackendUnavailable):
                 if may_park and passport.reserved:
                     self._keep_reservation()
@@ -69,6 +74,14 @@ class Wait:
         call.locker.renewer.sleep(self._pause())
         return None
 
+    def _report_broadcast(self) -> None:
+        if self._options.waits and not self._passport.warned:
+            self._passport.warned = True
+            name, id = self._call.caller
+            logger.error(
+                "%s[%s] must wait, but %s", name, id, broadcast_problem(self._source.queue)
+            )
+
     def _park(self, parcel: Parcel) -> bool:
         call, passport = self._call, self._passport
         if not call.site.can_park:
@@ -76,7 +89,10 @@ class Wait:
         passport.copied = True  # From here on, even a failure may have left an entry.
         passport.misses += bool(passport.turn)
         passport.reason = passport.entry = passport.turn = ""
-        packed = parcel.stamped(replace(passport, delay=0).header()).pack()
+        try:
+            packed = parcel.stamped(replace(passport, delay=0).header()).pack()
+        except ValueError as error:
+            return self._cannot_park(f"a header or a property can't be stored ({error})")
         if len(packed) > LARGEST_PARCEL:
             return self._cannot_park(f"it has {len(packed)} bytes, over {LARGEST_PARCEL}")
         due = max(min(_LONGEST_STAY, self._time_left(), self._time_to_expiry()), 0)
@@ -95,15 +111,29 @@ class Wait:
 
     def _send_back(self, parcel: Parcel) -> bool:
         passport = self._passport
-        header = replace(passport, waits=passport.waits + 1, delay=self._pause()).header()
+        parcel = parcel.stamped(replace(passport, waits=passport.waits + 1, delay=0).header())
         try:
-            courier_of(self._app).publish(parcel.stamped(header))
+            self._publish(parcel, self._pause())
         except (BrokerUnavailable, ValueError) as error:
             passport.copied = True  # It may have gone out all the same.
             name, id = self._call.caller
             logger.warning("%s[%s] stays in this worker, since %s", name, id, error)
             return False
         return True
+
+    def _publish(self, parcel: Parcel, pause: float) -> None:
+        """The next worker holds it for the pause, unless that would leave no room for others."""
+        courier = courier_of(self._app)
+        if self._source.fixed_prefetch:
+            try:
+                return courier.publish_later(parcel, pause)
+            except ValueError as error:
+                if not self._passport.waits:
+                    name, id = self._call.caller
+                    logger.warning("%s[%s] pauses in a prefetch slot: %s", name, id, error)
+        if self._source.at_eta_limit:
+            self._call.locker.renewer.sleep(_BRIEF_PAUSE)
+        return courier.publish(parcel.amended(delay=pause))
 
     def _keep_reservation(self) -> None:
         call = self._call
