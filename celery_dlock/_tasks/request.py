@@ -81,3 +81,8 @@ def _check(headers: dict[str, Any]) -> None:
             pass
         case other:
             raise InvalidTaskError(f"header 'timelimit' is {other!r}, not a pair of numbers")
+    names = headers.get("stamped_headers") or []
+    if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+        raise InvalidTaskError(f"header 'stamped_headers' is {names!r}, not a list of names")
+    if names and not isinstance(headers.get("stamps") or {}, dict):
+        raise InvalidTaskError(f"header 'stamps' is {headers['stamps']!r}, not a map")

@@ -172,6 +172,10 @@ class RabbitMQ(Server):
         with Connection(self.url) as connection:
             return connection.ensure_connection(max_retries=0).connected
 
+    def control(self, *arguments):
+        command = [program("rabbitmqctl", "/usr/lib/rabbitmq/bin"), *map(str, arguments)]
+        subprocess.run(command, env={**os.environ, **self.environment}, check=True)
+
     def __enter__(self):
         self._mapper.start()
         return super().__enter__()

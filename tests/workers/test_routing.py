@@ -1,22 +1,26 @@
 """A waiting message returns to the queue that it came from, once, and to no other."""
 
 import json
-import time
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from decimal import Decimal
+from functools import partial
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import celery
 import pytest
 from kombu import Exchange, Queue
 
 from celery_dlock import Lock
-from celery_dlock._locking.handover import ASIDE
+from celery_dlock._locking.handover import ASIDE, BrokerUnavailable
 from celery_dlock._locking.ticket import read
+from celery_dlock._tasks import courier, routing
 from celery_dlock._tasks.parcel import Parcel
 from celery_dlock.backends import Name
 from tests.support import routed
 from tests.support.lab import outcome, value
+from tests.support.proxy import Proxy
 from tests.support.servers import free_port
 from tests.support.sqs import SQS
 from tests.support.waiting import until
@@ -280,9 +284,8 @@ def test_waiters_over_the_eta_limit_leave_room_for_others(redis_lab, name):
         for n in range(12):
             header = {"v": 1, "id": f"{name}{n}", "delay": 60}
             lab.app.send_task("retry", (name, n), task_id=header["id"], headers={"dlock": header})
-        began = time.monotonic()
         assert value(lab.t.echo.delay("free")) == "free"
-        assert time.monotonic() - began < 60  # No pause has had to end.
+        assert f"[{name}0] retrying" not in lab.logs()  # No pause has had to end.
 
 
 def test_waiters_are_woken_through_the_last_address_of_a_failover_list(rabbitmq, tmp_path, name):
@@ -350,7 +353,14 @@ def test_a_body_of_protocol_1_waits_unchanged(lab, name, hybrid):
 
 @pytest.mark.parametrize(
     "header",
-    [{"id": ["a"]}, {"id": None}, {"timelimit": 5}, {"timelimit": ["1", 2]}, {"expires": ""}],
+    [
+        {"id": ["a"]},
+        {"id": None},
+        {"timelimit": 5},
+        {"timelimit": ["1", 2]},
+        {"expires": ""},
+        {"stamped_headers": 5},
+    ],
     ids=str,
 )
 @on("amqp")
@@ -360,3 +370,60 @@ def test_a_malformed_header_of_celery_s_is_refused_and_the_worker_lives(lab, nam
     until(lambda: lab.logs().count("Received invalid task message") > before, what=lab.logs)
     assert outcome(lab.t.queue.delay(name, "next")) == ("SUCCESS", "next")
     assert lab.labels(name) == ["next"]
+
+
+def unavailable(url, monkeypatch, after_one=None, **options):
+    """A publisher must give up. One that does not is ended by the test's timeout."""
+    monkeypatch.setattr(courier, "TIMEOUT", 0.5)
+    monkeypatch.setattr(routing, "TIMEOUT", 0.5)
+    app = celery.Celery(broker=url, set_as_current=False)
+    app.conf.update(broker_transport_options=options, broker_connection_timeout=None)
+    publisher = courier.AppCourier(app)
+    parcel = Parcel(b"[]", "application/json", "utf-8", {"dlock": {}}, {}, "", "", "unread")
+    if after_one:
+        with app.connection_for_write() as connection:
+            Queue("unread")(connection.default_channel).declare()
+        publisher.publish(parcel)
+        after_one()
+    with pytest.raises(BrokerUnavailable):
+        publisher.publish(parcel)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("connected", [False, True])
+@on("redis", "amqp", "sqs")
+def test_a_broker_that_never_answers_is_given_up(lab, monkeypatch, connected):
+    url, options = lab.config["broker_url"], lab.app.conf.broker_transport_options
+    port = urlsplit(url).port
+    with Proxy(port) as proxy:
+        silence = partial(setattr, proxy, "silent", True)
+        if not connected:
+            silence()
+        url = url.replace(str(port), str(proxy.port))
+        unavailable(url, monkeypatch, connected and silence, **options)
+
+
+@pytest.mark.timeout(120)
+def test_a_rabbitmq_that_blocks_publishers_is_given_up(rabbitmq, monkeypatch):
+    alarm, settle = "{resource_limit, memory, node()}", "rabbit_alarm:get_alarms()."
+    rabbitmq.control("eval", f"rabbit_alarm:set_alarm({{{alarm}, []}}), {settle}")
+    try:
+        unavailable(rabbitmq.url, monkeypatch)
+    finally:
+        rabbitmq.control("eval", f"rabbit_alarm:clear_alarm({alarm}), {settle}")
+
+
+def test_a_user_who_may_not_write_to_the_default_exchange_waits_too(rabbitmq, tmp_path, name):
+    rules = {"configure": ".*", "read": ".*", "write": "^(?!amq.default)"}
+    definitions = {
+        "vhosts": [{"name": name}],
+        "permissions": [{"user": "guest", "vhost": name, **rules}],
+    }
+    (tmp_path / "definitions.json").write_text(json.dumps(definitions))
+    rabbitmq.control("import_definitions", tmp_path / "definitions.json")
+    limited = SimpleNamespace(url=rabbitmq.url.removesuffix("/") + name)
+    with ExitStack() as stack:
+        lab = open_lab(stack, tmp_path, limited, task_default_exchange_type="topic")
+        lab.start(pool="threads", slots=1)
+        wait_once(lab, "queue", name)
+        assert len(runs(lab, name)) == 1
