@@ -1,6 +1,6 @@
 """The leases of one name as a JSON record, and the contract's rules applied to it.
 
-``redis.lua`` applies the same rules to the same format. Times are Unix milliseconds.
+``leases.lua`` applies the same rules to the same format. Times are Unix milliseconds.
 """
 
 import json

@@ -17,19 +17,19 @@ _DIALECTS = ("sqlite", "postgresql", "postgres", "mysql", "mariadb")
 #: The class for each scheme, and the extra that brings its client.
 _BUILT_IN: dict[str, tuple[str, str | None]] = {
     "memory": ("_memory:MemoryBackend", None),
-    "sqlite": ("_sqlite:SQLiteBackend", None),
-    "postgresql": ("_postgresql:PostgreSQLBackend", "postgresql"),
-    "postgres": ("_postgresql:PostgreSQLBackend", "postgresql"),
-    "mysql": ("_mysql:MySQLBackend", "mysql"),
-    "mariadb": ("_mysql:MySQLBackend", "mysql"),
-    "zookeeper": ("_zookeeper:ZooKeeperBackend", "zookeeper"),
+    "sqlite": ("_sql.sqlite:SQLiteBackend", None),
+    "postgresql": ("_sql.postgresql:PostgreSQLBackend", "postgresql"),
+    "postgres": ("_sql.postgresql:PostgreSQLBackend", "postgresql"),
+    "mysql": ("_sql.mysql:MySQLBackend", "mysql"),
+    "mariadb": ("_sql.mysql:MySQLBackend", "mysql"),
+    "zookeeper": ("_zookeeper.backend:ZooKeeperBackend", "zookeeper"),
     "consul": ("_consul:ConsulBackend", "consul"),
-    "redis": ("_redis:RedisBackend", None),
-    "rediss": ("_redis:RedisBackend", None),
-    "redis+socket": ("_redis:RedisBackend", None),
-    "sentinel": ("_sentinel:SentinelBackend", None),
-    "redis+cluster": ("_cluster:ClusterBackend", None),
-    "redlock": ("_redlock:RedlockBackend", None),
+    "redis": ("_redis.single:RedisBackend", None),
+    "rediss": ("_redis.single:RedisBackend", None),
+    "redis+socket": ("_redis.single:RedisBackend", None),
+    "sentinel": ("_redis.sentinel:SentinelBackend", None),
+    "redis+cluster": ("_redis.cluster:ClusterBackend", None),
+    "redlock": ("_redis.redlock:RedlockBackend", None),
 }
 
 

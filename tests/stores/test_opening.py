@@ -110,7 +110,7 @@ for url in "memory://", *{list(URLS.values())}:
     ("extra", "client"), [(extra, client) for extra in CLIENTS for client in CLIENTS[extra]]
 )
 def test_a_missing_client_gives_the_pip_command(extra, client, monkeypatch):
-    adapters = rf"celery_dlock\.backends\._({extra}|database)|{client}\."
+    adapters = rf"celery_dlock\.backends\._(sql\.)?({extra}|server)|{client}\."
     for module in [module for module in sys.modules if re.match(adapters, module)]:
         monkeypatch.delitem(sys.modules, module)
     monkeypatch.setitem(sys.modules, client, None)

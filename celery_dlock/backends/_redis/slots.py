@@ -9,9 +9,9 @@ import redis
 from redis.crc import key_slot
 from redis.exceptions import AskError, MovedError, TryAgainError
 
-from celery_dlock.backends._redis_guides import Guides
-from celery_dlock.backends._redis_link import FAILURES, Link, Part
-from celery_dlock.backends._redis_options import Options, pop_replicas
+from celery_dlock.backends._redis.discovery import Guides
+from celery_dlock.backends._redis.options import Options, pop_replicas
+from celery_dlock.backends._redis.server import FAILURES, Link, Part
 
 #: redis-py 5 leaves the code in the message. Later releases turn it into a class.
 _CODES: dict[type, str] = {MovedError: "MOVED", AskError: "ASK", TryAgainError: "TRYAGAIN"}

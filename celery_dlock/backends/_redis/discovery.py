@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import redis
 
-from celery_dlock.backends._redis_link import FAILURES, Link
-from celery_dlock.backends._redis_options import Options, address_of
+from celery_dlock.backends._redis.options import Options, address_of
+from celery_dlock.backends._redis.server import FAILURES, Link
 
 T = TypeVar("T")
 _BOUNDS = ("socket_timeout", "socket_connect_timeout")

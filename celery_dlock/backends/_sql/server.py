@@ -17,7 +17,7 @@ from typing import Any
 import sqlalchemy
 
 from celery_dlock.backends._connections import Connections
-from celery_dlock.backends._sql import Result, SQLBackend
+from celery_dlock.backends._sql.base import Result, SQLBackend
 from celery_dlock.backends._urls import malformed, scheme_of
 
 _AT_SIGN_IN_PASSWORD = re.compile(r"[^:]*://[^:/]*:[^@]*@.*@")

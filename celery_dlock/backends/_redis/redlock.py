@@ -18,11 +18,11 @@ from typing import Any
 from celery_dlock._values import seconds
 from celery_dlock.backends._contract import LOCK, Answer, Claim, Name, Released, Tenure
 from celery_dlock.backends._record import milliseconds
-from celery_dlock.backends._redis_family import RELEASED, RedisFamily
-from celery_dlock.backends._redis_link import FAILURES, SCRIPT, Link, Part
-from celery_dlock.backends._redis_options import address_of, each_server, refusal
-from celery_dlock.backends._redis_quorum import Quorum
-from celery_dlock.backends._redlock_tally import Tally, majority, plausible
+from celery_dlock.backends._redis.base import RELEASED, RedisFamily
+from celery_dlock.backends._redis.options import address_of, each_server, refusal
+from celery_dlock.backends._redis.quorum import Quorum
+from celery_dlock.backends._redis.server import FAILURES, SCRIPT, Link, Part
+from celery_dlock.backends._redis.tally import Tally, majority, plausible
 from celery_dlock.errors import BackendUnavailable
 
 _SCRIPT = SCRIPT + files(__package__).joinpath("redlock.lua").read_bytes()

@@ -6,7 +6,7 @@ from typing import Any
 import pymysql  # type: ignore[import-untyped]
 from pymysql.constants import ER  # type: ignore[import-untyped]
 
-from celery_dlock.backends._database import DatabaseBackend
+from celery_dlock.backends._sql.server import DatabaseBackend
 from celery_dlock.backends._urls import malformed
 
 _LEASES = """

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from celery_dlock._native import mutex
-from celery_dlock.backends._sql import Result, SQLBackend
+from celery_dlock.backends._sql.base import Result, SQLBackend
 from celery_dlock.backends._urls import malformed
 
 _SCHEMA = """

@@ -14,8 +14,8 @@ from typing import Any
 import redis
 
 from celery_dlock._native import Pool
-from celery_dlock.backends._redis_link import FAILURES, Part
-from celery_dlock.backends._redis_options import Options, address_of, connector
+from celery_dlock.backends._redis.options import Options, address_of, connector
+from celery_dlock.backends._redis.server import FAILURES, Part
 
 #: Seconds spent on one server before turning to the next.
 _GLANCE = 0.001

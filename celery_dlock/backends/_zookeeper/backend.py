@@ -21,7 +21,7 @@ from kazoo.exceptions import (
 
 from celery_dlock.backends._contract import Name
 from celery_dlock.backends._swap import Cell, SwapBackend, digest
-from celery_dlock.backends._zookeeper_link import Link, Requests, parse
+from celery_dlock.backends._zookeeper.client import Link, Requests, parse
 
 #: How many reads are sent at once. A few hundred would block in kazoo, with no timeout.
 _BATCH = 100

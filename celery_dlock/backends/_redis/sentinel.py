@@ -8,16 +8,16 @@ from typing import Any
 import redis
 
 from celery_dlock._values import count
-from celery_dlock.backends._redis import RedisBackend
-from celery_dlock.backends._redis_guides import Guides
-from celery_dlock.backends._redis_link import FAILURES, Link, Part, Route
-from celery_dlock.backends._redis_options import (
+from celery_dlock.backends._redis.discovery import Guides
+from celery_dlock.backends._redis.options import (
     Options,
     completed,
     connector,
     each_server,
     pop_replicas,
 )
+from celery_dlock.backends._redis.server import FAILURES, Link, Part, Route
+from celery_dlock.backends._redis.single import RedisBackend
 from celery_dlock.errors import ConfigurationError
 
 #: Seconds for which a Sentinel's word is taken. A deposed primary may not know that it is one.

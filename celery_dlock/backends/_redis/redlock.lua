@@ -1,5 +1,5 @@
 
--- One node's part in a Redlock grant. Runs after redis.lua, which does the rest.
+-- One node's part in a Redlock grant. Runs after leases.lua, which does the rest.
 -- KEYS: the record, the highest fence that this node has heard of, and perhaps a record to read.
 -- ARGV[2]: the claim as JSON, with its slot and a ballot, which is the owner of its vote.
 

@@ -1,4 +1,4 @@
-"""Redis and Valkey: a lease operation is one run of ``redis.lua``."""
+"""Redis and Valkey: a lease operation is one run of ``leases.lua``."""
 
 import json
 from collections.abc import Sequence
@@ -6,9 +6,9 @@ from typing import Any
 
 from celery_dlock.backends._contract import Answer, Claim, Name, Released, Tenure
 from celery_dlock.backends._record import milliseconds, tenure
-from celery_dlock.backends._redis_family import RELEASED, RedisFamily, parse, spell
-from celery_dlock.backends._redis_link import FAILURES, Link, Part, Route
-from celery_dlock.backends._redis_options import Options, one_server, pop_replicas
+from celery_dlock.backends._redis.base import RELEASED, RedisFamily, parse, spell
+from celery_dlock.backends._redis.options import Options, one_server, pop_replicas
+from celery_dlock.backends._redis.server import FAILURES, Link, Part, Route
 from celery_dlock.backends._waitlist import Entry, Waitlist
 
 _WAITLIST_PARTS = (b"order", b"due", b"ids", b"data")

@@ -8,7 +8,7 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import make_conninfo
 
-from celery_dlock.backends._database import DatabaseBackend
+from celery_dlock.backends._sql.server import DatabaseBackend
 
 _TABLES = """
 CREATE TABLE IF NOT EXISTS dlock_leases (

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from celery_dlock.backends._contract import Backend, Name, Released, Tenure
 from celery_dlock.backends._record import milliseconds
-from celery_dlock.backends._redis_link import FAILURES, Link, Part
+from celery_dlock.backends._redis.server import FAILURES, Link, Part
 
 T = TypeVar("T")
 

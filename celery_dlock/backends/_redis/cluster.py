@@ -11,11 +11,11 @@ from urllib.parse import quote
 import redis
 
 from celery_dlock.backends._contract import Name, Tenure
-from celery_dlock.backends._redis import RedisBackend
-from celery_dlock.backends._redis_family import encode
-from celery_dlock.backends._redis_link import FAILURES
-from celery_dlock.backends._redis_options import Options, each_server, refusal
-from celery_dlock.backends._redis_slots import SlotRoute
+from celery_dlock.backends._redis.base import encode
+from celery_dlock.backends._redis.options import Options, each_server, refusal
+from celery_dlock.backends._redis.server import FAILURES
+from celery_dlock.backends._redis.single import RedisBackend
+from celery_dlock.backends._redis.slots import SlotRoute
 
 #: Part of the stored format: with another number, a key would be looked for elsewhere.
 _BUCKETS = 16

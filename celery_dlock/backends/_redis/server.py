@@ -10,10 +10,10 @@ import redis
 
 from celery_dlock._native import Pool
 from celery_dlock.backends._record import milliseconds
-from celery_dlock.backends._redis_options import Options, address_of, connector
+from celery_dlock.backends._redis.options import Options, address_of, connector
 
 Part = bytes | str | int
-SCRIPT = files(__package__).joinpath("redis.lua").read_bytes()
+SCRIPT = files(__package__).joinpath("leases.lua").read_bytes()
 #: What a call to a server raises.
 FAILURES = (redis.RedisError, OSError)
 

@@ -1,0 +1,1 @@
+"""SQLite, PostgreSQL and MySQL. `base` and `waitlist` have the statements that all of them run."""

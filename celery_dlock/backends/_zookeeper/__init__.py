@@ -1,0 +1,1 @@
+"""ZooKeeper: `backend` lays out the nodes, and `client` sends the requests."""
