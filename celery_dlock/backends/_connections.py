@@ -1,4 +1,4 @@
-"""Lends connections to the greenlets of one thread, a few at a time."""
+"""A connection pool for each thread, with a limit on how many its greenlets use at once."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -17,22 +17,25 @@ class Connections(Generic[T]):
     def __init__(self, connect: Callable[[], T], close: Callable[[T], object]) -> None:
         self._idle = Pool(connect)
         self._close = close
-        self._gates = Pool(lambda: threading.Semaphore(MOST))
+        self._semaphores = Pool(lambda: threading.Semaphore(MOST))
 
     @contextmanager
     def borrow(self, timeout: float) -> Iterator[T]:
-        """Raises `TimeoutError` if none comes free. An exception in the block closes it."""
-        gate = self._gates.take()
-        self._gates.give(gate)  # At once, so that the thread's greenlets all meet the same one.
-        if not gate.acquire(timeout=timeout):
+        """Use a connection. If the block raises, the connection is closed.
+
+        Raises `TimeoutError` if all connections stay busy.
+        """
+        semaphore = self._semaphores.take()
+        self._semaphores.give(semaphore)  # At once, so the thread's greenlets all share it.
+        if not semaphore.acquire(timeout=timeout):
             raise TimeoutError(f"all {MOST} connections stayed busy for {timeout:g} s")
         try:
             connection = self._idle.take()
             try:
                 yield connection
             except BaseException:
-                self._close(connection)  # A reply on its way must not answer the next call.
+                self._close(connection)  # Otherwise a late reply would answer the next call.
                 raise
             self._idle.give(connection)
         finally:
-            gate.release()
+            semaphore.release()

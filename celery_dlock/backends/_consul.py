@@ -1,16 +1,17 @@
-"""Consul's key-value store through py-consul: a name is the key ``PREFIX.leases/DIGEST``.
+"""Consul's key-value store through py-consul. A record is the key ``PREFIX.leases/DIGEST``.
 
-Sessions are not used, since their TTL is at least 10 s and may last twice that. The only other
-clock is the ``Date`` header of the agent that answers.
+Sessions are not used, because their TTL is at least 10 s and they may last twice as long. So leases
+expire by the only other clock that Consul shows: the ``Date`` header of the agent that answers.
 """
 
 import base64
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
-from typing import Any
+from typing import NamedTuple, Protocol
 from urllib.parse import quote, unquote, urlsplit
 
 from consul.std import Consul  # type: ignore[import-untyped]
@@ -18,8 +19,25 @@ from consul.std import Consul  # type: ignore[import-untyped]
 from celery_dlock._values import switch
 from celery_dlock.backends._connections import Connections
 from celery_dlock.backends._contract import Name
+from celery_dlock.backends._record import load_json, load_name
 from celery_dlock.backends._swap import Cell, SwapBackend, digest
 from celery_dlock.backends._urls import malformed
+
+
+class _Reply(Protocol):
+    code: int
+    headers: Mapping[str, str]
+    body: str
+
+
+class _Pair(NamedTuple):
+    """A key and its value, as read."""
+
+    key: str
+    #: In base64.
+    value: str
+    modify_index: int
+    now: int
 
 
 class ConsulBackend(SwapBackend):
@@ -32,7 +50,7 @@ class ConsulBackend(SwapBackend):
         *,
         timeout: object = 2.0,
         trust_agent_clock: object = False,
-        **options: Any,
+        **options: object,
     ) -> None:
         super().__init__(url, prefix, timeout=timeout)
         self._arguments = {"connections_timeout": self.timeout, **_parse(url), **options}
@@ -48,7 +66,8 @@ class ConsulBackend(SwapBackend):
         self._root = f"{quote(prefix, safe='')}.leases/"
 
     def _read(self, name: Name) -> Cell | None:
-        return next((cell for _, cell in self._read_all(digest(*name))), None)
+        pairs = self._get(digest(*name))
+        return self._unpack(pairs[0], name)[1] if pairs else None
 
     def _create(self, name: Name) -> None:
         self._commit(name, 0, "cas", Value=_pack(name, ""))
@@ -61,18 +80,31 @@ class ConsulBackend(SwapBackend):
         return self._commit(name, cell.version, "check-index", "delete")
 
     def _cells(self) -> Iterator[tuple[Name, Cell]]:
-        for digit in "0123456789abcdef":
-            yield from self._read_all(digit, ("recurse", "1"))
+        for digit in "0123456789abcdef":  # In parts, to keep each reply small.
+            for pair in self._get(digit, ("recurse", "1")):
+                with self._damage.skipping():
+                    yield self._unpack(pair)
 
-    def _read_all(self, key: str, *query: tuple[str, str]) -> Iterator[tuple[Name, Cell]]:
+    def _get(self, key: str, *query: tuple[str, str]) -> list[_Pair]:
         self._check_clock()
         path, query = f"/v1/kv/{self._root}{key}", (("consistent", "1"), *query)
         reply = self._request("get", path, HTTPStatus.NOT_FOUND, query)
-        if reply.code == HTTPStatus.OK:
+        if reply.code == HTTPStatus.NOT_FOUND:
+            return []
+        with self._understood():
             now = int(parsedate_to_datetime(reply.headers["Date"]).timestamp()) * 1000
-            for entry in json.loads(reply.body):
-                name, text = json.loads(base64.b64decode(entry["Value"]))
-                yield Name(*name), Cell(text, entry["ModifyIndex"], now, entry["ModifyIndex"])
+            found = json.loads(reply.body)
+            return [_Pair(x["Key"], x["Value"] or "", x["ModifyIndex"], now) for x in found]
+
+    def _unpack(self, pair: _Pair, name: Name | None = None) -> tuple[Name, Cell]:
+        try:
+            match load_json(base64.b64decode(pair.value)):
+                case [stored_name, str(text)]:
+                    index = pair.modify_index
+                    return load_name(stored_name), Cell(text, index, pair.now, floor=index)
+            raise ValueError("it is not a lease record")
+        except ValueError as error:
+            raise self._damage.error(name or "a key", f"{error} ({pair.key})") from None
 
     def _commit(self, name: Name, index: int, *verbs: str, **members: str) -> bool:
         step = {"Key": self._root + digest(*name), "Index": index, **members}
@@ -80,17 +112,19 @@ class ConsulBackend(SwapBackend):
         reply = self._request("put", "/v1/txn", HTTPStatus.CONFLICT, data=steps)
         if reply.code == HTTPStatus.CONFLICT and "Permission denied" in reply.body:
             raise self.unavailable(f"the token may not write to the keys under {self._root}")
-        return bool(reply.code == HTTPStatus.OK)
+        return reply.code == HTTPStatus.OK
 
     def _check_clock(self) -> None:
-        """A client agent mostly runs on the worker's own host, and so has the worker's clock."""
+        """Refuse a client agent. It usually runs on the worker's host, and so has its clock."""
         if self._clock_trusted:
             return
         reply = self._request("get", "/v1/agent/self", HTTPStatus.FORBIDDEN)
         if reply.code == HTTPStatus.FORBIDDEN:
             fault = f"the token may not ask whether the agent is a server ({reply.body.strip()})"
             raise self.unavailable(f"{fault}. Give a valid one, with agent:read")
-        if not json.loads(reply.body)["Config"]["Server"]:
+        with self._understood():
+            is_server = json.loads(reply.body)["Config"]["Server"]
+        if not is_server:
             raise self.unavailable(
                 "the agent is no server, so leases would expire by its own host's clock. "
                 "Point the URL at the servers, or set the backend option trust_agent_clock"
@@ -104,11 +138,11 @@ class ConsulBackend(SwapBackend):
         allowed: HTTPStatus,
         query: tuple[tuple[str, str], ...] = (),
         **body: str,
-    ) -> Any:
-        """The whole reply, which py-consul's own calls would strip of its date."""
+    ) -> _Reply:
+        """Return the whole reply. py-consul's own methods would drop its ``Date`` header."""
         try:
             with self._clients.borrow(self.timeout) as client:
-                reply = getattr(client.http, method)(
+                reply: _Reply = getattr(client.http, method)(
                     lambda reply: reply,
                     path,
                     params=[*query, *self._datacenter],
@@ -121,11 +155,19 @@ class ConsulBackend(SwapBackend):
             raise self.unavailable(f"{reply.code} {reply.body.strip()[:200]}")
         return reply
 
+    @contextmanager
+    def _understood(self) -> Iterator[None]:
+        """Wrap the parsing of a reply, which may be a proxy's error page."""
+        try:
+            yield
+        except (ValueError, TypeError, KeyError):
+            raise self.unavailable("the reply is not one of Consul's") from None
+
     def _connect(self) -> Consul:
         return Consul(**self._arguments)
 
 
-def _parse(url: str) -> dict[str, Any]:
+def _parse(url: str) -> dict[str, object]:
     example = "consul://:token@host:8500"
     try:
         parts = urlsplit(url)

@@ -1,12 +1,15 @@
-"""The lease primitives that every store provides.
+"""The lease operations that every store provides.
 
-A name has zero or more leases, each with its own owner. A lease is
+A name has zero or more leases, and each lease has its own owner. A lease is *running* until its
+TTL passes or its owner releases it. If it has a minimum hold, it then stays until the hold ends.
+During that time it counts towards the limit, but it can't be renewed.
 
-* *running* until its TTL passes or its owner releases it, and then
-* *resting* for whatever is left of its hold: it fills a slot, but can't be renewed.
+Each call is one attempt with a timeout. It is atomic for one name, and uses the store's clock.
+If the name is busy, the call returns that as its answer. If the store can't be reached, the call
+raises `BackendUnavailable`.
 
-Each call is one bounded attempt, atomic for one name, and timed by the store's clock.
-Busy is a return value; unreachable is `BackendUnavailable`.
+A record that can't be read affects only its own name. A call about that name raises
+`BackendUnavailable`, with the key in the message. A call about many names logs it and goes on.
 """
 
 from abc import ABC, abstractmethod
@@ -26,24 +29,28 @@ LOCK = "lock"
 
 
 class Name(NamedTuple):
+    """What a record or a waitlist is stored under."""
+
     #: Any text.
     key: str
-    #: Which of the things kept about the key: ASCII letters, digits and dots.
+    #: Which of the key's records is meant. ASCII letters, digits and dots.
     facet: str = LOCK
 
 
 class Claim(NamedTuple):
+    """A request for a lease."""
+
     owner: str
     ttl: float
-    #: ASCII text, handed back in `Tenure`.
+    #: ASCII text, which is returned in `Tenure`.
     info: str = ""
     #: Refuse if this many other leases exist.
     limit: int = 1
-    #: Keep the slot for this long from now, however the lease ends.
+    #: The minimum hold: the lease counts for this long from now, even if it ends earlier.
     hold: float = 0.0
-    #: Refuse if another running lease has this tag, and note that it was contested. ASCII.
+    #: Refuse if another running lease has this tag, and flag that lease as contested. ASCII.
     tag: str = ""
-    #: An owner whose lease does not count, and ends if this claim is granted.
+    #: An owner whose lease does not count. That lease ends if this claim succeeds.
     replacing: str = ""
     #: Refuse if the name's waitlist is not empty.
     fair: bool = False
@@ -55,9 +62,9 @@ class Tenure(NamedTuple):
     owner: str
     info: str
     tag: str
-    #: Unix time of the grant.
+    #: When it was acquired, in Unix time.
     since: float
-    #: Seconds until the slot is free.
+    #: Seconds until it no longer counts towards the limit.
     remaining: float
     running: bool
     #: Whether `Backend.renew` has ever extended it.
@@ -65,7 +72,9 @@ class Tenure(NamedTuple):
 
 
 class Answer(NamedTuple):
-    #: Greater than that of every earlier grant of the name. ``None`` if refused.
+    """The result of `Backend.acquire`."""
+
+    #: Greater than the fence of every earlier lease of the name. ``None`` if refused.
     fence: int | None
     #: All leases of the name, if refused.
     holders: Sequence[Tenure] = ()
@@ -76,6 +85,8 @@ class Answer(NamedTuple):
 
 
 class Released(NamedTuple):
+    """The result of `Backend.release`."""
+
     #: The owner had a running lease.
     held: bool
     #: The name's waitlist is not empty.
@@ -97,7 +108,7 @@ class Capabilities:
 
 
 class Backend(ABC):
-    """One store, seen through one prefix. Thread-safe, fork-safe, and connected on first use."""
+    """The data under one prefix in one store. Thread-safe and fork-safe. Connects on first use."""
 
     #: The shortest ``lock_ttl`` that the store can honour.
     min_ttl: float = 0.1
@@ -107,7 +118,7 @@ class Backend(ABC):
     def __init__(self, url: str, prefix: str, *, timeout: object = 2.0) -> None:
         self._url = url
         self.prefix = prefix
-        #: The bound on each exchange with the store.
+        #: The longest wait for one reply from the store, in seconds.
         self.timeout = seconds("timeout", timeout, least=0.01)
 
     def __repr__(self) -> str:
@@ -120,7 +131,7 @@ class Backend(ABC):
 
     @abstractmethod
     def acquire(self, name: Name, claim: Claim, also: str = "") -> Answer:
-        """Grant or refuse the claim; *then* read the facet ``also`` of the same key, if given."""
+        """Accept or refuse the claim. After that, read the facet ``also`` of the key, if given."""
 
     @abstractmethod
     def renew(
@@ -128,7 +139,8 @@ class Backend(ABC):
     ) -> Sequence[bool | None]:
         """Make each (name, owner, ttl) last at least ``ttl`` from now, if it is running.
 
-        Says for each whether it was; ``None`` if the part of the store that knows is away.
+        Returns for each lease whether it was running. ``None`` means that this is not known,
+        because its record can't be read or the server that has it does not answer.
         An answer is of little use after ``hurry`` seconds, so give up then if the client can.
         """
 
@@ -136,7 +148,7 @@ class Backend(ABC):
     def release(
         self, name: Name, owner: str, *, keep_hold: bool = True, unless_contested: bool = False
     ) -> Released:
-        """End the owner's lease, and then look at the waitlist."""
+        """End the owner's lease. After that, check whether the waitlist has entries."""
 
     @abstractmethod
     def inspect(self, name: Name) -> list[Tenure]:
@@ -150,7 +162,10 @@ class Backend(ABC):
         """Delete what has expired, if the store does not do so by itself."""
 
     def risks(self, *, parking: bool) -> list[str]:
-        """A sentence for each setting of the server that could lose a lease or a parked message."""
+        """A sentence for each setting of the server that could lose a lease or a parked message.
+
+        This is only advice. A setting that the user may not read is left out, without an error.
+        """
         return []
 
     def unavailable(self, cause: object) -> BackendUnavailable:

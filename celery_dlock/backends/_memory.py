@@ -3,28 +3,41 @@
 import itertools
 import os
 import time
+from _thread import LockType
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from celery_dlock._native import mutex
 from celery_dlock.backends._contract import Capabilities, Name
 from celery_dlock.backends._swap import Cell, SwapBackend
 from celery_dlock.backends._waitlist import Entry, Waitlist
 
+#: Turns a reading of the monotonic clock into Unix time.
 EPOCH = time.time() - time.monotonic()
-_guard = mutex()
-os.register_at_fork(
-    before=_guard.acquire, after_in_parent=_guard.release, after_in_child=_guard.release
-)
+
+
+class _Mutex:
+    """A forked child gets a new mutex, since a thread of its parent may have held the old one."""
+
+    def __init__(self) -> None:
+        self._by_process: dict[int, LockType] = {}
+
+    def __call__(self) -> LockType:
+        return self._by_process.setdefault(os.getpid(), mutex())
 
 
 class MemoryBackend(SwapBackend):
     def __init__(
-        self, url: str, prefix: str, *, clock: Callable[[], float] = time.monotonic, **options: Any
+        self,
+        url: str,
+        prefix: str,
+        *,
+        clock: Callable[[], float] = time.monotonic,
+        **options: object,
     ) -> None:
         super().__init__(url, prefix, **options)
         self._clock = clock
+        self._mutex = _Mutex()
         self._versions = itertools.count(1)
         self._stored: dict[Name, tuple[str, int]] = {}
         self.waitlist = _MemoryWaitlist(clock)
@@ -40,17 +53,17 @@ class MemoryBackend(SwapBackend):
         return None
 
     def _create(self, name: Name) -> None:
-        with _guard:
+        with self._mutex():
             self._stored.setdefault(name, ("", next(self._versions)))
 
     def _swap(self, name: Name, cell: Cell, text: str, expires: int) -> bool:
-        with _guard:
+        with self._mutex():
             if unchanged := self._stored.get(name) == (cell.text, cell.version):
                 self._stored[name] = (text, next(self._versions))
             return unchanged
 
     def _delete(self, name: Name, cell: Cell) -> bool:
-        with _guard:
+        with self._mutex():
             if unchanged := self._stored.get(name) == (cell.text, cell.version):
                 del self._stored[name]
             return unchanged
@@ -62,13 +75,14 @@ class MemoryBackend(SwapBackend):
 class _MemoryWaitlist(Waitlist):
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
+        self._mutex = _Mutex()
         self._last_rank = 0
         self._lists: dict[Name, dict[str, tuple[float, Entry]]] = {}
 
     def park(
         self, name: Name, id: str, data: bytes, *, due: float, room: int, rank: int | None = None
     ) -> bool:
-        with _guard:
+        with self._mutex():
             if self.length(name) >= room:
                 return False
             now = self._clock()
@@ -87,7 +101,7 @@ class _MemoryWaitlist(Waitlist):
         return [entry for due, entry in sorted(self._all(name)) if due <= self._clock()][:count]
 
     def remove(self, name: Name, id: str) -> None:
-        with _guard:
+        with self._mutex():
             entries = self._lists.get(name, {})
             if entries.pop(id, None) and not entries:
                 del self._lists[name]

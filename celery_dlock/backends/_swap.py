@@ -1,6 +1,6 @@
 """The lease contract for any store that can compare and swap one value.
 
-No lock is held in the store between two exchanges, so a frozen client blocks no one.
+No lock is held in the store between two requests, so a frozen client blocks no one.
 """
 
 import hashlib
@@ -12,13 +12,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from celery_dlock.backends._contract import Answer, Backend, Claim, Name, Released, Tenure
+from celery_dlock.backends._damage import Damage, UnreadableRecord
 from celery_dlock.backends._record import Record
+from celery_dlock.errors import BackendUnavailable
 
 T = TypeVar("T")
 
 
 def digest(*parts: str) -> str:
-    """A name for any text that no store will refuse, shorten or take for another."""
+    """An id for any texts, which no store will refuse, shorten or confuse with another."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
@@ -26,7 +28,7 @@ class Cell(NamedTuple):
     """A stored record, as read."""
 
     text: str
-    #: Never the same for two writes, even if the cell was deleted between them.
+    #: Any value of the store's. It differs for each write, even across a deletion of the cell.
     version: Any
     #: The store's time in milliseconds.
     now: int
@@ -35,11 +37,18 @@ class Cell(NamedTuple):
 
 
 class SwapBackend(Backend):
+    """A base class that applies the lease rules. A subclass only reads and writes cells."""
+
     #: How many milliseconds the store's real time may be ahead of `Cell.now`.
     _lag = 0
 
+    def __init__(self, url: str, prefix: str, *, timeout: object = 2.0) -> None:
+        super().__init__(url, prefix, timeout=timeout)
+        self._damage = Damage(url)
+
     @abstractmethod
-    def _read(self, name: Name) -> Cell | None: ...
+    def _read(self, name: Name) -> Cell | None:
+        """The name's cell, if it exists."""
 
     @abstractmethod
     def _create(self, name: Name) -> None:
@@ -47,14 +56,15 @@ class SwapBackend(Backend):
 
     @abstractmethod
     def _swap(self, name: Name, cell: Cell, text: str, expires: int) -> bool:
-        """Overwrite the cell, if it is still as read."""
+        """Overwrite the cell, unless it has changed since it was read. Return whether it did."""
 
     @abstractmethod
     def _delete(self, name: Name, cell: Cell) -> bool:
-        """Delete the cell, if it is still as read."""
+        """Delete the cell, unless it has changed since it was read. Return whether it did."""
 
     @abstractmethod
-    def _cells(self) -> Iterator[tuple[Name, Cell]]: ...
+    def _cells(self) -> Iterator[tuple[Name, Cell]]:
+        """Every cell under the prefix."""
 
     def acquire(self, name: Name, claim: Claim, also: str = "") -> Answer:
         waiting = claim.fair and self._waiting(name)
@@ -65,8 +75,24 @@ class SwapBackend(Backend):
         )
         return answer._replace(also=self.inspect(Name(name.key, also))) if also else answer
 
-    def renew(self, leases: Sequence[tuple[Name, str, float]], hurry: float) -> list[bool]:
-        return [self._renew(*lease) for lease in leases]
+    def renew(
+        self, leases: Sequence[tuple[Name, str, float]], hurry: float
+    ) -> Sequence[bool | None]:
+        answers: list[bool | None] = [None] * len(leases)
+        failure: BackendUnavailable | None = None
+        for index, lease in enumerate(leases):
+            try:
+                answers[index] = self._renew(*lease)
+            except UnreadableRecord as error:
+                self._damage.log(error)
+            except BackendUnavailable as error:
+                # One failure may be one locked row. After a second, assume that the store is down.
+                if failure:
+                    break
+                failure = error
+        if failure and all(answer is None for answer in answers):
+            raise failure
+        return answers
 
     def release(
         self, name: Name, owner: str, *, keep_hold: bool = True, unless_contested: bool = False
@@ -80,17 +106,21 @@ class SwapBackend(Backend):
         return released._replace(waiting=self._waiting(name))
 
     def inspect(self, name: Name) -> list[Tenure]:
-        return self._load(self._read(name)).tenures()
+        return self._load(name, self._read(name)).tenures()
 
     def scan(self) -> Iterator[tuple[Name, list[Tenure]]]:
         for name, cell in self._cells():
-            if tenures := self._load(cell).tenures():
+            tenures = []
+            with self._damage.skipping():
+                tenures = self._load(name, cell).tenures()
+            if tenures:
                 yield name, tenures
 
     def purge(self) -> None:
         for name, cell in self._cells():
-            if not self._load(cell).leases:
-                self._delete(name, cell)
+            with self._damage.skipping():
+                if not self._load(name, cell).leases:
+                    self._delete(name, cell)
 
     def _renew(self, name: Name, owner: str, ttl: float) -> bool:
         return self._update(name, lambda record, _: record.renew(owner, ttl))
@@ -103,17 +133,17 @@ class SwapBackend(Backend):
         while True:
             cell = self._read(name)
             if cell is None and create:
-                # A fence worked out while there was no cell could be overtaken by a grant that
-                # came and went unseen. Against a cell's version, that write fails.
+                # Create the cell before working out the fence. Otherwise another client could
+                # acquire and release in between, unnoticed, with a higher fence than ours.
                 self._create(name)
                 cell = self._read(name)
             if cell is not None or not create:
-                record = self._load(cell)
+                record = self._load(name, cell)
                 result = change(record, cell.floor if cell else 0)
                 if cell is None or not record.changed or self._save(name, cell, record):
                     return result
             if time.monotonic() > deadline:
-                raise self.unavailable("other clients kept changing the key")
+                raise self.unavailable(f"other clients kept changing key {name.key!r}")
             time.sleep(random.uniform(0, 0.002))
 
     def _save(self, name: Name, cell: Cell, record: Record) -> bool:
@@ -121,8 +151,8 @@ class SwapBackend(Backend):
             return self._swap(name, cell, record.dump(), record.end)
         return self._delete(name, cell)
 
-    def _load(self, cell: Cell | None) -> Record:
+    def _load(self, name: Name, cell: Cell | None) -> Record:
         try:
             return Record.load(cell.text, cell.now, self._lag) if cell else Record(now=0)
         except ValueError as error:
-            raise self.unavailable(error) from None
+            raise self._damage.error(name, error) from None

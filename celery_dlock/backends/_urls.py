@@ -1,4 +1,4 @@
-"""Speaks of a URL without giving away its password."""
+"""Shows a URL in a message without its password."""
 
 import re
 from urllib.parse import unquote
@@ -17,12 +17,13 @@ def scheme_of(url: str) -> str:
 def redact(url: str) -> str:
     """The scheme, and what lies between the credentials and the query."""
     credentials, _, place = url.partition("://")[2].rpartition("@")
-    if "?" in credentials:  # Either mark may be part of a password.
+    if "?" in credentials:  # The "?" or the "@" may be part of a password.
         place = "..."
     return f"{scheme_of(url)}://{place.partition('?')[0]}"
 
 
 def scrub(text: str, url: str) -> str:
+    """The text, with the URL's passwords and tokens masked."""
     for match in _SECRET.finditer(url):
         secret = match[1] or match[2]
         text = text.replace(secret, "***").replace(unquote(secret), "***")
@@ -30,7 +31,7 @@ def scrub(text: str, url: str) -> str:
 
 
 def malformed(url: str, fault: str, example: str) -> ConfigurationError:
-    """Shows only the scheme: in a URL that does not parse, any part may be the password."""
+    """The error for a bad URL. It shows only the scheme, since any other part may be a password."""
     return ConfigurationError(
         f"the {scheme_of(url)}:// backend URL is malformed: {fault}. Write it as {example}, "
         "with special characters in the password percent-encoded"

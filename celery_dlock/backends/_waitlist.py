@@ -1,4 +1,7 @@
-"""The second, optional contract: ordered lists of opaque entries, which never expire."""
+"""The optional second contract: ordered lists of entries.
+
+The store does not look into an entry's data, and an entry never expires.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -28,26 +31,28 @@ class Waitlist(ABC):
 
     @abstractmethod
     def first(self, name: Name, count: int, skip: int = 0) -> list[Entry]:
-        """Entries by rank."""
+        """Up to ``count`` entries in order of rank, after the first ``skip``."""
 
     @abstractmethod
     def find(self, name: Name, id_prefix: str) -> list[Entry]:
-        """The entries whose id starts so, in any order."""
+        """The entries whose id starts with the prefix, in any order."""
 
     @abstractmethod
     def due(self, name: Name, count: int) -> list[Entry]:
         """Entries whose time has come, longest overdue first."""
 
     @abstractmethod
-    def remove(self, name: Name, id: str) -> None: ...
+    def remove(self, name: Name, id: str) -> None:
+        """Remove the entry, if it is there."""
 
     @abstractmethod
-    def length(self, name: Name) -> int: ...
+    def length(self, name: Name) -> int:
+        """The number of entries."""
 
     def lengths(self, names: Sequence[Name]) -> list[int]:
-        """Of many lists. A store across a network should not ask for each."""
+        """The length of each list, or 0 if it can't be read. Override it to save round trips."""
         return [self.length(name) for name in names]
 
     @abstractmethod
     def names(self, most: int | None = None) -> list[Name]:
-        """The lists that are not empty: all, or any ``most`` of them."""
+        """The names of all lists that have entries, or of any ``most`` of them."""

@@ -8,8 +8,9 @@ import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from threading import Thread
 
 import pytest
 
@@ -52,12 +53,12 @@ def _add_to_counter(backend: Backend, counter: Path) -> None:
 
 class _Fixtures:
     @pytest.fixture
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, object]:
         """Override to pass options to the backend."""
         return {}
 
     @pytest.fixture
-    def backend(self, url: str, options: dict[str, Any]) -> Backend:
+    def backend(self, url: str, options: dict[str, object]) -> Backend:
         return open_backend(url, options, prefix=f"suite-{secrets.token_hex(4)}")
 
 
@@ -69,8 +70,8 @@ class BackendSuite(_Fixtures):
         return max(backend.min_ttl, 1.0)
 
     @pytest.fixture
-    def spawn(self) -> Callable[..., Any]:
-        """What makes a second client: a forked process."""
+    def spawn(self) -> Callable[..., BaseProcess | Thread]:
+        """The class that runs another client. By default it is a forked process."""
         return multiprocessing.get_context("fork").Process
 
     def test_a_second_owner_is_refused_and_told_of_the_first(self, backend: Backend) -> None:
@@ -95,8 +96,8 @@ class BackendSuite(_Fixtures):
             return backend.acquire(_KEY, Claim(str(owner), _LONG, limit=2)).fence is not None
 
         with ThreadPoolExecutor(8) as threads:
-            granted = sum(threads.map(race, range(24)))
-        assert granted == len(_owners(backend)) <= 2
+            acquired = sum(threads.map(race, range(24)))
+        assert acquired == len(_owners(backend)) <= 2
 
     def test_a_lease_lasts_its_ttl_and_then_ends(self, backend: Backend, brief: float) -> None:
         started = time.monotonic()
@@ -174,9 +175,9 @@ class BackendSuite(_Fixtures):
 
     def test_acquire_reads_a_second_facet(self, backend: Backend) -> None:
         backend.acquire(Name(_KEY.key, "note.1"), Claim("n", _LONG))
-        for owner, granted in ("a", True), ("b", False):
+        for owner, acquired in ("a", True), ("b", False):
             answer = backend.acquire(_KEY, Claim(owner, _LONG), also="note.1")
-            assert (answer.fence is not None) == granted
+            assert (answer.fence is not None) == acquired
             assert [tenure.owner for tenure in answer.also] == ["n"]
         assert not backend.acquire(_KEY, Claim("c", _LONG), also="note.2").also
 
@@ -186,14 +187,14 @@ class BackendSuite(_Fixtures):
         listed = {name: tenures[0].owner for name, tenures in backend.scan()}
         assert listed == {name: str(i) for i, name in enumerate(names)}
 
-    def test_prefixes_keep_apps_apart(self, url: str, options: dict[str, Any]) -> None:
+    def test_prefixes_keep_apps_apart(self, url: str, options: dict[str, object]) -> None:
         stem = secrets.token_hex(4)
         apps = [open_backend(url, options, stem + end) for end in ("", "*", "a", "A", "/a", "{}")]
         assert all(app.acquire(_KEY, Claim("a", _LONG)).repeated is False for app in apps)
         assert all([name for name, _ in app.scan()] == [_KEY] for app in apps)
 
     def test_eight_clients_lose_no_update(
-        self, backend: Backend, spawn: Callable[..., Any], tmp_path: Path
+        self, backend: Backend, spawn: Callable[..., BaseProcess | Thread], tmp_path: Path
     ) -> None:
         counter = tmp_path / "counter"
         counter.write_text("0 0")

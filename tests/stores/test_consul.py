@@ -3,7 +3,9 @@ import time
 import pytest
 
 from celery_dlock.backends import Claim, Name, open_backend
+from celery_dlock.backends._swap import digest
 from celery_dlock.errors import BackendUnavailable
+from tests.stores import unreadable
 from tests.support.coordinators import Consul
 from tests.support.stores import PATIENT, backend_on
 from tests.support.waiting import until
@@ -86,3 +88,11 @@ def test_a_client_agent_is_refused_unless_its_clock_is_trusted(server):
         with pytest.raises(BackendUnavailable, match=r"no server.*trust_agent_clock"):
             backend_on(agent).acquire(KEY, Claim("a", LONG))
         assert backend_on(agent, trust_agent_clock=True).acquire(KEY, Claim("a", LONG)).fence
+
+
+def test_a_value_that_another_program_wrote_affects_only_its_key(server):
+    backend = backend_on(server)
+    unreadable.hold_three(backend)
+    for value in None, "text", [7, ""], [["damaged", "lock"], 7]:
+        server.call("PUT", f"kv/{backend.prefix}.leases/{digest(*unreadable.BAD)}", value)
+        unreadable.assert_only_that_key_fails(backend)

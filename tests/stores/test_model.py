@@ -22,6 +22,7 @@ claims = st.builds(
 )
 steps = st.lists(
     st.tuples(st.just("acquire"), keys, claims)
+    | st.tuples(st.sampled_from(["park", "remove"]), keys, st.sampled_from("ab"))
     | st.tuples(st.just("renew"), keys, owners)
     | st.tuples(st.just("release"), keys, st.tuples(owners, st.booleans(), st.booleans())),
     min_size=10,
@@ -32,6 +33,7 @@ steps = st.lists(
 class Model:
     def __init__(self):
         self.claims, self.resting, self.contested, self.fence = {}, set(), set(), 0
+        self.waiters = set()
 
     def running(self):
         return [owner for owner in self.claims if owner not in self.resting]
@@ -43,17 +45,26 @@ class Model:
 
     def acquire(self, backend, name, claim):
         fence = backend.acquire(name, claim).fence
-        twins = [owner for owner in self.running() if claim.tag and self.claims[owner].tag]
+        same_tag = [owner for owner in self.running() if claim.tag and self.claims[owner].tag]
+        full = len(self.claims.keys() - {claim.owner, claim.replacing}) >= claim.limit
         if claim.owner in self.running():
             assert 0 < fence <= self.fence
-        elif twins or len(self.claims.keys() - {claim.owner, claim.replacing}) >= claim.limit:
+        elif same_tag or full or (claim.fair and self.waiters):
             assert fence is None
-            self.contested.update(twins)
+            self.contested.update(same_tag)
         else:
             assert fence > self.fence
             self.forget(claim.owner)
             self.forget(claim.replacing)
             self.claims[claim.owner], self.fence = claim, fence
+
+    def park(self, backend, name, id):
+        assert backend.waitlist.park(name, id, b"", due=600, room=9)
+        self.waiters.add(id)
+
+    def remove(self, backend, name, id):
+        backend.waitlist.remove(name, id)
+        self.waiters.discard(id)
 
     def renew(self, backend, name, owner):
         assert backend.renew([(name, owner, 600)], 60) == [owner in self.running()]
@@ -62,6 +73,7 @@ class Model:
         owner, keep_hold, careful = terms
         released = backend.release(name, owner, keep_hold=keep_hold, unless_contested=careful)
         assert released.held == (owner in self.running())
+        assert released.waiting == bool(self.waiters)
         assert released.kept == (released.held and careful and owner in self.contested)
         if owner in self.claims and not released.kept:
             if keep_hold and self.claims[owner].hold:

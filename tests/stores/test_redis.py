@@ -7,6 +7,7 @@ import pytest
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.backends.suite import BackendSuite, WaitlistSuite
 from celery_dlock.errors import BackendUnavailable
+from tests.stores import silence
 from tests.support.redis_sets import Node, Security, Single
 from tests.support.servers import Redis
 
@@ -95,3 +96,7 @@ def test_a_write_that_reached_too_few_replicas_does_not_count():
             with pytest.raises(BackendUnavailable, match="reached 0 of 1 replicas"):
                 write()
         assert backend.release(Name("other"), "a").held
+
+
+def test_a_server_that_falls_silent_during_the_tls_handshake_or_the_login_is_given_up(secured):
+    silence.check_each_step(secured.url, secured.options, secured.nodes[0].port)

@@ -1,5 +1,6 @@
 import secrets
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -147,3 +148,12 @@ def test_a_lease_that_a_replica_has_survives_the_loss_of_the_only_seed():
         assert all(plain.renew([(name, "a", 60) for name in MANY], 9))
         with pytest.raises(BackendUnavailable, match="reached 0 of 1 replicas"):
             backend.renew([(name, "a", 60)], 1)
+
+
+@pytest.mark.parametrize("database", [0, 1])
+def test_a_node_behind_a_plain_url_names_the_right_scheme(cluster, database):
+    for node in cluster.nodes:
+        backend = open_backend(f"redis://{node.address}/{database}")
+        for call in partial(backend.acquire, KEY, CLAIM), partial(backend.waitlist.first, KEY, 1):
+            with pytest.raises(BackendUnavailable, match=r"redis\+cluster://"):
+                call()

@@ -3,13 +3,24 @@
 import secrets
 import time
 import traceback
+from contextlib import suppress
 from urllib.parse import quote
 
 import pytest
+import redis
 
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.errors import BackendUnavailable
-from tests.support.redis_sets import Cluster, Redlock, Security, Sentinel, Single
+from tests.stores import unreadable
+from tests.support.redis_sets import (
+    Cluster,
+    Redlock,
+    Security,
+    Sentinel,
+    Single,
+    documented_acl,
+    limit_user,
+)
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.server
@@ -55,7 +66,7 @@ def heal(proxies):
         proxy.cut()
 
 
-def test_a_grant_whose_reply_was_lost_is_found_again(servers, proxies):
+def test_a_lease_whose_reply_was_lost_is_found_again(servers, proxies):
     url, options, prefix = arguments(servers)
     backend = open_backend(url, options | {"timeout": TIMEOUT}, prefix)
     witness = open_backend(url, options, prefix)
@@ -123,6 +134,56 @@ def test_any_node_that_may_evict_is_a_risk(servers):
         (risk,) = backend.risks(parking=False)
         assert f"{node.address} may evict" in risk
         node.client.config_set("maxmemory-policy", "noeviction")
+
+
+def test_a_record_that_cannot_be_read_affects_only_its_key(servers, caplog):
+    backend = open_backend(*arguments(servers, timeout=20))
+    key, database = backend._keys.record(unreadable.BAD), 0 if isinstance(servers, Cluster) else 1
+
+    def change(*command):
+        for node in servers.nodes:
+            client = redis.Redis("127.0.0.1", node.port, database)
+            with client, suppress(redis.ResponseError):  # A replica, or another slot's primary.
+                client.execute_command(*command)
+
+    unreadable.check_every_text(backend, lambda text: change("SET", key, text), caplog)
+    change("DEL", key)
+    change("RPUSH", key, "a list")
+    unreadable.assert_only_that_key_fails(backend)
+
+
+def test_the_documented_user_is_enough(servers):
+    url, options, _ = arguments(servers)
+    backend = open_backend(limit_user(servers.nodes, url, *documented_acl()), options)
+    assert backend.acquire(KEY, CLAIM).fence
+    assert backend.renew([(KEY, "a", 60)], 9) == [True]
+    assert [name for name, _ in backend.scan()] == [KEY]
+    assert len(backend.risks(parking=True)) == len(servers.nodes)
+    assert backend.release(KEY, "a").held
+
+
+def test_a_user_without_info_can_lock_or_is_told_why_not(servers):
+    url, options, prefix = arguments(servers)
+    url = limit_user(servers.nodes, url, "~*", "+@all", "-@dangerous")
+    backend = open_backend(url, options, prefix)
+    assert backend.risks(parking=True) == []
+    assert backend.acquire(KEY, CLAIM).fence
+    if isinstance(servers, Redlock):
+        with pytest.raises(BackendUnavailable, match=r"Allow this user \+info"):
+            open_backend(url, prefix=prefix).acquire(Name("other"), CLAIM)
+
+
+def test_a_full_server_still_renews_and_releases(servers):
+    backend = open_backend(*arguments(servers))
+    backend.acquire(KEY, Claim("a", 60, hold=60))
+    try:
+        for node in servers.nodes:
+            node.client.config_set("maxmemory", 1)
+        assert backend.renew([(KEY, "a", 60)], 9) == [True]
+        assert backend.release(KEY, "a").held
+    finally:
+        for node in servers.nodes:
+            node.client.config_set("maxmemory", 0)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -68,7 +68,7 @@ def connect(servers, **options):
 
 
 def reach_all(servers, backend):
-    """Until a client has connected to a node, it may grant without it."""
+    """Until a client has connected to a node, it may acquire without it."""
 
     def reached():
         name = Name(secrets.token_hex(4), "probe")
@@ -80,7 +80,7 @@ def reach_all(servers, backend):
     until(reached)
 
 
-def grant_on(servers, backend, places, claim):
+def lease_on(servers, backend, places, claim):
     """A lease that only some of the nodes have."""
     reach_all(servers, backend)
     assert backend.acquire(KEY, claim).fence
@@ -143,7 +143,7 @@ def test_a_node_that_restarts_empty_gives_no_second_holder(servers):
     servers.await_voting(ttl)
     reach_all(servers, backend)
     started = time.monotonic()
-    grant_on(servers, backend, places=(0, 1, 2), claim=Claim("first", ttl))
+    lease_on(servers, backend, places=(0, 1, 2), claim=Claim("first", ttl))
     servers.nodes[2].restart()
 
     def taken():
@@ -184,8 +184,8 @@ def test_the_fence_rises_after_the_node_with_the_fastest_clock_is_gone(servers):
 def test_two_permits_never_make_three_holders(servers):
     backend = connect(servers)
     # Each lease has its majority, and yet four nodes of five have a permit to give.
-    grant_on(servers, backend, places=(0, 1, 2), claim=Claim("first", 60))
-    grant_on(servers, backend, places=(2, 3, 4), claim=Claim("second", 60, limit=2))
+    lease_on(servers, backend, places=(0, 1, 2), claim=Claim("first", 60))
+    lease_on(servers, backend, places=(2, 3, 4), claim=Claim("second", 60, limit=2))
     answer = backend.acquire(KEY, Claim("third", 60, limit=2))
     assert answer.fence is None
     assert [holder.owner for holder in answer.holders] == ["first", "second"]
@@ -193,7 +193,7 @@ def test_two_permits_never_make_three_holders(servers):
 
 def test_what_a_minority_has_left_is_no_holder(servers):
     backend = connect(servers)
-    grant_on(servers, backend, places=(0, 1), claim=Claim("gone", 60))
+    lease_on(servers, backend, places=(0, 1), claim=Claim("gone", 60))
     assert backend.inspect(KEY) == list(backend.scan()) == []
     assert backend.acquire(KEY, CLAIM).fence
     backend.release(KEY, "a")
@@ -204,7 +204,7 @@ def test_what_a_minority_has_left_is_no_holder(servers):
 
 def test_a_renewal_that_hangs_on_a_missing_node_is_neither_yes_nor_no(servers):
     backend = connect(servers)
-    grant_on(servers, backend, places=(0, 1, 2), claim=Claim("first", 60))
+    lease_on(servers, backend, places=(0, 1, 2), claim=Claim("first", 60))
     assert backend.renew([(KEY, "first", 60)], 9) == [True]
     servers.nodes[2].stop()
     assert backend.renew([(KEY, "first", 60)], 9) == [None]

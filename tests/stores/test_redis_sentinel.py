@@ -1,4 +1,5 @@
 import time
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -6,7 +7,7 @@ from celery_dlock import Lock
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.backends.suite import BackendSuite, WaitlistSuite
 from celery_dlock.errors import BackendUnavailable
-from tests.support.redis_sets import Sentinel
+from tests.support.redis_sets import Sentinel, limit_user
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.server
@@ -59,6 +60,19 @@ def test_a_sentinel_that_knows_too_little_is_not_believed(steady):
     assert "min_other_sentinels" in failure_of(connect(steady, min_other_sentinels=3))
 
 
+def test_a_sentinel_behind_a_plain_url_names_the_right_scheme(steady):
+    assert "use sentinel://" in failure_of(open_backend(f"redis://{steady.sentinels[0].address}"))
+
+
+def test_the_documented_user_of_the_sentinels_is_enough(steady):
+    rules = "+sentinel|get-master-addr-by-name", "+sentinel|sentinels"
+    url = limit_user(steady.sentinels, "sentinel://", *rules)
+    login = {"username": urlsplit(url).username, "password": "secret"}
+    backend = connect(steady, sentinel_kwargs=login)
+    assert backend.acquire(Name("limited"), CLAIM).fence
+    assert len(backend.risks(parking=True)) == 1  # The replica is not listed to this user.
+
+
 def test_after_a_failover_a_holder_keeps_its_lease_or_is_told(servers):
     backend = connect(servers)
     with Lock("kept", backend=backend, ttl=60) as kept:
@@ -77,7 +91,7 @@ def test_after_a_failover_a_holder_keeps_its_lease_or_is_told(servers):
     assert backend.inspect(Name("kept")) == []
 
 
-def test_a_grant_that_reached_no_replica_is_no_grant(servers):
+def test_a_lease_that_reached_no_replica_is_not_held(servers):
     lock = Lock("job", backend=connect(servers, replicas=1, timeout=1))
     servers.replica.freeze()
     with pytest.raises(BackendUnavailable, match="reached 0 of 1 replicas"):
@@ -100,7 +114,7 @@ def test_a_deposed_primary_is_left_within_a_second(servers):
     assert connect(servers).inspect(Name("late"))
 
 
-def test_a_primary_that_is_cut_off_with_one_sentinel_stops_granting(servers):
+def test_a_primary_that_is_cut_off_with_one_sentinel_gives_no_leases(servers):
     near, *far = servers.sentinels
     backend = open_backend(f"sentinel://{near.address}", servers.options)
     assert not failure_of(backend)

@@ -78,6 +78,7 @@ def test_a_malformed_url_is_refused_with_an_example(url, fault):
         (SINGLE, {"replicas": "all"}, "a whole number"),
         (SINGLE, {"socket_timeout": "soon"}, "give seconds"),
         (SINGLE, {"ssl_cert_reqs": "maybe"}, "Correct dlock_backend_options"),
+        (SINGLE, {"credential_provider": "no.such.Class"}, "dotted path"),
         (CLUSTER, {"replicas": -1}, "a whole number"),
         (REDLOCK, {"replicas": 1}, "'replicas'"),
         (REDLOCK, {"quarantine": "long"}, "give seconds"),
@@ -85,3 +86,7 @@ def test_a_malformed_url_is_refused_with_an_example(url, fault):
 )
 def test_a_wrong_option_is_refused_with_its_remedy(url, options, remedy):
     assert remedy in refusal(url, options)
+
+
+def test_a_backend_shows_the_server_that_its_options_name():
+    assert repr(open_backend("redis:///1", {"host": "db", "port": 7000})) == "redis://db:7000/1"

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import pytest
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.backends.suite import BackendSuite
 from celery_dlock.errors import BackendUnavailable
+from tests.stores import silence, unreadable
 from tests.support.certificates import certify
 from tests.support.proxy import Proxy
 from tests.support.servers import ROOT
@@ -70,7 +72,7 @@ class TestContract(BackendSuite):
         return PATIENT
 
 
-def test_a_grant_whose_reply_is_lost_is_found_by_asking_again(server, proxy, monkeypatch):
+def test_a_lease_whose_reply_is_lost_is_found_by_asking_again(server, proxy, monkeypatch):
     direct = backend_on(server)
     backend = backend_on(server, proxy, direct.prefix, timeout=0.5)
     swap = backend._swap
@@ -224,3 +226,14 @@ def test_a_wrong_password_is_refused_and_no_password_is_shown(server, caplog):
     assert "sesame" not in shown
     assert server.secret[:-2] not in shown
     assert owners(backend) == ["a"]
+
+
+def test_a_record_that_cannot_be_read_affects_only_its_key(server, caplog):
+    backend = backend_on(server)
+    unreadable.check_every_text(backend, lambda text: unreadable.overwrite(backend, text), caplog)
+
+
+def test_a_server_that_falls_silent_during_the_tls_handshake_or_the_login_is_given_up(server):
+    backend_on(server).inspect(KEY)  # Creates the tables.
+    url, options = server.tls(server.certificate)
+    silence.check_each_step(url, options, int(re.search(r"127.0.0.1:(\d+)", url)[1]))

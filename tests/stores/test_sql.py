@@ -110,7 +110,7 @@ def test_a_user_who_may_not_create_tables_works_with_the_documented_ones(server)
 
 
 def test_the_documented_tables_are_the_ones_that_are_made(server):
-    made = " ".join(" ".join(backend_on(server)._schema).split())
+    made = " ".join(" ".join(backend_on(server)._schema()).split())
     documented = [" ".join(statement.split()) for statement in documented_schema(server)]
     assert re.findall(r"CREATE[^;]*", made) == documented
 
@@ -217,6 +217,57 @@ def test_a_call_ends_while_another_session_has_locked_the_row(server):
         with pytest.raises(BackendUnavailable):
             hasty.renew([(KEY, "a", LONG)], LONG)
         assert time.monotonic() - started < 8
+
+
+def test_a_locked_row_keeps_no_other_lease_from_being_renewed(server):
+    backend, other = backend_on(server, timeout=1), Name("other")
+    for name in KEY, other:
+        backend_on(server, prefix=backend.prefix).acquire(name, Claim("a", LONG))
+    with closing(server.connect()) as rival:
+        rival.cursor().execute("BEGIN")
+        row = digest(backend.prefix, *KEY)
+        rival.cursor().execute(f"SELECT 1 FROM dlock_leases WHERE digest = '{row}' FOR UPDATE")
+        assert backend.renew([(KEY, "a", LONG), (other, "a", LONG)], LONG) == [None, True]
+
+
+def test_a_statement_that_waits_for_a_locked_table_ends_on_the_server_too(server):
+    backend_on(server).inspect(KEY)
+    backend, direct = backend_on(server, timeout=0.3), getattr(server, "postgresql", server)
+    lock, waiting = either(
+        server,
+        ("BEGIN; LOCK TABLE dlock_leases", "SELECT 1 FROM pg_locks WHERE NOT granted"),
+        (
+            "LOCK TABLES dlock_leases WRITE",
+            "SELECT 1 FROM information_schema.processlist WHERE state LIKE 'Waiting for table%'",
+        ),
+    )
+    with closing(direct.connect()) as rival:
+        rival.cursor().execute(lock)
+        for _ in range(3):
+            with pytest.raises(BackendUnavailable):
+                backend.acquire(KEY, Claim("a", LONG))
+        until(lambda: not direct.run(waiting), timeout=10)
+    if server.scheme == "postgresql":  # PgBouncer passes no setting of ours on to other clients.
+        assert {server.run("SHOW statement_timeout")[0] for _ in range(3)} == {("0",)}
+
+
+def test_a_row_with_a_damaged_name_hides_no_other(server, caplog):
+    backend, other = backend_on(server), Name("other")
+    for name in KEY, other:
+        backend.acquire(name, Claim("a", LONG))
+        for id in "ab":
+            backend.waitlist.park(name, id, b"", due=LONG, room=9)
+    for name in KEY, other:
+        row = f"digest = '{digest(backend.prefix, *name)}'"
+        server.run(f"UPDATE dlock_waiters SET name = '[' WHERE {row} AND id = 'a'")
+    assert set(backend.waitlist.names()) == {KEY, other}
+    first, last = sorted((KEY, other), key=lambda name: digest(backend.prefix, *name))
+    row = digest(backend.prefix, *first)
+    for table in "dlock_leases", "dlock_waiters":
+        server.run(f"UPDATE {table} SET name = '7' WHERE digest = '{row}'")
+    assert backend.waitlist.names() == backend.waitlist.names(1) == [last]
+    assert [name for name, _ in backend.scan()] == [last]
+    assert f"dlock_leases with the digest {row}" in caplog.text
 
 
 def test_a_server_that_may_forget_commits_is_reported(server):

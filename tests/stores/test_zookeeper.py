@@ -1,8 +1,10 @@
 import pytest
 from kazoo.client import KazooClient
+from kazoo.security import make_digest_acl
 
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.errors import BackendUnavailable
+from tests.stores import unreadable
 from tests.support.coordinators import ZooKeeper
 from tests.support.lab import Lab, outcome, value
 from tests.support.proxy import Proxy
@@ -86,3 +88,16 @@ def test_the_fullest_bucket_of_100_000_keys_is_small_and_is_read_whole(server, a
         backend._create(name)
     assert sum(map(len, admin.get_children(bucket))) < 50_000  # A reply may have a megabyte.
     assert sorted(name for name, _ in backend._cells()) == sorted(fullest)
+
+
+def test_a_node_that_another_program_changed_affects_only_its_key(server, admin):
+    backend = backend_on(server)
+    unreadable.hold_three(backend)
+    path = backend._path(unreadable.BAD)
+    intact, _ = admin.get(path)
+    for data in b"", b"\xff", b'[7, "a", ""]':
+        admin.set(path, data)
+        unreadable.assert_only_that_key_fails(backend)
+    admin.set(path, intact)
+    admin.set_acls(path, [make_digest_acl("someone", "else", all=True)])
+    unreadable.assert_only_that_key_fails(backend)

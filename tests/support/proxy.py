@@ -1,5 +1,6 @@
 """A TCP proxy on loopback that can cut, delay or silence what passes through it."""
 
+import math
 import socket
 import threading
 import time
@@ -20,6 +21,8 @@ class Proxy:
         self.delay = 0
         #: How many of the next replies to swallow. The requests do reach the server.
         self.replies_to_drop = 0
+        #: How many replies each new connection gets before it falls silent.
+        self.replies_to_pass = math.inf
         #: What the clients sent, one chunk an item, once this is set to a list.
         self.requests = None
         self._sockets = set()
@@ -68,13 +71,15 @@ class Proxy:
         with suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             broken = False  # A stream with a hole in it stays silent, as TCP's would.
+            allowed = math.inf if requests else self.replies_to_pass
             while chunk := source.recv(1 << 16):
                 if requests and self.requests is not None:
                     self.requests.append(chunk)
                 if not (requests or broken) and self.replies_to_drop > 0:
                     self.replies_to_drop -= 1
                     broken = True
-                broken = broken or self.silent
+                allowed -= 1
+                broken = broken or self.silent or allowed < 0
                 if self.delay:
                     time.sleep(self.delay)
                 if not broken:

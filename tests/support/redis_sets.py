@@ -4,6 +4,7 @@ A set is a context manager with the `url` and the `options` of its backend, and 
 In a ``proxied`` set clients reach each node through its `proxy`.
 """
 
+import re
 import secrets
 from contextlib import ExitStack, suppress
 from itertools import permutations
@@ -13,12 +14,26 @@ import redis
 
 from tests.support.certificates import certify
 from tests.support.proxy import Proxy
-from tests.support.servers import Redis, free_port
+from tests.support.servers import ROOT, Redis, free_port
 from tests.support.waiting import until
 
 HOST = "127.0.0.1"
 # CLUSTER SLOTS lists a replica only once something has been replicated to it.
 _CLUSTERED = ("--cluster-enabled", "yes", "--repl-ping-replica-period", 1)
+
+
+def documented_acl():
+    """The rules that the manual gives for a Redis user."""
+    page = (ROOT / "docs/stores/redis.md").read_text()
+    return re.search(r"ACL SETUSER dlock on >password (.*?)```", page, re.DOTALL)[1].split()
+
+
+def limit_user(servers, url, *rules):
+    """Add a user with only these rules to each server. Returns the URL with that user in it."""
+    user = secrets.token_hex(4)
+    for server in servers:
+        server.client.execute_command("ACL", "SETUSER", user, "on", ">secret", *rules)
+    return url.replace("://", f"://{user}:secret@")
 
 
 class Security:

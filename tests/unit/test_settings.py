@@ -1,3 +1,4 @@
+import ssl
 import subprocess
 import sys
 
@@ -26,6 +27,11 @@ def address(**conf):
             {"broker_url": REDIS, "dlock_backend_url": OTHER, "broker_use_ssl": TLS},
             (OTHER, {}, True),
         ),
+        (
+            {"broker_url": "redis://one.invalid/1", "broker_port": 7000},
+            ("redis://one.invalid/1", {"port": 7000}, True),
+        ),
+        ({"broker_url": OTHER}, (OTHER, {"ssl_cert_reqs": ssl.CERT_NONE}, True)),
         ({"broker_url": REDIS, "task_always_eager": True}, ("memory://", {}, True)),
         ({"broker_url": "memory://"}, ("memory://", {}, True)),
         (

@@ -1,66 +1,62 @@
-"""What every arrangement of Redis servers shares: the keys, and the look at each server."""
+"""What the four Redis stores share: listing records, checking servers, and reporting errors."""
 
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from celery_dlock.backends._contract import Backend, Name, Released, Tenure
+import redis
+
+from celery_dlock.backends._contract import Backend, Name, Tenure
+from celery_dlock.backends._damage import Damage, logger
 from celery_dlock.backends._record import milliseconds
-from celery_dlock.backends._redis.server import FAILURES, Link, Part
+from celery_dlock.backends._redis.errors import FAILURES, why_unreadable, with_remedy
+from celery_dlock.backends._redis.keys import Keys, decode_name
+from celery_dlock.backends._redis.scripts import Call, Part, Renewal, Script
+from celery_dlock.backends._redis.server import Server
+from celery_dlock.errors import BackendUnavailable
 
 T = TypeVar("T")
+#: A name, an owner and a TTL.
+Renewable = tuple[Name, str, float]
 
-#: By the bits that the script returns.
-RELEASED = [Released(bool(bits & 1), bool(bits & 2), bool(bits & 4)) for bits in range(8)]
-_BATCH = 1000
-
-
-def encode(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")
+#: How many keys one request may be about.
+BATCH = 1000
 
 
-def spell(name: Name) -> bytes:
-    return f"{name.facet}:{name.key}".encode(errors="surrogatepass")
-
-
-def parse(spelt: bytes) -> Name:
-    facet, _, key = spelt.decode(errors="surrogatepass").partition(":")
-    return Name(key, facet)
-
-
-class RedisFamily(Backend):
-    """Stores a name at ``PREFIX:lease:FACET:KEY``, and its waitlist under ``PREFIX:wait-*``."""
+class RedisBase(Backend):
+    _layout = Keys
 
     def __init__(self, url: str, prefix: str, *, timeout: object) -> None:
         super().__init__(url, prefix, timeout=timeout)
-        self._roots = self._roots_for(encode(prefix))
-        self._keys = lru_cache(maxsize=64)(self._keys_of)  # A release follows its acquire.
+        self._damage = Damage(url)
+        self._keys = self._layout(prefix)
+        # A release needs the same keys as the acquire before it.
+        self._record_and_order = lru_cache(maxsize=64)(self._keys.record_and_order)
 
     @abstractmethod
-    def _servers(self, *, replicas: bool) -> list[Link]: ...
+    def _servers(self, *, replicas: bool) -> list[Server]: ...
 
     @abstractmethod
-    def _inspect(self, keys: Sequence[bytes]) -> list[list[Tenure]]: ...
+    def _inspect(self, names: Sequence[Name]) -> list[list[Tenure]]:
+        """The leases of each name. An error names the first of them."""
 
     def inspect(self, name: Name) -> list[Tenure]:
-        return self._inspect(self._keys(name)[:1])[0]
+        return self._inspect([name])[0]
 
     def scan(self) -> Iterator[tuple[Name, list[Tenure]]]:
         servers = self._servers(replicas=False)
-        found = self._survey(servers, self._lease_keys, least=self._needed(len(servers)))
-        keys = list(set().union(*found.values()))
-        start = len(self._roots[0] + b"lease:")
-        for first in range(0, len(keys), _BATCH):
-            batch = keys[first : first + _BATCH]
-            for key, tenures in zip(batch, self._inspect(batch), strict=True):
-                if tenures:
-                    yield parse(key[start:]), tenures
+        found = self._ask_each(servers, self._scan_one, least=self._needed(len(servers)))
+        names = self._decode_names(list(set().union(*found.values())))
+        for first in range(0, len(names), BATCH):
+            batch = names[first : first + BATCH]
+            leases: list[list[Tenure]] = self._damage.read_batch(self._inspect, batch, [])
+            yield from (pair for pair in zip(batch, leases, strict=True) if pair[1])
 
     def risks(self, *, parking: bool) -> list[str]:
         risks = []
-        for address, info in self._survey(self._servers(replicas=True), _info, least=1).items():
+        for address, info in self._ask_each(self._servers(replicas=True), _info, least=1).items():
             policy = info.get("maxmemory_policy", "noeviction")
             if policy != "noeviction":
                 risks.append(
@@ -74,53 +70,72 @@ class RedisFamily(Backend):
                 )
         return risks
 
-    def _roots_for(self, prefix: bytes) -> list[bytes]:
-        """What a key can start with. All are equally long."""
-        return [prefix + b":"]
-
-    def _root(self, name: Name) -> bytes:
-        return self._roots[0]
-
     def _needed(self, primaries: int) -> int:
-        """How many primaries must be asked, to hear of every lease."""
+        """How many primaries must answer for a scan to find every lease."""
         return primaries
 
-    def _keys_of(self, name: Name) -> tuple[bytes, ...]:
-        """Its record, and its waitlist's order."""
-        root, spelt = self._root(name), spell(name)
-        return root + b"lease:" + spelt, root + b"wait-order:" + spelt
+    def _failure(self, error: Exception, about: Name | str | None = None) -> BackendUnavailable:
+        """The exception to raise for an error of redis-py's."""
+        if about and (reason := why_unreadable(error)):
+            return self._damage.error(about, reason)
+        return self.unavailable(with_remedy(error))
 
-    def _renewal(self, leases: Sequence[tuple[Name, str, float]]) -> tuple[list[bytes], list[Part]]:
-        keys: list[bytes] = []
+    def _decode_names(self, encoded: Sequence[bytes]) -> list[Name]:
+        """The names, without those that are damaged."""
+        names = []
+        for each in encoded:
+            try:
+                names.append(decode_name(each))
+            except ValueError:
+                self._damage.log(self._damage.error(repr(each), "its name is damaged"))
+        return names
+
+    def _renewal(self, script: Script, leases: Sequence[Renewable]) -> Call:
         args: list[Part] = [b"renew"]
-        for name, owner, ttl in leases:
-            keys.append(self._keys(name)[0])
+        for _, owner, ttl in leases:
             args += (owner, milliseconds(ttl))
-        return keys, args
+        return Call(script, [self._keys.record(name) for name, _, _ in leases], args)
 
-    def _survey(self, servers: list[Link], look: Callable[[Link], T], least: int) -> dict[str, T]:
-        found = {}
+    def _renewed_fence(self, name: Name, renewal: Renewal) -> bytes | None:
+        """Empty if the lease was not running. ``None`` if its record can't be read."""
+        if isinstance(renewal, list):
+            self._damage.log(self._damage.error(name, renewal[0].decode()))
+            return None
+        return renewal
+
+    def _ask_each(
+        self, servers: list[Server], ask: Callable[[Server], T], least: int
+    ) -> dict[str, T]:
+        """The answers by address. Raises if fewer than ``least`` servers give one."""
+        answers = {}
         spare = len(servers) - least
         for server in servers:
             try:
-                found[server.address] = look(server)
+                answers[server.address] = ask(server)
             except FAILURES as error:
                 if (spare := spare - 1) < 0:
-                    raise self.unavailable(error) from None
-        return found
+                    raise self._failure(error) from None
+        return answers
 
-    def _lease_keys(self, server: Link) -> set[bytes]:
-        starts = tuple(root + b"lease:" for root in self._roots)
-        untagged = starts[0].partition(b"{")[0]
-        pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", untagged) + b"*"
-        keys: set[bytes] = set()
-        cursor: Any = None
+    def _scan_one(self, server: Server) -> set[bytes]:
+        """The encoded names of the server's records."""
+        names: set[bytes] = set()
+        cursor, pattern = b"", self._keys.pattern()
         while cursor != b"0":
-            cursor, found = server.command("SCAN", cursor or 0, "MATCH", pattern, "COUNT", _BATCH)
-            keys.update(key for key in found if key.startswith(starts))
-        return keys
+            cursor, keys = server.command("SCAN", cursor or 0, "MATCH", pattern, "COUNT", BATCH)
+            names.update(filter(None, map(self._keys.name_in, keys)))
+        return names
 
 
-def _info(server: Link) -> dict[str, str]:
-    # Hosted servers refuse CONFIG, but answer INFO.
-    return dict(re.findall(r"(\w+):(\S*)", server.command("INFO").decode()))
+def _info(server: Server) -> dict[str, str]:
+    # Hosted servers refuse CONFIG, but most answer INFO.
+    try:
+        text = server.command("INFO").decode(errors="replace")
+    except redis.ResponseError:
+        logger.warning(
+            "Redis at %s refuses INFO, so its settings were not checked. "
+            "Make sure that maxmemory-policy is noeviction, or allow INFO",
+            server.address,
+        )
+        return {}
+    return dict(re.findall(r"(\w+):(\S*)", text))

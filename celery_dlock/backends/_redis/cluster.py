@@ -1,71 +1,57 @@
-"""Redis Cluster.
+"""Redis Cluster. `ClusterKeys` decides a key's slot, and `SlotRoute` finds the slot's primary."""
 
-A script may touch only one slot, and parking also updates the set of lists that are not empty.
-So keys are dealt into buckets, each with its own hash tag and its own such set.
-"""
-
-import zlib
 from collections.abc import Sequence
-from urllib.parse import quote
 
 import redis
 
 from celery_dlock.backends._contract import Name, Tenure
-from celery_dlock.backends._redis.base import encode
-from celery_dlock.backends._redis.options import Options, each_server, refusal
-from celery_dlock.backends._redis.server import FAILURES
+from celery_dlock.backends._redis.base import Renewable
+from celery_dlock.backends._redis.errors import FAILURES
+from celery_dlock.backends._redis.keys import ClusterKeys
+from celery_dlock.backends._redis.options import Options, bad_url, each_server
+from celery_dlock.backends._redis.scripts import LEASES
 from celery_dlock.backends._redis.single import RedisBackend
 from celery_dlock.backends._redis.slots import SlotRoute
 
-#: Part of the stored format: with another number, a key would be looked for elsewhere.
-_BUCKETS = 16
-_Lease = tuple[Name, str, float]
-
 
 class ClusterBackend(RedisBackend):
+    _layout = ClusterKeys
     _route: SlotRoute
 
-    def renew(self, leases: Sequence[_Lease], hurry: float) -> list[bool | None]:
-        buckets: dict[bytes, list[_Lease]] = {}
+    def renew(self, leases: Sequence[Renewable], hurry: float) -> list[bool | None]:
+        buckets: dict[bytes, list[Renewable]] = {}
         for lease in leases:
-            buckets.setdefault(self._root(lease[0]), []).append(lease)
+            buckets.setdefault(self._keys.root(lease[0]), []).append(lease)
         try:
             primaries = {root: self._route.primary(root) for root in buckets}
         except FAILURES as error:
-            raise self.unavailable(error) from None
-        # A primary that fails is asked only once, and the leases on the others still live on.
-        renewed: dict[_Lease, bool] = {}
+            raise self._failure(error) from None
+        # A primary that fails is asked only once, so the leases on the others are still renewed.
+        renewed: dict[Renewable, bool | None] = {}
         failures = {}
         for root, bucket in buckets.items():
             if primaries[root] not in failures:
                 try:
                     renewed |= self._renew_bucket(bucket, min(hurry, self.timeout))
                 except FAILURES as error:
-                    failures[primaries[root]] = self.unavailable(error)
+                    failures[primaries[root]] = self._failure(error)
         if failures and not renewed:
             raise failures.popitem()[1]
         return [renewed.get(lease) for lease in leases]
 
-    def _renew_bucket(self, leases: list[_Lease], hurry: float) -> dict[_Lease, bool]:
+    def _renew_bucket(self, leases: list[Renewable], hurry: float) -> dict[Renewable, bool | None]:
         try:
-            fences = self._route.script(*self._renewal(leases), hurry)
-        except redis.exceptions.TryAgainError:  # The slot is moving, but one key is in one place.
-            fences = [self._route.script(*self._renewal([one]), hurry)[0] for one in leases]
-        return dict(zip(leases, map(bool, fences), strict=True))
+            replies = self._route.run(self._renewal(LEASES, leases), hurry)
+        except redis.exceptions.TryAgainError:  # While a slot moves, only single keys can be used.
+            replies = [self._route.run(self._renewal(LEASES, [one]), hurry)[0] for one in leases]
+        return dict(zip(leases, self._renewed(leases, replies), strict=True))
 
     def _open(self, url: str, given: Options) -> SlotRoute:
         seeds = each_server(url, self.timeout, given, port=6379)
         if any(seed.get("db") for seed in seeds):
-            raise refusal(url, "a cluster has only database 0")
-        return SlotRoute(seeds, self._roots, self.timeout)
+            raise bad_url(url, "a cluster has only database 0")
+        return SlotRoute(seeds, self._keys.roots, self.timeout)
 
-    def _roots_for(self, prefix: bytes) -> list[bytes]:
-        # Redis hashes the first braces in a key, so the prefix must have none.
-        return [encode(f"{quote(prefix, safe=':/')}:{{{tag:x}}}:") for tag in range(_BUCKETS)]
-
-    def _root(self, name: Name) -> bytes:
-        return self._roots[zlib.crc32(encode(name.key)) % _BUCKETS]
-
-    def _inspect(self, keys: Sequence[bytes]) -> list[list[Tenure]]:
+    def _inspect(self, names: Sequence[Name]) -> list[list[Tenure]]:
         inspect = super()._inspect
-        return [inspect([key])[0] for key in keys]
+        return [inspect([name])[0] for name in names]

@@ -1,4 +1,4 @@
-"""The servers that can tell where a primary is: Sentinels, or the nodes of a cluster."""
+"""Asks Sentinels, or the nodes of a cluster, where a primary is."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -6,40 +6,41 @@ from typing import TypeVar
 
 import redis
 
-from celery_dlock.backends._redis.options import Options, address_of
-from celery_dlock.backends._redis.server import FAILURES, Link
+from celery_dlock.backends._redis.errors import FAILURES
+from celery_dlock.backends._redis.options import TIMEOUTS, Options, address_of
+from celery_dlock.backends._redis.server import Server
 
 T = TypeVar("T")
-_BOUNDS = ("socket_timeout", "socket_connect_timeout")
 
 
-class Guides:
+class Discovery:
+    """A set of servers, any of which can answer. The one that failed last is asked last."""
+
     def __init__(self, servers: Iterable[Options], timeout: float) -> None:
         self._timeout = timeout
-        self._links: dict[str, Link] = {}
+        self._servers: dict[str, Server] = {}
         self._failed: dict[str, float] = {}
         self.add(servers)
 
     def add(self, servers: Iterable[Options]) -> None:
         for server in servers:
-            if address_of(server) not in self._links:
-                # A silent guide must leave time to ask others.
-                brief = {bound: min(server[bound], self._timeout / 3) for bound in _BOUNDS}
-                self._links[address_of(server)] = Link(server | brief)
+            if address_of(server) not in self._servers:
+                # A silent server must leave time to ask the others.
+                brief = {option: min(server[option], self._timeout / 3) for option in TIMEOUTS}
+                self._servers[address_of(server)] = Server(server | brief)
 
-    def distrust(self, address: str) -> None:
-        """Ask this one last."""
+    def note_failure(self, address: str) -> None:
         self._failed[address] = time.monotonic()
 
-    def ask(self, question: Callable[[Link], T]) -> T:
-        """The first answer that any gives."""
+    def ask(self, question: Callable[[Server], T]) -> T:
+        """Ask one server after another, and return the first answer."""
         deadline = time.monotonic() + self._timeout
         reasons = []
-        for address in sorted(self._links, key=lambda address: self._failed.get(address, 0)):
+        for address in sorted(self._servers, key=lambda address: self._failed.get(address, 0)):
             try:
-                return question(self._links[address])
+                return question(self._servers[address])
             except FAILURES as error:
-                self.distrust(address)
+                self.note_failure(address)
                 reasons.append(f"{address}: {error}")
             if time.monotonic() > deadline:
                 break

@@ -1,62 +1,71 @@
--- Both contracts on Redis. ARGV[1] names the operation. The rules for leases, and their format,
--- are those of _record.py.
+-- The lease operations. ARGV[1] names the operation.
+-- The rules for leases, and their format, are the same as in _record.py.
 
 local operation = ARGV[1]
-
--- Most leases have no hold, meet no one, and end before their first renewal. Their record is
--- written and recognized as text, by a space that cjson never writes, and expires with them.
-local untouched = '{"v": 1,"leases":[{"owner":'
-
-if operation == 'release' then
-  local start = untouched .. cjson.encode(ARGV[2])
-  if (redis.call('GET', KEYS[1]) or ''):sub(1, #start) == start then
-    redis.call('DEL', KEYS[1])
-    return 1 + 2 * redis.call('EXISTS', KEYS[2])
-  end
-end
-
 local clock = redis.call('TIME')
 local micros = clock[1] * 1000000 + clock[2]
 local now = math.floor(micros / 1000)
-
-if operation == 'acquire' and (ARGV[7] or '0') == '0' and redis.call('EXISTS', unpack(KEYS)) == 0 then
-  -- In two parts, since '%d' may have 32 bits, and Lua's own conversion is slow.
-  local fence = string.format('%s%06d', clock[1], clock[2])
-  local ends = now + ARGV[3]
-  local expires = string.format('%d%03d', ends / 1000, ends % 1000)
-  redis.call('SET', KEYS[1], untouched .. cjson.encode(ARGV[2])
-    .. ',"info":' .. cjson.encode(ARGV[4]) .. ',"tag":' .. cjson.encode(ARGV[5])
-    .. ',"since":' .. string.sub(fence, 1, -4) .. ',"expires":' .. expires
-    .. ',"hold":0,"fence":"' .. fence .. '"}],"fence":"' .. fence .. '"}', 'PX', ARGV[3])
-  return micros
-end
 
 -- Lua's own conversion would round a number of this size.
 local function digits(number)
   return string.format('%.0f', number)
 end
 
-local function load(key)
-  local text = redis.call('GET', key)
+local function is_time(value)
+  return type(value) == 'number' and value >= 0 and value < 1e14
+end
+
+local function is_fence(value)
+  return type(value) == 'string' and value:find('^%d+$')
+end
+
+local function is_lease(lease)
+  return type(lease) == 'table' and type(lease.owner) == 'string' and type(lease.tag) == 'string'
+    and is_time(lease.expires) and is_time(lease.hold)
+    and (lease.vote or type(lease.info) == 'string' and is_time(lease.since) and is_fence(lease.fence))
+end
+
+-- Returns the leases that have not ended, and the last fence.
+-- If the record can't be read, returns nil and the reason.
+local function try_load(key)
+  local text = redis.pcall('GET', key)
   if not text then return {}, 0 end
-  local record = cjson.decode(text)
-  if record.v ~= 1 then error('a lease has an unknown format; upgrade celery-dlock') end
+  if type(text) == 'table' then
+    if text.err:find('WRONGTYPE') then return nil, 'it has the wrong Redis type' end
+    error(text.err, 0)
+  end
+  local decoded, record = pcall(cjson.decode, text)
+  if not decoded then return nil, 'it is not JSON' end
+  local wrong_shape = 'it is not a lease record'
+  if type(record) ~= 'table' or record.v == nil then return nil, wrong_shape end
+  if record.v ~= 1 then return nil, 'its format is not known; upgrade celery-dlock' end
+  if type(record.leases) ~= 'table' or not is_fence(record.fence) then return nil, wrong_shape end
+  if #record.leases == 0 and next(record.leases) then return nil, wrong_shape end
   local live = {}
   for _, lease in ipairs(record.leases) do
+    if not is_lease(lease) then return nil, wrong_shape end
     if lease.expires > now or lease.hold > now then live[#live + 1] = lease end
   end
   return live, record.fence
 end
 
-local function save(key, leases, fence)
+-- errors.py looks for UNREADABLE(...) in the message.
+local function load(key)
+  local leases, fence_or_reason = try_load(key)
+  if not leases then error('UNREADABLE(' .. fence_or_reason .. ')', 0) end
+  return leases, fence_or_reason
+end
+
+-- At maxmemory Redis refuses SET, unless the script has written already. It never refuses PEXPIRE.
+-- So with `even_if_full` a holder can still renew and release, while new leases are refused.
+local function save(key, leases, fence, even_if_full)
   local last = now
   for _, lease in ipairs(leases) do last = math.max(last, lease.expires, lease.hold) end
-  if last == now then
-    redis.call('DEL', key)
-  else
-    local text = cjson.encode({v = 1, fence = fence, leases = leases})
-    redis.call('SET', key, text, 'PX', last - now + 1)
-  end
+  if last == now then return redis.call('DEL', key) end
+  local text = cjson.encode({v = 1, fence = fence, leases = leases})
+  local ttl = math.ceil(last - now + 1)
+  if even_if_full then redis.pcall('PEXPIRE', key, ttl) end
+  redis.call('SET', key, text, 'PX', ttl)
 end
 
 local function running(leases, member, value)
@@ -66,6 +75,7 @@ local function running(leases, member, value)
 end
 
 -- KEYS: the record, its waitlist's order, and perhaps a second record to read.
+-- Returns the fence if there is nothing else to report, and otherwise JSON.
 if operation == 'acquire' then
   local owner, ttl, info, tag, limit, hold, replacing, fair = unpack(ARGV, 2)
   limit, hold = limit or 1, hold or '0'
@@ -74,29 +84,29 @@ if operation == 'acquire' then
   local mine = running(leases, 'owner', owner)
   if mine then
     mine.expires = math.max(mine.expires, now + ttl)
-    save(KEYS[1], leases, fence)
+    save(KEYS[1], leases, fence, true)
     return cjson.encode({now = now, also = also, fence = mine.fence, repeated = true})
   end
-  local twin = tag ~= '' and running(leases, 'tag', tag)
-  if twin then
-    twin.contested = true
-    save(KEYS[1], leases, fence)
+  local same_tag = tag ~= '' and running(leases, 'tag', tag)
+  if same_tag then
+    same_tag.contested = true
+    save(KEYS[1], leases, fence, true)
   end
   local others = {}
   for _, lease in ipairs(leases) do
     if lease.owner ~= owner and lease.owner ~= replacing then others[#others + 1] = lease end
   end
-  if twin or #others >= tonumber(limit) or (fair == '1' and redis.call('EXISTS', KEYS[2]) == 1) then
+  if same_tag or #others >= tonumber(limit) or (fair == '1' and redis.call('EXISTS', KEYS[2]) == 1) then
     return cjson.encode({now = now, also = also, holders = leases})
   end
-  local granted = math.max(fence + 1, micros)
-  fence = digits(granted)
+  local next_fence = math.max(fence + 1, micros)
+  fence = digits(next_fence)
   others[#others + 1] = {
     owner = owner, info = info, tag = tag, fence = fence,
     since = now, expires = now + ttl, hold = hold == '0' and 0 or now + hold,
   }
   save(KEYS[1], others, fence)
-  if #also == 0 then return granted end
+  if #also == 0 then return next_fence end
   return cjson.encode({now = now, also = also, fence = fence})
 end
 
@@ -105,35 +115,36 @@ if operation == 'release' then
   local owner, keep_hold, unless_contested = ARGV[2], ARGV[3]:match('(.)(.)')
   local leases, fence = load(KEYS[1])
   local bits = 2 * redis.call('EXISTS', KEYS[2])
-  for place, lease in ipairs(leases) do
+  for index, lease in ipairs(leases) do
     if lease.owner == owner then
       if lease.expires > now then
         if lease.contested and unless_contested == '1' then return bits + 5 end
         bits = bits + 1
       end
       lease.expires = 0
-      if keep_hold ~= '1' or lease.hold <= now then table.remove(leases, place) end
-      save(KEYS[1], leases, fence)
+      if keep_hold ~= '1' or lease.hold <= now then table.remove(leases, index) end
+      save(KEYS[1], leases, fence, true)
       break
     end
   end
   return bits
 end
 
--- KEYS: records. ARGV: an owner and a TTL for each. Returns each renewed lease's fence, or ''.
+-- KEYS: records. ARGV: an owner and a TTL for each.
+-- Returns for each the lease's fence, '' if it is not running, or {reason} if it can't be read.
 if operation == 'renew' then
-  local renewed = {}
+  local answers = {}
   for i, key in ipairs(KEYS) do
-    local leases, fence = load(key)
-    local mine = running(leases, 'owner', ARGV[2 * i])
+    local leases, fence_or_reason = try_load(key)
+    local mine = leases and running(leases, 'owner', ARGV[2 * i])
     if mine then
       mine.expires = math.max(mine.expires, now + ARGV[2 * i + 1])
       mine.renewed = true
-      save(key, leases, fence)
+      save(key, leases, fence_or_reason, true)
     end
-    renewed[i] = mine and mine.fence or ''
+    answers[i] = leases and (mine and mine.fence or '') or {fence_or_reason}
   end
-  return renewed
+  return answers
 end
 
 -- KEYS: records.
@@ -141,50 +152,4 @@ if operation == 'inspect' then
   local records = {}
   for i, key in ipairs(KEYS) do records[i] = load(key) end
   return cjson.encode({now = now, records = records})
-end
-
--- The rest is the waitlist. KEYS: its ids by rank, by due time and by name; its data by id; and
--- the set of lists that are not empty.
-local order, due, ids, data, lists = unpack(KEYS)
-
-if operation == 'park' then
-  local list, id, bytes, due_in, room, rank = unpack(ARGV, 2)
-  if redis.call('ZCARD', order) >= tonumber(room) then return 0 end
-  redis.call('HSET', data, id, bytes)
-  redis.call('ZADD', order, rank == '' and digits(micros) or rank, id)
-  redis.call('ZADD', due, digits(now + due_in), id)
-  redis.call('ZADD', ids, 0, id)
-  redis.call('SADD', lists, list)
-  return 1
-end
-
-if operation == 'remove' then
-  local list, id = unpack(ARGV, 2)
-  -- Counted first: while its slot moves, a cluster refuses to read a key that was just emptied.
-  local length = redis.call('ZCARD', order)
-  if redis.call('ZREM', order, id) == length then redis.call('SREM', lists, list) end
-  redis.call('ZREM', due, id)
-  redis.call('ZREM', ids, id)
-  redis.call('HDEL', data, id)
-  return 1
-end
-
-local function entries(found)
-  for i, id in ipairs(found) do
-    local rank = tonumber(redis.call('ZSCORE', order, id)) or 0
-    found[i] = {id, rank, redis.call('HGET', data, id) or ''}
-  end
-  return found
-end
-
-if operation == 'first' then
-  return entries(redis.call('ZRANGE', order, ARGV[2], ARGV[3]))
-end
-
-if operation == 'find' then
-  return entries(redis.call('ZRANGEBYLEX', ids, '[' .. ARGV[2], '(' .. ARGV[2] .. 'g'))
-end
-
-if operation == 'due' then
-  return entries(redis.call('ZRANGEBYSCORE', due, '-inf', digits(now), 'LIMIT', 0, ARGV[2]))
 end

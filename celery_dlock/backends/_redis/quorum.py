@@ -4,140 +4,154 @@ The request is sent to all before any reply is read, so only connecting needs a 
 """
 
 import _thread
-import hashlib
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
-from typing import Any
 
 import redis
 
 from celery_dlock._native import Pool
-from celery_dlock.backends._redis.options import Options, address_of, connector
-from celery_dlock.backends._redis.server import FAILURES, Part
+from celery_dlock.backends._redis.errors import FAILURES, describe, why_unreadable
+from celery_dlock.backends._redis.options import Connection, Options, address_of, connector
+from celery_dlock.backends._redis.scripts import Call, Reply, Script
 
 #: Seconds spent on one server before turning to the next.
-_GLANCE = 0.001
+_SLICE = 0.001
 #: More unanswered requests than this could fill the socket's buffer, and then sending would block.
-_MOST_OWED = 32
+_MOST_UNANSWERED = 32
 #: Yields whenever it would have to wait, and returns the reply.
-_Exchange = Generator[None, None, Any]
+_Request = Generator[None, None, object]
 
 
 class Quorum:
-    def __init__(
-        self, servers: Sequence[Options], majority: int, script: bytes, timeout: float
-    ) -> None:
+    def __init__(self, servers: Sequence[Options], majority: int, timeout: float) -> None:
         self._majority = majority
         self._grace = timeout / 10
-        self._sha = hashlib.sha1(script, usedforsecurity=False).hexdigest()
-        ends = [(address_of(server), connector(server)) for server in servers]
-        self._pool = Pool(lambda: [_Line(*end, script, timeout) for end in ends])
+        nodes = [(address_of(server), connector(server)) for server in servers]
+        self._pool = Pool(lambda: [_Node(*node, timeout) for node in nodes])
 
-    def ask(
-        self, keys: Sequence[bytes], args: Sequence[Part], deadline: float, *, patient: bool = False
-    ) -> list[Any]:
-        """The replies of a majority or more, else `redis.ConnectionError`.
+    def ask(self, call: Call, deadline: float, *, patient: bool = False) -> list[Reply]:
+        """Return the replies of a majority or more, or raise `redis.ConnectionError`.
 
-        Once a majority has replied the others get a moment more. A server that misses it is late,
-        and until it has caught up only a patient call gives it that moment.
+        Once a majority has replied, the other nodes get a short grace time. A node that misses it
+        is late. Until a late node has caught up, only a patient call gives it the grace time.
         """
-        lines = self._pool.take()
-        command = ("EVALSHA", self._sha, len(keys), *keys, *args)
-        waiting = deque((line, line.exchange(command)) for line in lines)
-        replies: list[Any] = []
-        failures: list[str] = []
-
-        def advance() -> None:
-            line, exchange = waiting.popleft()
-            try:
-                next(exchange)
-                waiting.append((line, exchange))
-            except StopIteration as done:
-                replies.append(done.value)
-            except FAILURES as error:
-                failures.append(f"{line.address}: {error}")
-
-        for _ in lines:
-            advance()
-        waiting = deque(sorted(waiting, key=lambda pair: pair[0].late))
-        while len(replies) < self._majority <= len(replies) + len(waiting) and _before(deadline):
-            advance()
+        nodes = self._pool.take()
+        poll = _Poll(nodes, call)
+        while poll.may_reach(self._majority) and _before(deadline):
+            poll.advance()
         deadline = min(deadline, time.monotonic() + self._grace)
-        while any(patient or not line.late for line, _ in waiting) and _before(deadline):
-            advance()
-        for line, _ in waiting:
-            line.late = True
-            failures.append(f"{line.address}: no reply in time")
-        self._pool.give(lines)  # Not after an interruption, which may leave a reply half read.
-        if len(replies) < self._majority:
+        while any(patient or not node.late for node, _ in poll.pending) and _before(deadline):
+            poll.advance()
+        poll.end()
+        self._pool.give(nodes)  # Not after an interruption, which may leave a reply half read.
+        if len(poll.replies) < self._majority:
+            reasons = "; ".join(poll.failures)
             raise redis.ConnectionError(
-                f"only {len(replies)} of {len(lines)} nodes answered ({'; '.join(failures)})"
+                f"only {len(poll.replies)} of {len(nodes)} nodes answered ({reasons})"
             )
-        return replies
+        return poll.replies
+
+
+class _Poll:
+    """One request to all nodes, and what they have answered so far."""
+
+    def __init__(self, nodes: Sequence["_Node"], call: Call) -> None:
+        self.replies: list[object] = []
+        self.failures: list[str] = []
+        self.pending = deque((node, node.request(call)) for node in nodes)
+        for _ in nodes:
+            self.advance()
+        self.pending = deque(sorted(self.pending, key=lambda pair: pair[0].late))
+
+    def may_reach(self, majority: int) -> bool:
+        """Whether a majority has not replied yet, but still could."""
+        return len(self.replies) < majority <= len(self.replies) + len(self.pending)
+
+    def advance(self) -> None:
+        """Let the next node's request go on until it would have to wait."""
+        node, request = self.pending.popleft()
+        try:
+            next(request)
+            self.pending.append((node, request))
+        except StopIteration as done:
+            self.replies.append(done.value)
+        except FAILURES as error:
+            self.failures.append(f"{node.address}: {describe(error)}")
+
+    def end(self) -> None:
+        for node, _ in self.pending:
+            node.late = True
+            self.failures.append(f"{node.address}: no reply in time")
 
 
 def _before(deadline: float) -> bool:
     return time.monotonic() < deadline
 
 
-class _Line:
-    """A connection that is kept when a reply is late, so that a release follows its grant."""
+class _Node:
+    """The connection to one node.
 
-    def __init__(
-        self, address: str, connect: Callable[[], Any], script: bytes, timeout: float
-    ) -> None:
+    It stays open when a reply is late. A release then reaches the node after its acquire, never
+    before it.
+    """
+
+    def __init__(self, address: str, connect: Callable[[], Connection], timeout: float) -> None:
         self.address = address
         self.late = False
         self._connection = connect()
-        self._script = script
         self._timeout = timeout
-        self._dialing = False
+        self._connecting = False
         #: Why the connection is not open.
         self._fault: Exception | None = redis.ConnectionError("not connected yet")
         #: When each unanswered request was sent.
-        self._owed: deque[float] = deque()
+        self._unanswered: deque[float] = deque()
 
-    def exchange(self, command: Sequence[Part]) -> _Exchange:
-        yield from self._await_dial()
-        with suppress(*FAILURES):  # The server may have restarted since the last call.
-            return (yield from self._talk(command))
-        self._dialing = True
-        # Green if the sockets are, since a green socket belongs to the thread that opened it.
-        _thread.start_new_thread(self._dial, ())
-        yield from self._await_dial()
-        return (yield from self._talk(command))
+    def request(self, call: Call) -> _Request:
+        yield from self._await_connection()
+        try:
+            reply = yield from self._send(call)
+        except FAILURES:  # The server may have restarted since the last call.
+            self._connecting = True
+            # A green thread if sockets are green, since such a socket belongs to its own thread.
+            _thread.start_new_thread(self._connect, (call.script,))
+            yield from self._await_connection()
+            reply = yield from self._send(call)
+        if isinstance(reply, redis.ResponseError):
+            raise reply
+        return reply
 
-    def _await_dial(self) -> _Exchange:
-        while self._dialing:
+    def _await_connection(self) -> _Request:
+        while self._connecting:
             yield
-            time.sleep(_GLANCE)
+            time.sleep(_SLICE)
+        return None
 
-    def _dial(self) -> None:
+    def _connect(self, script: Script) -> None:
         try:
             self._connection.disconnect()
-            self._owed.clear()
-            self._connection.send_command("SCRIPT", "LOAD", self._script)
+            self._unanswered.clear()
+            self._connection.send_command("SCRIPT", "LOAD", script.text)
             self._connection.read_response()
             self._fault = None
         except FAILURES as error:
             self._fault = error
         finally:
             self.late = isinstance(self._fault, redis.TimeoutError)
-            self._dialing = False
+            self._connecting = False
 
-    def _talk(self, command: Sequence[Part]) -> _Exchange:
+    def _send(self, call: Call) -> _Request:
         if self._fault:
             raise redis.ConnectionError(self._fault)
         try:
-            while self._owed and self._replied(0):
+            while self._unanswered and self._replied(0):
                 self._read()
-            self._connection.send_command(*command)
-            self._owed.append(time.monotonic())
+            script, keys, args = call
+            self._connection.send_command("EVALSHA", script.sha, len(keys), *keys, *args)
+            self._unanswered.append(time.monotonic())
             yield
-            while self._owed:
-                while not self._replied(_GLANCE):
+            while self._unanswered:
+                while not self._replied(_SLICE):
                     yield
                 reply = self._read()
         except FAILURES as error:
@@ -148,11 +162,18 @@ class _Line:
     def _replied(self, within: float) -> bool:
         if self._connection.can_read(within):
             return True
-        if len(self._owed) > _MOST_OWED or not _before(self._owed[0] + self._timeout):
+        overdue = not _before(self._unanswered[0] + self._timeout)
+        if overdue or len(self._unanswered) > _MOST_UNANSWERED:
             raise redis.TimeoutError("no reply in time")
         return False
 
-    def _read(self) -> Any:
-        self._owed.popleft()
-        self.late = self.late and bool(self._owed)
-        return self._connection.read_response()
+    def _read(self) -> object:
+        """The next reply. An error about one key is returned, since the connection still works."""
+        self._unanswered.popleft()
+        self.late = self.late and bool(self._unanswered)
+        try:
+            return self._connection.read_response()
+        except redis.ResponseError as error:
+            if not why_unreadable(error):
+                raise
+            return error

@@ -1,7 +1,7 @@
 
--- One node's part in a Redlock grant. Runs after leases.lua, which does the rest.
+-- One node's part in acquiring a Redlock lease. It is appended to leases.lua, which does the rest.
 -- KEYS: the record, the highest fence that this node has heard of, and perhaps a record to read.
--- ARGV[2]: the claim as JSON, with its slot and a ballot, which is the owner of its vote.
+-- ARGV[2]: the claim as JSON, with its slot and a ballot. The ballot is the owner of its vote.
 
 local claim = cjson.decode(ARGV[2])
 local leases = load(KEYS[1])
@@ -16,47 +16,49 @@ for _, lease in ipairs(leases) do
   end
 end
 
-local function has_room(minding_votes)
+local function has_room(counting_votes)
   local count = 0
   for _, lease in ipairs(rivals) do
-    if minding_votes or not lease.vote then
-      local twin = claim.tag ~= '' and lease.tag == claim.tag and lease.expires > now
-      if twin or lease.slot == claim.slot then return false end
+    if counting_votes or not lease.vote then
+      local same_tag = claim.tag ~= '' and lease.tag == claim.tag and lease.expires > now
+      if same_tag or lease.slot == claim.slot then return false end
       count = count + 1
     end
   end
   return count < claim.limit
 end
 
--- In milliseconds, and never too high: the server notes its start only to the second.
+-- In milliseconds. It is rounded down, since the server knows its start only to the second.
 local function uptime()
-  local whole = string.match(redis.call('INFO', 'server'), 'uptime_in_seconds:(%-?%d+)')
+  local info = redis.pcall('INFO', 'server')
+  if type(info) ~= 'string' then error('Redlock may not run INFO', 0) end
+  local whole = string.match(info, 'uptime_in_seconds:(%-?%d+)')
   return (whole - 1) * 1000 + now % 1000
 end
 
-local function answer(told)
-  told.now, told.records = now, {leases, KEYS[3] and load(KEYS[3]) or {}}
-  return cjson.encode(told)
+local function answer(report)
+  report.now, report.records = now, {leases, KEYS[3] and load(KEYS[3]) or {}}
+  return cjson.encode(report)
 end
 
 if operation == 'vote' then
   local young = claim.quarantine > 0 and uptime() < claim.quarantine
-  local twin = false
+  local same_tag = false
   if claim.tag ~= '' and not running(leases, 'owner', claim.owner) then
     for _, lease in ipairs(leases) do
       if lease.tag == claim.tag and lease.owner ~= claim.ballot and lease.expires > now then
-        lease.contested, twin = true, true
+        lease.contested, same_tag = true, true
       end
     end
   end
-  local agreed = not young and not twin and has_room(true)
+  local agreed = not young and not same_tag and has_room(true)
   if agreed and not running(leases, 'owner', claim.ballot) then
     leases[#leases + 1] = {
       owner = claim.ballot, tag = claim.tag, slot = claim.slot, vote = true,
       expires = now + claim.vote_ttl, hold = 0,
     }
   end
-  if agreed or twin then save(KEYS[1], leases, '0') end
+  if agreed or same_tag then save(KEYS[1], leases, '0') end
   local fence = digits(math.max(highest + 1, micros))
   return answer({agreed = agreed, young = young, fence = fence})
 end
@@ -68,7 +70,7 @@ if operation == 'confirm' then
   if mine and mine.fence == fence then
     mine.expires = math.max(mine.expires, now + claim.ttl)
   elseif has_room(false) then
-    -- A node that did not vote for it gets a copy, so that the lease can spare some nodes.
+    -- A node that did not vote for it gets a copy, so that the lease survives the loss of others.
     mine = {
       owner = claim.owner, info = claim.info, tag = claim.tag, slot = claim.slot, fence = fence,
       since = now, expires = now + claim.ttl, hold = claim.hold > 0 and now + claim.hold or 0,

@@ -1,8 +1,9 @@
-"""Redlock: a lease is held while a majority of independent Redis nodes has it in one slot.
+"""Redlock: a lease is held while a majority of independent Redis nodes has it in the same slot.
 
-A grant takes two rounds. The first collects short-lived votes for a slot. The winner then turns
-its votes into the lease, and leaves the highest fence that it was offered on every node. A vote is
-never shown as a holder, and neither is what a node has left of a lease whose release it missed.
+Acquiring takes two rounds. The first collects short-lived votes for a slot. In the second, the
+winner turns its votes into the lease, and stores the highest fence that it was offered on every
+node. A vote is never shown as a holder. Nor is a lease that only a minority still has, because
+those nodes missed its release.
 """
 
 import json
@@ -12,53 +13,64 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.resources import files
-from typing import Any
+from typing import NamedTuple
 
 from celery_dlock._values import seconds
 from celery_dlock.backends._contract import LOCK, Answer, Claim, Name, Released, Tenure
 from celery_dlock.backends._record import milliseconds
-from celery_dlock.backends._redis.base import RELEASED, RedisFamily
-from celery_dlock.backends._redis.options import address_of, each_server, refusal
+from celery_dlock.backends._redis.base import RedisBase, Renewable
+from celery_dlock.backends._redis.errors import FAILURES
+from celery_dlock.backends._redis.options import address_of, bad_url, each_server
 from celery_dlock.backends._redis.quorum import Quorum
-from celery_dlock.backends._redis.server import FAILURES, SCRIPT, Link, Part
+from celery_dlock.backends._redis.scripts import REDLOCK, RELEASED, Call, Part, Renewal, Reply
+from celery_dlock.backends._redis.server import Server
 from celery_dlock.backends._redis.tally import Tally, majority, plausible
 from celery_dlock.errors import BackendUnavailable
 
-_SCRIPT = SCRIPT + files(__package__).joinpath("redlock.lua").read_bytes()
 #: Where the second facet is among the records in a reply.
 _ALSO = 1
 
 
-class RedlockBackend(RedisFamily):
-    def __init__(self, url: str, prefix: str, *, timeout: object = 2.0, **options: Any) -> None:
+class _Attempt(NamedTuple):
+    """One try to acquire a lease in one slot."""
+
+    name: Name
+    claim: Claim
+    keys: list[bytes]
+    slot: int
+    #: The owner of its votes.
+    ballot: str
+
+
+class RedlockBackend(RedisBase):
+    def __init__(self, url: str, prefix: str, *, timeout: object = 2.0, **options: object) -> None:
         super().__init__(url, prefix, timeout=timeout)
         nodes = each_server(url, self.timeout, options, port=6379)
         if len(nodes) < 3 or len({address_of(node) for node in nodes}) < len(nodes):
-            raise refusal(url, "it must list three nodes or more, each of them once")
+            raise bad_url(url, "it must list three nodes or more, each of them once")
         given = [node.pop("quarantine") for node in nodes if "quarantine" in node]
         self._quarantine = seconds("quarantine", given[0]) if given else None
         self._size = len(nodes)
-        self._quorum = Quorum(nodes, majority(self._size), _SCRIPT, self.timeout)
-        self._links = [Link(node) for node in nodes]
+        self._quorum = Quorum(nodes, majority(self._size), self.timeout)
+        self._nodes = [Server(node) for node in nodes]
 
     def acquire(self, name: Name, claim: Claim, also: str = "") -> Answer:
-        keys = [self._keys(name)[0], self._root(name) + b"fence"]
+        keys = [self._keys.record(name), self._keys.root(name) + b"fence"]
         if also:
-            keys.append(self._keys(Name(name.key, also))[0])
+            keys.append(self._keys.record(Name(name.key, also)))
         deadline = time.monotonic() + self.timeout
         slot, pause = random.randrange(claim.limit), 0.005
         while True:
-            terms = self._terms(name, claim, slot)
+            attempt = _Attempt(name, claim, keys, slot, ballot=secrets.token_hex(8))
             try:
-                votes = self._tally(keys, (b"vote", json.dumps(terms)), deadline)
-                if granted := self._confirm(name, keys, terms, votes):
-                    return granted
+                votes = self._tally(name, keys, (b"vote", self._encode(attempt)), deadline)
+                if acquired := self._confirm(attempt, votes):
+                    return acquired
             except BackendUnavailable:
-                self._withdraw(name, terms["ballot"], deadline)
+                self._withdraw(name, attempt.ballot, deadline)
                 raise
             if votes.left_votes:
-                self._withdraw(name, terms["ballot"], deadline)
+                self._withdraw(name, attempt.ballot, deadline)
             if holders := votes.refusing(claim):
                 return Answer(None, holders, also=votes.possible(_ALSO))
             time.sleep(random.uniform(0, pause))
@@ -66,17 +78,12 @@ class RedlockBackend(RedisFamily):
             if time.monotonic() + pause > deadline:
                 raise self.unavailable(votes.why_undecided())
 
-    def renew(self, leases: Sequence[tuple[Name, str, float]], hurry: float) -> list[bool | None]:
+    def renew(self, leases: Sequence[Renewable], hurry: float) -> list[bool | None]:
         deadline = time.monotonic() + min(hurry, self.timeout)
         for patient in False, True:
-            replies = self._ask(*self._renewal(leases), deadline, patient=patient)
-            # By fence, since a node may have an earlier grant to this owner in another slot.
-            counts = [
-                max(Counter(filter(None, fences)).values(), default=0)
-                for fences in zip(*replies, strict=True)
-            ]
-            undecided = range(plausible(replies, self._size), majority(self._size))
-            renewed = [None if n in undecided else n >= majority(self._size) for n in counts]
+            replies = self._ask(None, self._renewal(REDLOCK, leases), deadline, patient=patient)
+            by_lease = zip(leases, *replies, strict=True)
+            renewed = [self._renewed(lease[0], renewals) for lease, *renewals in by_lease]
             if None not in renewed:
                 break
         return renewed
@@ -85,69 +92,81 @@ class RedlockBackend(RedisFamily):
         self, name: Name, owner: str, *, keep_hold: bool = True, unless_contested: bool = False
     ) -> Released:
         args = (b"release", owner, b"%d%d" % (keep_hold, unless_contested))
-        replies = [RELEASED[bits] for bits in self._ask(self._keys(name), args)]
+        call = Call(REDLOCK, self._record_and_order(name), args)
+        replies = [RELEASED[bits] for bits in self._ask(name, call)]
         enough = plausible(replies, self._size)
         held, kept = sum(x.held for x in replies), sum(x.kept for x in replies)
-        if 0 < kept < enough:  # Too few to have refused the twin.
+        if 0 < kept < enough:  # Too few nodes to have refused the claim that contested it.
             self.release(name, owner, keep_hold=keep_hold)
         return Released(held=held >= enough, kept=kept >= enough)
 
-    def _terms(self, name: Name, claim: Claim, slot: int) -> dict[str, Any]:
+    def _renewed(self, name: Name, renewals: Sequence[Renewal]) -> bool | None:
+        """``None`` if the answer depends on nodes that are silent or can't read the record."""
+        fences = [f for each in renewals if (f := self._renewed_fence(name, each)) is not None]
+        # Counted by fence, since a node may have an earlier lease of this owner in another slot.
+        most = max(Counter(filter(None, fences)).values(), default=0)
+        if plausible(fences, self._size) <= most < majority(self._size):
+            return None
+        return most >= majority(self._size)
+
+    def _encode(self, attempt: _Attempt) -> str:
+        claim = attempt.claim
         quarantine = claim.ttl if self._quarantine is None else self._quarantine
-        return claim._asdict() | {
+        terms = claim._asdict() | {
             "ttl": milliseconds(claim.ttl),
             "hold": milliseconds(claim.hold),
-            "slot": slot,
-            "ballot": secrets.token_hex(8),
+            "slot": attempt.slot,
+            "ballot": attempt.ballot,
             "vote_ttl": milliseconds(min(claim.ttl, self.timeout)),
-            # No exclusion rests on the other facets, whose TTLs would keep a node out for hours.
-            "quarantine": milliseconds(quarantine) if name.facet == LOCK else 0,
+            # Exclusion does not depend on the other facets. Their TTLs would bar a node for hours.
+            "quarantine": milliseconds(quarantine) if attempt.name.facet == LOCK else 0,
         }
+        return json.dumps(terms)
 
-    def _confirm(
-        self, name: Name, keys: list[bytes], terms: dict[str, Any], votes: Tally
-    ) -> Answer | None:
-        """The grant, if the owner has the lease already or has won the vote."""
+    def _confirm(self, attempt: _Attempt, votes: Tally) -> Answer | None:
+        """Store the lease, if the owner has it already or has won the vote."""
         fence = votes.fence
-        if mine := votes.lease_of(terms["owner"]):
-            terms, fence = terms | {"slot": mine["slot"]}, int(mine["fence"])
-        elif not votes.carried:
+        if mine := votes.lease_of(attempt.claim.owner):
+            attempt, fence = attempt._replace(slot=mine.get("slot", 0)), int(mine["fence"])
+        elif not votes.won:
             return None
-        confirmations = self._tally(keys, (b"confirm", json.dumps(terms), fence))
-        if confirmations.carried:
+        args = (b"confirm", self._encode(attempt), fence)
+        confirmations = self._tally(attempt.name, attempt.keys, args)
+        if confirmations.won:
             return Answer(fence, repeated=bool(mine), also=confirmations.possible(_ALSO))
-        self._withdraw(name, terms["owner"])
+        self._withdraw(attempt.name, attempt.claim.owner)
         return None
 
     def _withdraw(self, name: Name, owner: str, deadline: float | None = None) -> None:
+        call = Call(REDLOCK, self._record_and_order(name), (b"release", owner, b"00"))
         with suppress(BackendUnavailable):
-            self._ask(self._keys(name), (b"release", owner, b"00"), deadline)
+            self._ask(name, call, deadline)
 
-    def _inspect(self, keys: Sequence[bytes]) -> list[list[Tenure]]:
-        tally = self._tally(keys, (b"inspect",))
-        return [tally.possible(record) for record in range(len(keys))]
+    def _inspect(self, names: Sequence[Name]) -> list[list[Tenure]]:
+        tally = self._tally(names[0], [self._keys.record(name) for name in names], (b"inspect",))
+        return [tally.possible(record) for record in range(len(names))]
 
-    def _servers(self, *, replicas: bool) -> list[Link]:
-        return self._links
+    def _servers(self, *, replicas: bool) -> list[Server]:
+        return self._nodes
 
     def _needed(self, primaries: int) -> int:
         return majority(primaries)
 
     def _tally(
-        self, keys: Sequence[bytes], args: Sequence[Part], deadline: float | None = None
+        self, about: Name, keys: list[bytes], args: Sequence[Part], deadline: float | None = None
     ) -> Tally:
-        return Tally(self._ask(keys, args, deadline), self._size)
+        return Tally(self._ask(about, Call(REDLOCK, keys, args), deadline), self._size)
 
     def _ask(
         self,
-        keys: Sequence[bytes],
-        args: Sequence[Part],
+        about: Name | None,
+        call: Call,
         deadline: float | None = None,
         *,
         patient: bool = False,
-    ) -> list[Any]:
+    ) -> list[Reply]:
         deadline = deadline or time.monotonic() + self.timeout
         try:
-            return self._quorum.ask(keys, args, deadline, patient=patient)
+            return self._quorum.ask(call, deadline, patient=patient)
         except FAILURES as error:
-            raise self.unavailable(error) from None
+            raise self._failure(error, about) from None

@@ -1,14 +1,15 @@
-"""Redis behind Sentinel."""
+"""Redis behind Sentinel, which says which server is the primary."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import TypeVar
 
 import redis
 
 from celery_dlock._values import count
-from celery_dlock.backends._redis.discovery import Guides
+from celery_dlock.backends._redis.discovery import Discovery
+from celery_dlock.backends._redis.errors import FAILURES
 from celery_dlock.backends._redis.options import (
     Options,
     completed,
@@ -16,11 +17,14 @@ from celery_dlock.backends._redis.options import (
     each_server,
     pop_replicas,
 )
-from celery_dlock.backends._redis.server import FAILURES, Link, Part, Route
+from celery_dlock.backends._redis.scripts import Call, Part, Reply
+from celery_dlock.backends._redis.server import Route, Server
 from celery_dlock.backends._redis.single import RedisBackend
 from celery_dlock.errors import ConfigurationError
 
-#: Seconds for which a Sentinel's word is taken. A deposed primary may not know that it is one.
+T = TypeVar("T")
+
+#: Seconds before the Sentinels are asked again. A replaced primary may still accept writes.
 _TRUST = 1.0
 
 
@@ -44,44 +48,44 @@ class _SentinelRoute:
         own = options.pop("sentinel_kwargs", None) or {}
         if not isinstance(own, Mapping):
             raise ConfigurationError("sentinel_kwargs must be a dict, such as {'password': '...'}")
-        own = completed({**own, "protocol": 2}, timeout)
-        self._sentinels = Guides(
+        own = completed(own, timeout)
+        self._sentinels = Discovery(
             [own | {"host": server["host"], "port": server["port"]} for server in servers], timeout
         )
         replicas = pop_replicas(options)
         connector(options)  # Refuses a wrong option now.
-        self._link_to: Callable[[bytes, bytes], Link] = cache(
-            lambda host, port: Link(options | {"host": host.decode(), "port": int(port)}, replicas)
+        self._server_at: Callable[[bytes, bytes], Server] = cache(
+            lambda host, port: Server(
+                options | {"host": host.decode(), "port": int(port)}, replicas
+            )
         )
-        #: The primary, and until when it is taken to be that.
-        self._known: tuple[Link, float] | None = None
+        #: The primary, and when to ask again.
+        self._known: tuple[Server, float] | None = None
 
-    def script(
-        self, keys: Sequence[bytes], args: Sequence[Part], hurry: float | None = None
-    ) -> Any:
-        return self._on_primary(lambda primary: primary.script(keys, args, hurry))
+    def run(self, call: Call, hurry: float | None = None) -> Reply:
+        return self._on_primary(lambda primary: primary.run(call, hurry))
 
-    def each(self, command: str, keys: Sequence[bytes], *args: Part) -> list[Any]:
-        return list(self._on_primary(lambda primary: primary.each(command, keys, *args)))
+    def each(self, command: str, keys: Sequence[bytes], *args: Part) -> list[Reply]:
+        return self._on_primary(lambda primary: primary.each(command, keys, *args))
 
-    def servers(self, *, replicas: bool) -> list[Link]:
-        listed = self._sentinels.ask(lambda one: self._listed(one, "REPLICAS")) if replicas else []
-        return [self._primary(), *(self._link_to(x[b"ip"], x[b"port"]) for x in listed)]
+    def servers(self, *, replicas: bool) -> list[Server]:
+        listed = self._sentinels.ask(self._replicas) if replicas else []
+        return [self._primary(), *(self._server_at(x[b"ip"], x[b"port"]) for x in listed)]
 
-    def _on_primary(self, call: Callable[[Link], Any]) -> Any:
+    def _on_primary(self, call: Callable[[Server], T]) -> T:
         try:
             return call(self._primary())
         except FAILURES:
             self._known = None
             raise
 
-    def _primary(self) -> Link:
+    def _primary(self) -> Server:
         known = self._known
         if known is None or time.monotonic() > known[1]:
             known = self._known = self._sentinels.ask(self._locate)
         return known[0]
 
-    def _locate(self, sentinel: Link) -> tuple[Link, float]:
+    def _locate(self, sentinel: Server) -> tuple[Server, float]:
         asked = time.monotonic()
         address = sentinel.command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._name)
         if not address:
@@ -89,11 +93,22 @@ class _SentinelRoute:
         peers = self._listed(sentinel, "SENTINELS")
         if len(peers) < self._least_peers:
             raise redis.ResponseError(f"it knows {len(peers)} peers, under min_other_sentinels")
-        # One that is cut off with the old primary would go on naming it.
+        # A Sentinel that is cut off together with the old primary would go on naming it.
         if 2 * sum(b"s_down" in peer[b"flags"] for peer in peers) > len(peers):
             raise redis.ResponseError("it can't reach a majority of the Sentinels")
-        return self._link_to(*address), asked + _TRUST
+        return self._server_at(*address), asked + _TRUST
 
-    def _listed(self, sentinel: Link, kind: str) -> list[dict[bytes, bytes]]:
+    def _replicas(self, sentinel: Server) -> list[dict[bytes, bytes]]:
+        try:
+            return self._listed(sentinel, "REPLICAS")
+        except redis.exceptions.NoPermissionError:  # They are needed only to check their settings.
+            return []
+
+    def _listed(self, sentinel: Server, kind: str) -> list[dict[bytes, bytes]]:
         listed = sentinel.command("SENTINEL", kind, self._name)
-        return [dict(zip(fields[::2], fields[1::2], strict=True)) for fields in listed]
+        return [_as_dict(fields) for fields in listed]
+
+
+def _as_dict(fields: dict[bytes, bytes] | list[bytes]) -> dict[bytes, bytes]:
+    """A map comes as a dict in RESP3, and as a flat list in RESP2."""
+    return fields if isinstance(fields, dict) else dict(zip(fields[::2], fields[1::2], strict=True))

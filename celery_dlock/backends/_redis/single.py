@@ -1,131 +1,102 @@
-"""Redis and Valkey: a lease operation is one run of ``leases.lua``."""
+"""One Redis server. Sentinel and Cluster build on it, and only find the server in another way."""
 
-import json
 from collections.abc import Sequence
-from typing import Any
 
 from celery_dlock.backends._contract import Answer, Claim, Name, Released, Tenure
 from celery_dlock.backends._record import milliseconds, tenure
-from celery_dlock.backends._redis.base import RELEASED, RedisFamily, parse, spell
-from celery_dlock.backends._redis.options import Options, one_server, pop_replicas
-from celery_dlock.backends._redis.server import FAILURES, Link, Part, Route
-from celery_dlock.backends._waitlist import Entry, Waitlist
+from celery_dlock.backends._redis.base import RedisBase, Renewable
+from celery_dlock.backends._redis.errors import FAILURES
+from celery_dlock.backends._redis.options import Options, address_of, one_server, pop_replicas
+from celery_dlock.backends._redis.scripts import (
+    LEASES,
+    RELEASED,
+    Call,
+    Part,
+    Renewal,
+    Reply,
+    load_report,
+)
+from celery_dlock.backends._redis.server import Route, Server
+from celery_dlock.backends._redis.waitlist import RedisWaitlist
+from celery_dlock.backends._urls import scheme_of
 
-_WAITLIST_PARTS = (b"order", b"due", b"ids", b"data")
 
+class RedisBackend(RedisBase):
+    """One primary has all the data of a key, so each operation is one run of a script."""
 
-class RedisBackend(RedisFamily):
-    """One primary has all that is kept about a key. Subclasses find that primary."""
+    #: Set if the options name another server or database than the URL does.
+    _actual_url = ""
 
-    def __init__(self, url: str, prefix: str, *, timeout: object = 2.0, **options: Any) -> None:
+    def __init__(self, url: str, prefix: str, *, timeout: object = 2.0, **options: object) -> None:
         super().__init__(url, prefix, timeout=timeout)
         self._route = self._open(url, options)
-        self.waitlist = _RedisWaitlist(self)
+        self.waitlist = RedisWaitlist(self)
+
+    def __repr__(self) -> str:
+        return self._actual_url or super().__repr__()
 
     def acquire(self, name: Name, claim: Claim, also: str = "") -> Answer:
         owner, ttl, info, limit, hold, tag, replacing, fair = claim
-        keys = self._keys(name)
+        keys = self._record_and_order(name)
         if also:
-            keys += self._keys_of(Name(name.key, also))[:1]
+            keys += (self._keys.record(Name(name.key, also)),)
         args: tuple[Part, ...] = (b"acquire", owner, milliseconds(ttl), info, tag)
-        if limit > 1 or hold or replacing or fair:  # The usual call is spared these words.
-            args += (limit, milliseconds(hold), replacing, +fair)
-        reply = self._script(keys, args)
+        if limit > 1 or hold or replacing or fair:  # Otherwise the script's defaults apply.
+            args += (limit, milliseconds(hold), replacing, int(fair))
+        reply = self._run(name, Call(LEASES, keys, args))
         if isinstance(reply, int):
             return Answer(reply)
-        told = json.loads(reply)
+        report = load_report(reply)
         return Answer(
-            fence=int(told["fence"]) if "fence" in told else None,
-            holders=[tenure(lease, told["now"]) for lease in told.get("holders", ())],
-            repeated="repeated" in told,
-            also=[tenure(lease, told["now"]) for lease in told["also"]],
+            fence=int(report["fence"]) if "fence" in report else None,
+            holders=[tenure(lease, report["now"]) for lease in report.get("holders", ())],
+            repeated="repeated" in report,
+            also=[tenure(lease, report["now"]) for lease in report["also"]],
         )
 
-    def renew(
-        self, leases: Sequence[tuple[Name, str, float]], hurry: float
-    ) -> Sequence[bool | None]:
-        fences = self._script(*self._renewal(leases), min(hurry, self.timeout))
-        return [bool(fence) for fence in fences]
+    def renew(self, leases: Sequence[Renewable], hurry: float) -> Sequence[bool | None]:
+        replies = self._run(None, self._renewal(LEASES, leases), min(hurry, self.timeout))
+        return self._renewed(leases, replies)
 
     def release(
         self, name: Name, owner: str, *, keep_hold: bool = True, unless_contested: bool = False
     ) -> Released:
         args = (b"release", owner, b"%d%d" % (keep_hold, unless_contested))
-        bits: int = self._script(self._keys(name), args)
+        bits: int = self._run(name, Call(LEASES, self._record_and_order(name), args))
         return RELEASED[bits]
 
     def _open(self, url: str, given: Options) -> Route:
         options = one_server(url, self.timeout, given)
+        if given.keys() & {"host", "port", "db"} and "path" not in options:
+            self._actual_url = f"{scheme_of(url)}://{address_of(options)}/{options.get('db', 0)}"
         replicas = pop_replicas(options)
-        return Link(options, replicas)
+        return Server(options, replicas)
 
-    def _servers(self, *, replicas: bool) -> list[Link]:
+    def _servers(self, *, replicas: bool) -> list[Server]:
         try:
             return self._route.servers(replicas=replicas)
         except FAILURES as error:
-            raise self.unavailable(error) from None
+            raise self._failure(error) from None
 
-    def _inspect(self, keys: Sequence[bytes]) -> list[list[Tenure]]:
-        told = json.loads(self._script(keys, (b"inspect",)))
-        return [[tenure(lease, told["now"]) for lease in leases] for leases in told["records"]]
+    def _inspect(self, names: Sequence[Name]) -> list[list[Tenure]]:
+        keys = [self._keys.record(name) for name in names]
+        report = load_report(self._run(names[0], Call(LEASES, keys, (b"inspect",))))
+        return [[tenure(lease, report["now"]) for lease in leases] for leases in report["records"]]
 
-    def _script(
-        self, keys: Sequence[bytes], args: Sequence[Part], hurry: float | None = None
-    ) -> Any:
+    def _renewed(self, leases: Sequence[Renewable], replies: list[Renewal]) -> list[bool | None]:
+        fences = map(self._renewed_fence, (name for name, _, _ in leases), replies)
+        return [None if fence is None else bool(fence) for fence in fences]
+
+    def _run(self, about: Name | None, call: Call, hurry: float | None = None) -> Reply:
         try:
-            return self._route.script(keys, args, hurry)
+            return self._route.run(call, hurry)
         except FAILURES as error:
-            raise self.unavailable(error) from None
+            raise self._failure(error, about) from None
 
-    def _each(self, command: str, keys: Sequence[bytes], *args: Part) -> list[Any]:
+    def _each(
+        self, about: Name | str, command: str, keys: Sequence[bytes], *args: Part
+    ) -> list[Reply]:
         try:
             return self._route.each(command, keys, *args)
         except FAILURES as error:
-            raise self.unavailable(error) from None
-
-
-class _RedisWaitlist(Waitlist):
-    def __init__(self, backend: RedisBackend) -> None:
-        self._backend = backend
-        self._lists = [root + b"waitlists" for root in backend._roots]
-
-    def park(
-        self, name: Name, id: str, data: bytes, *, due: float, room: int, rank: int | None = None
-    ) -> bool:
-        place = "" if rank is None else rank
-        return bool(self._run(name, b"park", spell(name), id, data, milliseconds(due), room, place))
-
-    def first(self, name: Name, count: int, skip: int = 0) -> list[Entry]:
-        return self._entries(name, b"first", skip, skip + count - 1)
-
-    def find(self, name: Name, id_prefix: str) -> list[Entry]:
-        return self._entries(name, b"find", id_prefix)
-
-    def due(self, name: Name, count: int) -> list[Entry]:
-        return self._entries(name, b"due", count)
-
-    def remove(self, name: Name, id: str) -> None:
-        self._run(name, b"remove", spell(name), id)
-
-    def length(self, name: Name) -> int:
-        return self.lengths([name])[0]
-
-    def lengths(self, names: Sequence[Name]) -> list[int]:
-        keys = [self._backend._keys(name)[1] for name in names]
-        batches = (keys[first : first + 1000] for first in range(0, len(keys), 1000))
-        return [length for batch in batches for length in self._backend._each("ZCARD", batch)]
-
-    def names(self, most: int | None = None) -> list[Name]:
-        if most is None:
-            sets = self._backend._each("SMEMBERS", self._lists)
-        else:
-            sets = self._backend._each("SRANDMEMBER", self._lists, most)
-        return [parse(spelt) for members in sets for spelt in members][:most]
-
-    def _entries(self, name: Name, *args: Part) -> list[Entry]:
-        return [Entry(id.decode(), rank, data) for id, rank, data in self._run(name, *args)]
-
-    def _run(self, name: Name, *args: Part) -> Any:
-        root, spelt = self._backend._root(name), spell(name)
-        keys = [b"%bwait-%b:%b" % (root, part, spelt) for part in _WAITLIST_PARTS]
-        return self._backend._script([*keys, root + b"waitlists"], args)
+            raise self._failure(error, about) from None

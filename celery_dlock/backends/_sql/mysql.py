@@ -1,12 +1,13 @@
 """MySQL and MariaDB through PyMySQL."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import pymysql  # type: ignore[import-untyped]
 from pymysql.constants import ER  # type: ignore[import-untyped]
 
-from celery_dlock.backends._sql.server import DatabaseBackend
+from celery_dlock.backends._sql.server import ServerBackend
+from celery_dlock.backends._sql.statements import Result, Value
 from celery_dlock.backends._urls import malformed
 
 _LEASES = """
@@ -37,15 +38,14 @@ CREATE TABLE IF NOT EXISTS dlock_waiters (
 """
 
 
-class MySQLBackend(DatabaseBackend):
+class MySQLBackend(ServerBackend[pymysql.Connection]):
     _driver = "mysql+pymysql"
-    # RuntimeError is how PyMySQL asks for the package that a way of logging in needs.
+    # PyMySQL raises RuntimeError if a login method needs a package that is not installed.
     _errors = (pymysql.Error, OSError, RuntimeError)
     _no_table = ER.NO_SUCH_TABLE
     _rolled_back = (ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT, ER.CHECKREAD)
-    _schema = (_LEASES, _WAITERS)
     _now = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
-    # Every other clock stands still from the start of the statement.
+    # SYSDATE is the only clock that goes on during a statement.
     _floor = "CAST(UNIX_TIMESTAMP(SYSDATE(6)) * 1000000 AS SIGNED)"
 
     def risks(self, *, parking: bool) -> list[str]:
@@ -56,7 +56,7 @@ class MySQLBackend(DatabaseBackend):
         )
         return [risk] if flush in (0, 2) else []
 
-    def _checked(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _checked(self, given: dict[str, object]) -> dict[str, object]:
         if not given.keys() & {"database", "read_default_file"}:
             raise malformed(self._url, "it names no database", "mysql://user:password@host/name")
         bounds = dict.fromkeys(("connect_timeout", "read_timeout", "write_timeout"), self.timeout)
@@ -69,11 +69,26 @@ class MySQLBackend(DatabaseBackend):
             raise TypeError(error) from None
         return arguments
 
-    def _connect(self) -> Any:
+    def _connect(self) -> pymysql.Connection:
         connection = pymysql.connect(**self._arguments)
-        # SYSDATE is local time, which is ambiguous for an hour each autumn.
-        connection.cursor().execute("SET time_zone = '+00:00'")
+        # SYSDATE is local time, which is ambiguous for an hour each autumn. And by default a
+        # statement waits for a locked table for a day or more, even if its client has left.
+        connection.cursor().execute(
+            "SET time_zone = '+00:00', lock_wait_timeout = %(wait)s, "
+            "innodb_lock_wait_timeout = %(wait)s",
+            {"wait": math.ceil(self.timeout)},
+        )
         return connection
+
+    def _send(
+        self, connection: pymysql.Connection, sql: str, values: dict[str, Value] | None = None
+    ) -> Result:
+        cursor = connection.cursor()
+        cursor.execute(sql, values)
+        return Result(cursor.fetchall(), cursor.rowcount)
+
+    def _schema(self) -> Sequence[str]:
+        return _LEASES, _WAITERS
 
     def _code(self, error: Exception) -> object:
         return error.args[0] if error.args else None

@@ -1,7 +1,7 @@
-"""Runs statements on a database server, in autocommit, over connections of our own.
+"""Runs statements on a database server, in autocommit, over the library's own connections.
 
-SQLAlchemy reads the URL and spells the statements. Its pool is left out: it shares connections
-between threads, and rolls back on those that it collects, even in a forked child.
+SQLAlchemy parses the URL and compiles the statements. Its pool is not used. That pool shares
+connections between threads, and rolls back on those that it collects, even in a forked child.
 """
 
 import random
@@ -11,92 +11,113 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import lru_cache
+from typing import Generic, Protocol, TypeVar
 
 import sqlalchemy
 
 from celery_dlock.backends._connections import Connections
-from celery_dlock.backends._sql.base import Result, SQLBackend
+from celery_dlock.backends._sql.base import SQLBackend
+from celery_dlock.backends._sql.statements import Result, Value
 from celery_dlock.backends._urls import malformed, scheme_of
 
 _AT_SIGN_IN_PASSWORD = re.compile(r"[^:]*://[^:/]*:[^@]*@.*@")
 
 
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+#: The driver's connection class.
+C = TypeVar("C", bound=_Closable)
+
+
 @dataclass
-class _Link:
-    connection: Any
-    #: It has answered before, so the server may have closed it since.
+class _Pooled(Generic[C]):
+    connection: C
+    #: It was used before, so the server may have closed it since.
     used: bool = False
 
 
-class DatabaseBackend(SQLBackend):
+class ServerBackend(SQLBackend, Generic[C]):
     #: SQLAlchemy's name for the dialect and the driver.
     _driver: str
     #: What the driver raises, and `OSError` for a timeout.
     _errors: tuple[type[Exception], ...]
-    #: The codes for a missing table, and for a statement that lost a race and was rolled back.
+    #: The error code for a missing table.
     _no_table: object
+    #: The error codes for a statement that lost a race and was rolled back.
     _rolled_back: Sequence[object]
-    #: Statements that make the tables, however many clients run them at once.
-    _schema: Sequence[str]
 
-    def __init__(self, url: str, prefix: str, *, timeout: object = 2.0, **options: Any) -> None:
+    def __init__(self, url: str, prefix: str, *, timeout: object = 2.0, **options: object) -> None:
         super().__init__(url, prefix, timeout=timeout)
         dialect, arguments = _parse(url, self._driver)
         self._arguments = self._checked({**arguments, **options})
-        self._spell = cache(lambda sql: str(sqlalchemy.text(sql).compile(dialect=dialect)))
-        self._links = Connections(lambda: _Link(self._connect()), self._close)
+        self._compile = lru_cache(maxsize=64)(
+            lambda sql: str(sqlalchemy.text(sql).compile(dialect=dialect))
+        )
+        self._pool = Connections(lambda: _Pooled(self._connect()), self._close)
 
     @abstractmethod
-    def _checked(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _checked(self, given: dict[str, object]) -> dict[str, object]:
         """The driver's arguments: those given, and ours. Raises `TypeError` for a wrong one."""
 
     @abstractmethod
-    def _connect(self) -> Any:
-        """A DB-API connection in autocommit, on which every wait has a bound."""
+    def _connect(self) -> C:
+        """A connection in autocommit, on which every wait has a timeout."""
 
     @abstractmethod
-    def _code(self, error: Exception) -> object: ...
+    def _send(self, connection: C, sql: str, values: dict[str, Value] | None = None) -> Result:
+        """Run a statement once. If it has to wait, the server too must give up on it."""
 
-    def _execute(self, statement: str, values: dict[str, Any]) -> Result:
-        # A second compare-and-swap would report the success of the first as a failure.
+    @abstractmethod
+    def _schema(self) -> Sequence[str]:
+        """The statements that create the tables. Many clients may run them at once."""
+
+    @abstractmethod
+    def _code(self, error: Exception) -> object:
+        """The server's code for the error."""
+
+    def _execute(self, statement: str, values: dict[str, Value]) -> Result:
+        # If a compare-and-swap succeeded unseen, running it again would report a failure.
         repeatable = ":was" not in statement
-        deadline = time.monotonic() + self.timeout
+        sql, started = self._compile(statement), time.monotonic()
         while True:
-            stale = False
+            reused = False
             try:
-                with self._links.borrow(self.timeout) as link:
-                    stale, link.used = link.used, True
-                    return self._insist(link.connection, self._spell(statement), values, deadline)
+                with self._pool.borrow(self.timeout) as pooled:
+                    reused, pooled.used = pooled.used, True
+                    return self._attempt(pooled.connection, sql, values, started + self.timeout)
             except self._errors as error:
-                if not (stale and repeatable) or time.monotonic() > deadline:
+                # A connection that the server has closed fails quickly. Then try another.
+                quickly = time.monotonic() - started < self.timeout / 2
+                if not (reused and repeatable and quickly):
                     raise self.unavailable(error) from None
 
-    def _insist(self, connection: Any, sql: str, values: dict[str, Any], deadline: float) -> Result:
-        """Run the statement again for as long as the server says that it had no effect."""
+    def _attempt(
+        self, connection: C, sql: str, values: dict[str, Value], deadline: float
+    ) -> Result:
+        """Run the statement, and again for as long as the server says that it had no effect."""
         tables_made = False
         while True:
-            cursor = connection.cursor()
             try:
-                cursor.execute(sql, values)
-                return Result(cursor.fetchall() if cursor.description else (), cursor.rowcount)
+                return self._send(connection, sql, values)
             except self._errors as error:
                 if self._code(error) == self._no_table and not tables_made:
-                    for definition in self._schema:
-                        cursor.execute(definition)
+                    for definition in self._schema():
+                        self._send(connection, definition)
                     tables_made = True
                 elif self._code(error) in self._rolled_back and time.monotonic() < deadline:
                     time.sleep(random.uniform(0, 0.002))
                 else:
                     raise
 
-    def _close(self, link: _Link) -> None:
+    def _close(self, pooled: _Pooled[C]) -> None:
         with suppress(*self._errors):
-            link.connection.close()
+            pooled.connection.close()
 
 
-def _parse(url: str, driver: str) -> tuple[sqlalchemy.Dialect, dict[str, Any]]:
+def _parse(url: str, driver: str) -> tuple[sqlalchemy.Dialect, dict[str, object]]:
     example = f"{scheme_of(url)}://user:password@host/database"
     if _AT_SIGN_IN_PASSWORD.match(url):  # The rest of it would be shown as the host's name.
         raise malformed(url, "it has a second @", example)

@@ -4,11 +4,11 @@ import os
 import sqlite3
 import time
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from celery_dlock._native import mutex
-from celery_dlock.backends._sql.base import Result, SQLBackend
+from celery_dlock.backends._sql.base import SQLBackend
+from celery_dlock.backends._sql.statements import Result, Value
 from celery_dlock.backends._urls import malformed
 
 _SCHEMA = """
@@ -27,27 +27,56 @@ CREATE INDEX IF NOT EXISTS dlock_waiters_due ON dlock_waiters (digest, due);
 CREATE INDEX IF NOT EXISTS dlock_waiters_scope ON dlock_waiters (scope, digest);
 """
 
-# SQLite keeps its file locks in the process's memory, which a fork copies. So a process has one
-# connection for each file, and none while it forks. No call into SQLite yields to a greenlet.
-_guard = mutex()
-_connections: dict[Path, sqlite3.Connection] = {}
+
+class _Files:
+    """The connections of this process: one for each file, and none while the process forks.
+
+    SQLite keeps track of its file locks in the process's memory, and a fork would copy that. So
+    all backends of a process share one instance. No call into SQLite yields to a greenlet.
+    """
+
+    def __init__(self) -> None:
+        self._mutex = mutex()
+        self._connections: dict[Path, sqlite3.Connection] = {}
+        os.register_at_fork(
+            before=self._lock_and_close,
+            after_in_parent=self._mutex.release,
+            after_in_child=self._mutex.release,
+        )
+
+    def execute(self, path: Path, statement: str, values: dict[str, Value]) -> Result:
+        with self._mutex:
+            if path not in self._connections:
+                self._connections[path] = _connect(path)
+            cursor = self._connections[path].execute(statement, values)
+            return Result(cursor.fetchall(), cursor.rowcount)
+
+    def _lock_and_close(self) -> None:
+        self._mutex.acquire()
+        while self._connections:
+            self._connections.popitem()[1].close()
 
 
-def _close_all() -> None:
-    _guard.acquire()
-    while _connections:
-        _connections.popitem()[1].close()
+def _connect(path: Path) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+    connection.create_function("dlock_now", 0, lambda: time.time_ns() // 1000)
+    # By default, one row that is not UTF-8 would fail the whole statement.
+    connection.text_factory = lambda text: text.decode(errors="replace")
+    try:
+        connection.executescript(_SCHEMA)
+    except sqlite3.Error:
+        connection.close()
+        raise
+    return connection
 
 
-os.register_at_fork(
-    before=_close_all, after_in_parent=_guard.release, after_in_child=_guard.release
-)
+_files = _Files()
 
 
 class SQLiteBackend(SQLBackend):
     _now = "dlock_now()"
 
-    def __init__(self, url: str, prefix: str, **options: Any) -> None:
+    def __init__(self, url: str, prefix: str, **options: object) -> None:
         super().__init__(url, prefix, **options)
         parts = urlsplit(url)
         path = unquote(parts.path[1:])
@@ -55,29 +84,13 @@ class SQLiteBackend(SQLBackend):
             raise malformed(url, "it must name a file", "sqlite:////absolute/path/locks.db")
         self._path = Path(path).resolve()
 
-    def _execute(self, statement: str, values: dict[str, Any]) -> Result:
-        # SQLite's own busy timeout would wait under the guard, and it misses the switch to WAL.
+    def _execute(self, statement: str, values: dict[str, Value]) -> Result:
+        # SQLite's own busy timeout would hold the mutex, and does not cover the switch to WAL.
         deadline = time.monotonic() + self.timeout
         while True:
             try:
-                with _guard:
-                    cursor = self._connection().execute(statement, values)
-                    return Result(cursor.fetchall(), cursor.rowcount)
+                return _files.execute(self._path, statement, values)
             except sqlite3.Error as error:
                 if "locked" not in str(error) or time.monotonic() > deadline:
                     raise self.unavailable(error) from None
             time.sleep(0.002)
-
-    def _connection(self) -> sqlite3.Connection:
-        if self._path not in _connections:
-            connection = sqlite3.connect(
-                self._path, timeout=0, isolation_level=None, check_same_thread=False
-            )
-            connection.create_function("dlock_now", 0, lambda: time.time_ns() // 1000)
-            try:
-                connection.executescript(_SCHEMA)
-            except sqlite3.Error:
-                connection.close()
-                raise
-            _connections[self._path] = connection
-        return _connections[self._path]

@@ -1,14 +1,15 @@
-"""Sends requests to ZooKeeper through kazoo, with a bound on every wait.
+"""Sends requests to ZooKeeper through kazoo, with a timeout on every wait.
 
-No lease rests on a session. So a client that fails is not mended, but replaced.
+No lease depends on a session. So a client that fails is replaced, not reconnected.
 """
 
 import _thread
 import logging
 import os
+import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
@@ -17,20 +18,22 @@ from kazoo.client import KazooClient
 from kazoo.exceptions import ConnectionLoss, KazooException, NoNodeError, SessionExpiredError
 from kazoo.handlers.threading import SequentialThreadingHandler
 from kazoo.hosts import collect_hosts
+from kazoo.interfaces import IAsyncResult
 from kazoo.security import CREATOR_ALL_ACL
 
 from celery_dlock._native import mutex
 from celery_dlock.backends._urls import malformed
 
 #: Starts some requests on a client, and returns their pending results.
-Requests = Callable[[Any], list[Any]]
+Requests = Callable[[KazooClient], list[IAsyncResult]]
+_Sockets = Sequence[socket.socket]
 
 # Below this level kazoo logs every request, and with them the password.
 _log = logging.getLogger("celery_dlock.kazoo")
 _log.setLevel(logging.INFO)
 
 
-def parse(url: str) -> tuple[dict[str, Any], str]:
+def parse(url: str) -> tuple[dict[str, object], str]:
     """Kazoo's arguments, and the path under which all nodes go."""
     example = "zookeeper://user:password@a:2181,b:2181/chroot"
     credentials, _, place = url.partition("://")[2].rpartition("@")
@@ -40,7 +43,7 @@ def parse(url: str) -> tuple[dict[str, Any], str]:
         _, chroot = collect_hosts(place)
     except ValueError:
         raise malformed(url, "a host is missing, or a port is no number", example) from None
-    arguments: dict[str, Any] = {"hosts": place.partition("/")[0]}
+    arguments: dict[str, object] = {"hosts": place.partition("/")[0]}
     if credentials:
         if ":" not in credentials:
             raise malformed(url, "it has a user but no password", example)
@@ -51,7 +54,7 @@ def parse(url: str) -> tuple[dict[str, Any], str]:
 class _Session(SequentialThreadingHandler):  # type: ignore[misc]
     """One client, and the handler that runs its connection loop."""
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, arguments: dict[str, object]) -> None:
         super().__init__()
         #: Set once the client is connected, or has tried every server.
         self.settled = threading.Event()
@@ -62,7 +65,7 @@ class _Session(SequentialThreadingHandler):  # type: ignore[misc]
     def start(self) -> None:
         """Start no threads for watches: there are none, and kazoo would join them at exit."""
 
-    def spawn(self, loop: Callable[[], None]) -> Any:
+    def spawn(self, loop: Callable[[], None]) -> object:
         def run() -> None:
             try:
                 loop()
@@ -72,11 +75,15 @@ class _Session(SequentialThreadingHandler):  # type: ignore[misc]
 
         return super().spawn(run)
 
-    def select(self, readers: Any, writers: Any, others: Any, timeout: float) -> Any:
-        # Eventlet may wake it for a socket of the call before, which kazoo takes for a timeout.
+    def select(
+        self, readers: _Sockets, writers: _Sockets, others: _Sockets, timeout: float
+    ) -> tuple[_Sockets, ...]:
+        # Under eventlet this can return early with nothing ready. Kazoo would call that a timeout.
         deadline = time.monotonic() + timeout
         while True:
-            ready = super().select(readers, writers, others, max(deadline - time.monotonic(), 0))
+            ready: tuple[_Sockets, ...] = super().select(
+                readers, writers, others, max(deadline - time.monotonic(), 0)
+            )
             if any(ready) or time.monotonic() >= deadline:
                 return ready
 
@@ -85,19 +92,23 @@ class _Session(SequentialThreadingHandler):  # type: ignore[misc]
             with suppress(AttributeError, OSError):  # The loop may have ended and closed it.
                 self.client.stop()
 
-        super().spawn(stop)  # It waits for the server.
+        super().spawn(stop)  # In a thread, since stopping waits for the server.
 
 
 def _user() -> tuple[int, int]:
-    """Threads share a session, unless its loop is a greenlet, which only its own thread runs."""
+    """Who may share a session: the threads of a process.
+
+    Under gevent or eventlet the session's loop is a greenlet, which runs only in its own thread.
+    Each thread then has its own session.
+    """
     green = _thread.allocate_lock is not mutex
     return os.getpid(), threading.get_native_id() if green else 0
 
 
-class Link:
-    """Raises `KazooException` or `TimeoutError`."""
+class Client:
+    """Keeps the sessions. Its methods raise `KazooException` or `TimeoutError`."""
 
-    def __init__(self, arguments: dict[str, Any], timeout: float) -> None:
+    def __init__(self, arguments: dict[str, object], timeout: float) -> None:
         self._arguments = arguments
         self._timeout = timeout
         self._sessions: dict[tuple[int, int], _Session] = {}
@@ -137,11 +148,11 @@ class Link:
         if self._sessions.get(_user()) is session and (gone := self._sessions.pop(_user(), None)):
             gone.abandon()
 
-    def _result(self, pending: Any) -> Any:
+    def _result(self, pending: IAsyncResult) -> Any:
         self._wait(pending)
         with suppress(NoNodeError):
             return pending.get()
 
-    def _wait(self, event: Any) -> None:
+    def _wait(self, event: threading.Event | IAsyncResult) -> None:
         if not event.wait(self._timeout):
             raise TimeoutError(f"no reply within {self._timeout:g} s")

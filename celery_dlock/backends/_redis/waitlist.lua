@@ -1,0 +1,60 @@
+-- The waitlist operations. ARGV[1] names the operation.
+-- KEYS: a list's ids by rank, by due time and by name; its data by id; and the set of all lists
+-- that have entries.
+
+local operation = ARGV[1]
+local order, due, ids, data, lists = unpack(KEYS)
+local clock = redis.call('TIME')
+local micros = clock[1] * 1000000 + clock[2]
+local now = math.floor(micros / 1000)
+
+-- Lua's own conversion would round a number of this size.
+local function digits(number)
+  return string.format('%.0f', number)
+end
+
+if operation == 'park' then
+  local list, id, bytes, due_in, room, rank = unpack(ARGV, 2)
+  if redis.call('ZCARD', order) >= tonumber(room) then return 0 end
+  -- A script that fails is not rolled back. So fail on a key of the wrong type before any write.
+  redis.call('ZCARD', due)
+  redis.call('ZCARD', ids)
+  redis.call('HGET', data, id)
+  redis.call('SADD', lists, list)
+  redis.call('HSET', data, id, bytes)
+  redis.call('ZADD', order, rank == '' and digits(micros) or rank, id)
+  redis.call('ZADD', due, digits(now + due_in), id)
+  redis.call('ZADD', ids, 0, id)
+  return 1
+end
+
+if operation == 'remove' then
+  local list, id = unpack(ARGV, 2)
+  -- Counted first: while its slot moves, a cluster refuses to read a key that was just emptied.
+  local length = redis.call('ZCARD', order)
+  if redis.call('ZREM', order, id) == length then redis.call('SREM', lists, list) end
+  redis.call('ZREM', due, id)
+  redis.call('ZREM', ids, id)
+  redis.call('HDEL', data, id)
+  return 1
+end
+
+local function entries(found)
+  for i, id in ipairs(found) do
+    local rank = tonumber(redis.call('ZSCORE', order, id)) or 0
+    found[i] = {id, rank, redis.call('HGET', data, id) or ''}
+  end
+  return found
+end
+
+if operation == 'first' then
+  return entries(redis.call('ZRANGE', order, ARGV[2], ARGV[3]))
+end
+
+if operation == 'find' then
+  return entries(redis.call('ZRANGEBYLEX', ids, '[' .. ARGV[2], '(' .. ARGV[2] .. 'g'))
+end
+
+if operation == 'due' then
+  return entries(redis.call('ZRANGEBYSCORE', due, '-inf', digits(now), 'LIMIT', 0, ARGV[2]))
+end

@@ -1,0 +1,85 @@
+"""PostgreSQL databases that are not set up as the default is."""
+
+import re
+import secrets
+
+import psycopg
+import pytest
+
+from celery_dlock.backends import Claim, Name, open_backend
+from celery_dlock.errors import BackendUnavailable
+from tests.support.databases import PostgreSQL
+from tests.support.stores import PATIENT
+
+pytestmark = pytest.mark.server
+
+KEY = Name("job")
+CLAIM = Claim("a", 600)
+
+
+@pytest.fixture(scope="module")
+def server():
+    with PostgreSQL() as server:
+        server.run(*(f"CREATE USER {role} PASSWORD 'secret'" for role in ("web", "worker")))
+        yield server
+
+
+class Database:
+    """A database in which the roles web and worker each have a schema of their own name."""
+
+    def __init__(self, server, settings=""):
+        name = f"db{secrets.token_hex(4)}"
+        server.run(f"CREATE DATABASE {name} {settings}")
+        self.url = server.url.removesuffix("dlock") + name
+        self.run("CREATE SCHEMA AUTHORIZATION web; CREATE SCHEMA AUTHORIZATION worker")
+
+    def run(self, statements):
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            connection.execute(statements)
+
+    def backend(self, role, query=""):
+        return open_backend(re.sub("//.*@", f"//{role}:secret@", self.url) + query, PATIENT)
+
+
+def test_a_second_role_makes_no_second_table_and_the_remedy_works(server):
+    database = Database(server)
+    assert database.backend("web").acquire(KEY, CLAIM).fence
+    with pytest.raises(BackendUnavailable, match=r"(?s)exists in the schema web.*search_path"):
+        database.backend("worker").acquire(KEY, Claim("b", 600))
+    database.run(
+        "ALTER TABLE web.dlock_leases SET SCHEMA public;"
+        "ALTER TABLE web.dlock_waiters SET SCHEMA public;"
+        "GRANT SELECT, INSERT, UPDATE, DELETE ON dlock_leases, dlock_waiters TO worker"
+    )
+    for role in "web", "worker":
+        assert database.backend(role).acquire(KEY, Claim("b", 600)).holders
+        assert database.backend(role).risks(parking=True) == []
+
+
+def test_two_tables_that_exist_keep_working_and_are_reported_unless_they_were_chosen(server):
+    database = Database(server)
+    for role in "web", "worker":
+        chosen = database.backend(role, f"?options=-csearch_path={role}")
+        assert chosen.acquire(KEY, CLAIM).fence
+        assert chosen.risks(parking=True) == []
+    for role in "web", "worker":
+        assert database.backend(role).renew([(KEY, "a", 600)], 9) == [True]
+        (risk,) = database.backend(role).risks(parking=True)
+        assert "schemas web, worker" in risk
+
+
+def test_a_role_that_may_not_read_the_catalog_is_warned_of_nothing(server):
+    database = Database(server)
+    database.run("REVOKE SELECT ON pg_settings, pg_class FROM PUBLIC")
+    assert database.backend("web").risks(parking=True) == []
+    assert database.backend("web", "?options=-csearch_path=web").acquire(KEY, CLAIM).fence
+
+
+def test_a_database_in_sql_ascii_works(server):
+    settings = "TEMPLATE template0 ENCODING SQL_ASCII LOCALE_PROVIDER libc LOCALE 'C'"
+    backend, name = Database(server, settings).backend("web"), Name("jöb")
+    assert backend.acquire(name, CLAIM).fence
+    assert backend.waitlist.park(name, "a", b"\xff", due=0, room=9)
+    assert [(entry.id, entry.data) for entry in backend.waitlist.due(name, 9)] == [("a", b"\xff")]
+    assert backend.waitlist.names() == [name for name, _ in backend.scan()] == [name]
+    assert backend.release(name, "a") == (True, True, False)
