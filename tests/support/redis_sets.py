@@ -20,6 +20,7 @@ from tests.support.waiting import until
 HOST = "127.0.0.1"
 # CLUSTER SLOTS lists a replica only once something has been replicated to it.
 _CLUSTERED = ("--cluster-enabled", "yes", "--repl-ping-replica-period", 1)
+_RESP2 = {"protocol": 2} if redis.VERSION >= (5,) else {}
 
 
 def documented_acl():
@@ -65,7 +66,7 @@ class Node(Redis):
         self._secured = security.arguments(self.port) if security else ()
         access = {"password": security.password, **security.options} if security else {}
         url = f"{'rediss' if security else 'redis'}://{HOST}:{self.port}"
-        self.client = redis.Redis.from_url(url, socket_timeout=10, protocol=2, **access)
+        self.client = redis.Redis.from_url(url, socket_timeout=10, **_RESP2, **access)
 
     @property
     def address(self):
