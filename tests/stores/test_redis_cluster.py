@@ -1,3 +1,4 @@
+import re
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -39,7 +40,8 @@ def slot_of(cluster, backend, name):
 
 
 def errors(node, code):
-    return node.client.info("errorstats").get(f"errorstat_{code}", {"count": 0})["count"]
+    counted = node.client.info("errorstats").get(f"errorstat_{code}", 0)
+    return int(re.search(r"\d+", str(counted))[0])  # redis-py 4 leaves it as text.
 
 
 class TestCluster(BackendSuite, WaitlistSuite):
