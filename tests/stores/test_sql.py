@@ -230,22 +230,27 @@ def test_a_locked_row_keeps_no_other_lease_from_being_renewed(server):
         assert backend.renew([(KEY, "a", LONG), (other, "a", LONG)], LONG) == [None, True]
 
 
-def test_a_statement_that_waits_for_a_locked_table_ends_on_the_server_too(server):
-    backend_on(server).inspect(KEY)
+@pytest.mark.parametrize("locked", ["table", "row"])
+def test_a_statement_that_waits_for_a_lock_ends_on_the_server_too(server, locked):
     backend, direct = backend_on(server, timeout=0.3), getattr(server, "postgresql", server)
-    lock, waiting = either(
+    backend_on(server, prefix=backend.prefix).acquire(KEY, Claim("a", LONG))
+    row = digest(backend.prefix, *KEY)
+    lock = {
+        "table": either(server, "LOCK TABLE dlock_leases", "LOCK TABLES dlock_leases WRITE"),
+        "row": f"SELECT 1 FROM dlock_leases WHERE digest = '{row}' FOR UPDATE",
+    }[locked]
+    waiting = either(
         server,
-        ("BEGIN; LOCK TABLE dlock_leases", "SELECT 1 FROM pg_locks WHERE NOT granted"),
-        (
-            "LOCK TABLES dlock_leases WRITE",
-            "SELECT 1 FROM information_schema.processlist WHERE state LIKE 'Waiting for table%'",
-        ),
+        "SELECT 1 FROM pg_locks WHERE NOT granted",
+        "SELECT 1 FROM information_schema.processlist WHERE info LIKE '%dlock_leases%' "
+        "AND id <> CONNECTION_ID()",
     )
     with closing(direct.connect()) as rival:
+        rival.cursor().execute("BEGIN")
         rival.cursor().execute(lock)
-        for _ in range(3):
+        for _ in range(2):
             with pytest.raises(BackendUnavailable):
-                backend.acquire(KEY, Claim("a", LONG))
+                backend.renew([(KEY, "a", LONG)], LONG)
         until(lambda: not direct.run(waiting), timeout=10)
     if server.scheme == "postgresql":  # PgBouncer passes no setting of ours on to other clients.
         assert {server.run("SHOW statement_timeout")[0] for _ in range(3)} == {("0",)}
