@@ -36,7 +36,7 @@ def of_broker(app: Celery, url: str) -> tuple[str, Options] | None:
     if scheme_of(url) != "redis+socket":
         used |= {"host": connection.hostname or "127.0.0.1", "port": connection.port}
         used |= {"username": connection.userid, "password": connection.password}
-    return url, _options(url, used, connection.ssl, connection.transport_options)
+    return url, _options(url, used, connection.ssl, connection.transport_options or {})
 
 
 def of_result_backend(app: Celery) -> tuple[str, Options] | None:

@@ -30,7 +30,7 @@ Finder = Callable[[Settings], Address | None]
 
 def enlist(app: Celery, finder: Finder | None) -> None:
     """Note that one of the app's tasks finds its store with this finder, or with our default."""
-    app._dlock_finders = {*app.__dict__.get("_dlock_finders", ()), finder}
+    app.__dict__["_dlock_finders"] = {*app.__dict__.get("_dlock_finders", ()), finder}
 
 
 def prefix_of(app: Celery) -> str:
