@@ -8,13 +8,13 @@ from typing import Any
 from benchmarks.app import URL, store
 from benchmarks.measure import Trial, compare, timed
 from celery_dlock import Lock
-from celery_dlock._locking.handover import SWEEP_INTERVAL, Handover, Wake
-from celery_dlock._locking.identity import token
-from celery_dlock._locking.ticket import Ticket
+from celery_dlock._core.holders import token
+from celery_dlock._waitlist.line import SWEEP_INTERVAL, Line, Wake
+from celery_dlock._waitlist.waiter import WaiterInfo
 from celery_dlock.backends import Claim, Name, open_backend
 
 SIZES = (1000, 10_000)
-TICKET = Ticket("broker", "task", "id", limit=1, turn=600)
+TICKET = WaiterInfo("broker", "task", "id", limit=1, turn=600)
 PARCEL = b"x" * 1000
 
 
@@ -23,7 +23,7 @@ class _Line:
 
     def __init__(self) -> None:
         self.backend = open_backend(URL, prefix=f"growth-{token()}")
-        self.handover = Handover(self.backend, lambda _: self._publish, time.monotonic)
+        self.handover = Line(self.backend, lambda _: self._publish, time.monotonic)
         self.owner = "holder"
 
     def fill(self, keys: int, waiters: int) -> "_Line":
@@ -42,7 +42,7 @@ class _Line:
     def sweep(self) -> None:
         self.handover.sweep(token())  # As a new broker, so that this sweep is the elected one.
 
-    def _publish(self, parcel: bytes, wake: Wake) -> None:
+    def _publish(self, message: bytes, wake: Wake) -> None:
         self.owner = wake.turn
 
 

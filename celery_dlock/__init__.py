@@ -1,10 +1,10 @@
 """Exclusive Celery tasks: ``@app.task(base=SingletonTask)``."""
 
+from celery_dlock._celery.calls.common import current_lease
+from celery_dlock._celery.task import SingletonTask
 from celery_dlock._holder import Holder
-from celery_dlock._locking.lease import Lease
-from celery_dlock._tasks.base import SingletonTask
-from celery_dlock._tasks.call import current_lease
-from celery_dlock._tasks.lock import Lock
+from celery_dlock._leases.lease import Lease
+from celery_dlock._lock import Lock
 from celery_dlock.errors import (
     BackendUnavailable,
     ConfigurationError,

@@ -32,7 +32,7 @@ def start_thread(run: Callable[[], object]) -> None:
     _start_new_thread(run, ())
 
 
-class Bell:
+class WakeUp:
     """Wakes one sleeping thread. A ring is kept until it is heard."""
 
     def __init__(self) -> None:

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from celery.signals import worker_process_shutdown
 
-from celery_dlock._locking.events import Event, logger
-from celery_dlock._native import Bell, mutex, start_thread
+from celery_dlock._core.events import Event, logger
+from celery_dlock._native import WakeUp, mutex, start_thread
 
 ROOM = 10_000
 _PATIENCE = 2.0
@@ -35,25 +35,25 @@ class Relay:
             self._overflowed = True
             logger.warning("Events for %s are dropped, since %d are waiting", self._name, ROOM)
 
-    def mark(self) -> Bell | None:
-        """A bell that rings once all that was put is delivered, or ``None`` if it is already."""
+    def mark(self) -> WakeUp | None:
+        """A wake_up that rings once all that was put is delivered, or ``None`` if it is already."""
         if not self._queue:
             return None
-        self._append(bell := Bell())
-        return bell
+        self._append(wake_up := WakeUp())
+        return wake_up
 
     def _reset(self) -> None:
-        self._queue: deque[Event | Bell] = deque()
-        self._bell, self._guard = Bell(), mutex()
+        self._queue: deque[Event | WakeUp] = deque()
+        self._wake_up, self._guard = WakeUp(), mutex()
         self._started = self._overflowed = False
 
-    def _append(self, item: Event | Bell) -> None:
+    def _append(self, item: Event | WakeUp) -> None:
         self._queue.append(item)
         with self._guard:
             if not self._started:
                 start_thread(self._run)
                 self._started = True
-        self._bell.ring()
+        self._wake_up.ring()
 
     def _run(self) -> None:
         while True:
@@ -61,11 +61,11 @@ class Relay:
                 self._hand_on(self._queue[0])
                 self._queue.popleft()  # Only now, so that an empty queue means all is delivered.
             self._overflowed = False
-            self._bell.wait(3600)
+            self._wake_up.wait(3600)
 
-    def _hand_on(self, item: Event | Bell) -> None:
+    def _hand_on(self, item: Event | WakeUp) -> None:
         try:
-            if isinstance(item, Bell):
+            if isinstance(item, WakeUp):
                 item.ring()
             else:
                 self._deliver(item)
@@ -77,8 +77,8 @@ class Relay:
 def flush(**_: object) -> None:
     """Wait, briefly, until the events so far are delivered."""
     deadline = time.monotonic() + _PATIENCE
-    for bell in filter(None, [relay.mark() for relay in _relays]):
-        bell.wait(deadline - time.monotonic())
+    for wake_up in filter(None, [relay.mark() for relay in _relays]):
+        wake_up.wait(deadline - time.monotonic())
 
 
 atexit.register(flush)

@@ -8,7 +8,7 @@ from typing import Any
 from celery import bootsteps
 from celery.concurrency.prefork import TaskPool as Prefork
 
-from celery_dlock._locking.events import Event, subscribers
+from celery_dlock._core.events import Event, subscribers
 from celery_dlock._native import mutex
 from celery_dlock._relay import Relay
 from celery_dlock.errors import ConfigurationError

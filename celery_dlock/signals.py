@@ -8,7 +8,7 @@ import os
 
 from celery.utils.dispatch import Signal
 
-from celery_dlock._locking.events import Event, Kind, subscribers
+from celery_dlock._core.events import Event, Kind, subscribers
 from celery_dlock._native import mutex
 from celery_dlock._relay import Relay
 

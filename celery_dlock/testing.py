@@ -14,13 +14,13 @@ import pytest
 from kombu.utils.uuid import uuid
 
 from celery_dlock import _relay, _values
-from celery_dlock._locking.identity import Busy, Caller, token
-from celery_dlock._locking.lease import renew
-from celery_dlock._locking.locker import Locker, check_key
-from celery_dlock._locking.renewer import Renewer
-from celery_dlock._tasks.base import SingletonTask
-from celery_dlock._tasks.courier import find_courier
-from celery_dlock._tasks.site import Site, overrides
+from celery_dlock._celery.app import Site, overrides
+from celery_dlock._celery.broker.publisher import find_publisher
+from celery_dlock._celery.task import SingletonTask
+from celery_dlock._core.holders import Busy, Caller, token
+from celery_dlock._leases.lease import renew
+from celery_dlock._leases.locker import Locker, check_key
+from celery_dlock._leases.renewer import Renewer
 from celery_dlock.backends import Claim, Name
 from celery_dlock.backends._memory import EPOCH, MemoryBackend
 from celery_dlock.errors import LockNotHeld, LockTimeout
@@ -58,7 +58,7 @@ class DlockFixture:
     def __init__(self) -> None:
         self._clock = _ManualRenewer()
         backend = MemoryBackend("memory://", "test", clock=self._clock.now)
-        self._locker = Locker(backend, find_courier, self._clock)
+        self._locker = Locker(backend, find_publisher, self._clock)
 
     def hold(self, task: Any, /, *args: Any, **kwargs: Any) -> AbstractContextManager[object]:
         """Take the keys of this call, or a key given as a string, as another worker would.

@@ -6,15 +6,16 @@ from typing import Any
 import click
 from celery.bin.base import JSON_ARRAY, JSON_OBJECT, handle_preload_options
 
-from celery_dlock._cli import checkup, survey, terminal
+from celery_dlock._admin import checkup, survey
+from celery_dlock._celery.app import site_of
+from celery_dlock._celery.config.settings import refuse_misspelt
+from celery_dlock._cli import terminal
 from celery_dlock._cli.flushing import Flush
 from celery_dlock._cli.terminal import escape, say, warn
-from celery_dlock._locking.handover import BrokerUnavailable
-from celery_dlock._locking.identity import holder_of
-from celery_dlock._locking.locker import Locker
-from celery_dlock._tasks import reservations
-from celery_dlock._tasks.settings import refuse_misspelt
-from celery_dlock._tasks.site import site_of
+from celery_dlock._conditions import reservation as reservations
+from celery_dlock._core.holders import holder_of
+from celery_dlock._leases.locker import Locker
+from celery_dlock._waitlist.line import BrokerUnavailable
 from celery_dlock.backends import Name
 from celery_dlock.backends._memory import MemoryBackend
 from celery_dlock.errors import ConfigurationError, DlockError

@@ -10,12 +10,13 @@ from typing import Any
 
 import click
 
-from celery_dlock._cli import revoking, survey
+from celery_dlock._admin import survey
+from celery_dlock._celery.broker.publisher import publisher_of
+from celery_dlock._cli import revoking
 from celery_dlock._cli.terminal import say, warn
-from celery_dlock._locking.handover import Handover, Wake
-from celery_dlock._locking.ticket import Waiter, read
-from celery_dlock._tasks import reservations
-from celery_dlock._tasks.courier import courier_of
+from celery_dlock._conditions import reservation as reservations
+from celery_dlock._waitlist.line import Line, Wake
+from celery_dlock._waitlist.waiter import Waiter, read
 from celery_dlock.backends import Backend, Name
 
 
@@ -26,7 +27,7 @@ class Flush:
         self, app: Any, backend: Backend, pattern: str, *, revoke: bool, any_broker: bool
     ) -> None:
         self._app, self._backend, self._revoke = app, backend, revoke
-        self._courier = courier_of(app)
+        self._publisher = publisher_of(app)
         self.chosen: list[tuple[Name, str]] = []
         #: How many entries stay, by key and by the broker that they name, if they can be read.
         self._passed: Counter[tuple[str, str | None]] = Counter()
@@ -34,7 +35,7 @@ class Flush:
         self._flushed: list[str] = []
         for name in survey.waitlists(backend, pattern):
             for parked in survey.parked(backend, name):
-                if parked.broker and (any_broker or parked.broker in self._courier.names):
+                if parked.broker and (any_broker or parked.broker in self._publisher.names):
                     self.chosen.append((name, parked.entry))
                 else:
                     self._passed[name.key, parked.broker] += 1
@@ -52,7 +53,7 @@ class Flush:
             else:
                 warn(
                     f"key {key} has {count} parked from {broker}, but this app's broker is "
-                    f"{self._courier.broker}. If they are this app's, add --any-broker."
+                    f"{self._publisher.broker}. If they are this app's, add --any-broker."
                 )
         if not (self.chosen or self._passed):
             say("No such key has waiters.")
@@ -78,22 +79,22 @@ class Flush:
             self._evict(name, waiter)
 
     def _evict(self, name: Name, waiter: Waiter) -> None:
-        ticket = waiter.ticket
+        info = waiter.info
 
-        def courier(parcel: bytes, wake: Wake) -> None:
+        def publisher(message: bytes, wake: Wake) -> None:
             try:
                 if self._revoke:
                     revoking.revoke(self._app, waiter)
-                    reservations.end(self._backend, name.key, ticket.task_id)
+                    reservations.end(self._backend, name.key, info.task_id)
                 else:
-                    self._courier.wake(parcel, wake)
+                    self._publisher.wake(message, wake)
             except ValueError as error:
                 self._refused += 1
-                warn(f"{ticket.task_name}[{ticket.task_id}] can't be flushed: {error}")
+                warn(f"{info.task_name}[{info.task_id}] can't be flushed: {error}")
                 raise
-            self._flushed.append(ticket.task_id)
+            self._flushed.append(info.task_id)
 
-        Handover(self._backend, lambda _: courier, time.monotonic).evict(name, waiter.entry, "due")
+        Line(self._backend, lambda _: publisher, time.monotonic).evict(name, waiter.entry, "due")
 
 
 @contextmanager

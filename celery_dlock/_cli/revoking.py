@@ -10,11 +10,11 @@ from celery.exceptions import TaskRevokedError
 from kombu import serialization
 from kombu.exceptions import ContentDisallowed, DecodeError
 
+from celery_dlock._celery import results
+from celery_dlock._celery.broker.messages import StoredMessage
+from celery_dlock._celery.broker.publisher import publisher_of
 from celery_dlock._cli.terminal import warn
-from celery_dlock._locking.ticket import Waiter
-from celery_dlock._tasks import results
-from celery_dlock._tasks.courier import courier_of
-from celery_dlock._tasks.parcel import Parcel
+from celery_dlock._waitlist.waiter import Waiter
 
 #: Whoever can write to the backend must not be able to run code in an operator's shell.
 _PLAIN_DATA = {"application/json", "application/x-msgpack", "application/x-yaml"}
@@ -23,16 +23,16 @@ _LONG_AGO = "2000-01-01T00:00:00+00:00"
 
 def revoke(app: Any, waiter: Waiter) -> None:
     """Raises `ValueError` if the message is at fault."""
-    task = app.tasks.get(waiter.ticket.task_name) or app.Task()
-    if results.stored_state(task, waiter.ticket.task_id) in (states.SUCCESS, states.FAILURE):
+    task = app.tasks.get(waiter.info.task_name) or app.Task()
+    if results.stored_state(task, waiter.info.task_id) in (states.SUCCESS, states.FAILURE):
         return  # This is a spare copy of a call that has ended.
-    parcel = Parcel.unpack(waiter.parcel)
-    contents = _contents(parcel)
+    message = StoredMessage.unpack(waiter.message)
+    contents = _contents(message)
     if contents is None:
-        courier_of(app).publish(_spent(parcel))
-    route = {"exchange": parcel.route.exchange, "routing_key": parcel.route.routing_key}
-    request = Context({**parcel.properties, **parcel.headers, **(contents or {})})
-    request.update(id=waiter.ticket.task_id, delivery_info=route)
+        publisher_of(app).publish(_spent(message))
+    route = {"exchange": message.route.exchange, "routing_key": message.route.routing_key}
+    request = Context({**message.properties, **message.headers, **(contents or {})})
+    request.update(id=waiter.info.task_id, delivery_info=route)
     try:
         results.skip(task, request, TaskRevokedError("revoked by celery dlock flush"))
     except Exception as error:  # Each result backend has errors of its own.
@@ -53,11 +53,11 @@ def tell_monitors(app: Any, task_ids: Sequence[str]) -> None:
         warn(f"monitors were not told: {error}")
 
 
-def _contents(parcel: Parcel) -> dict[str, Any] | None:
+def _contents(message: StoredMessage) -> dict[str, Any] | None:
     """The call's arguments and canvas, or ``None`` if only a worker may decode them."""
     try:
         body = serialization.loads(
-            parcel.body, parcel.content_type, parcel.content_encoding, accept=_PLAIN_DATA
+            message.body, message.content_type, message.content_encoding, accept=_PLAIN_DATA
         )
     except (ContentDisallowed, DecodeError):
         return None
@@ -67,7 +67,7 @@ def _contents(parcel: Parcel) -> dict[str, Any] | None:
     return {"args": args, "kwargs": kwargs, **(canvas or {})}
 
 
-def _spent(parcel: Parcel) -> Parcel:
+def _spent(message: StoredMessage) -> StoredMessage:
     """For a worker to end its workflow. Expired, it can't run even if the task has no lock now."""
-    expired = parcel._replace(headers={**parcel.headers, "expires": _LONG_AGO})
+    expired = message._replace(headers={**message.headers, "expires": _LONG_AGO})
     return expired.amended(reason="revoked")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import click
 
-from celery_dlock._cli.survey import Detail, Parked, Summary
+from celery_dlock._admin.survey import Detail, Parked, Summary
 from celery_dlock._holder import Holder
 
 _COLUMNS = ("KEY", "STATE", "TASK", "ID", "HOST", "PID", "HELD", "LEFT", "WAITING")

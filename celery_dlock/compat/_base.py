@@ -15,19 +15,19 @@ from typing import Any
 
 from celery.exceptions import Retry
 
+from celery_dlock._celery.app import site_of
+from celery_dlock._celery.calls.common import Body
+from celery_dlock._celery.config.options import Options, read_options
+from celery_dlock._celery.task import SingletonTask
+from celery_dlock._celery.worker.steps import CALL
+from celery_dlock._conditions import reservation as reservations
+from celery_dlock._conditions.reservation import Publish, Reservation, Terms, Timing
+from celery_dlock._core.events import logger
+from celery_dlock._core.header import Header
 from celery_dlock._holder import Holder
-from celery_dlock._locking.events import logger
-from celery_dlock._locking.locker import LONGEST_KEY, Locker, check_key
-from celery_dlock._tasks import reservations
-from celery_dlock._tasks.base import SingletonTask
-from celery_dlock._tasks.call import Body
-from celery_dlock._tasks.keys import KeyMaker
-from celery_dlock._tasks.marks import digest
-from celery_dlock._tasks.options import Options, read_options
-from celery_dlock._tasks.passport import Passport
-from celery_dlock._tasks.reservations import Publish, Reservation, Terms, Timing
-from celery_dlock._tasks.site import site_of
-from celery_dlock._tasks.worker import CALL
+from celery_dlock._keys.maker import KeyMaker
+from celery_dlock._leases.locker import LONGEST_KEY, Locker, check_key
+from celery_dlock._leases.markers import digest
 from celery_dlock._values import seconds
 from celery_dlock.backends import Name
 from celery_dlock.compat._send_lock import SendLock
@@ -111,9 +111,7 @@ class Foreign(SingletonTask):
     def _dlock_locker(self) -> Locker:
         return site_of(self._get_app()).locker
 
-    def _dlock_terms(
-        self, passport: Passport, has_id: bool, options: dict[str, Any]
-    ) -> Terms | None:
+    def _dlock_terms(self, header: Header, has_id: bool, options: dict[str, Any]) -> Terms | None:
         through_run = self._dlock_through_run()
         if options.get("retries") and not through_run:
             return None

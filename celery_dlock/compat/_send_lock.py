@@ -22,11 +22,11 @@ from typing import Any
 from celery import states
 from celery.exceptions import NotRegistered
 
+from celery_dlock._celery.results import stored_state
+from celery_dlock._conditions.reservation import FACET, Publish, Reservation
+from celery_dlock._core.events import Event, emit
 from celery_dlock._holder import Holder
-from celery_dlock._locking.events import Event, emit
-from celery_dlock._tasks.marks import digest
-from celery_dlock._tasks.reservations import FACET, Publish, Reservation
-from celery_dlock._tasks.results import stored_state
+from celery_dlock._leases.markers import digest
 from celery_dlock._values import LONGEST
 from celery_dlock.backends import Backend, Claim, Name, Tenure
 from celery_dlock.errors import ConfigurationError

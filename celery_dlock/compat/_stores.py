@@ -9,9 +9,9 @@ from urllib.parse import quote
 import redis
 from kombu.utils.imports import symbol_by_name
 
-from celery_dlock._locking.identity import token
-from celery_dlock._tasks.settings import Address
-from celery_dlock._tasks.site import overrides
+from celery_dlock._celery.app import overrides
+from celery_dlock._celery.config.settings import Address
+from celery_dlock._core.holders import token
 from celery_dlock._values import LONGEST, wrong
 from celery_dlock.backends import Backend, Claim
 from celery_dlock.compat._once import AlreadyQueued

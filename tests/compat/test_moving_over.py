@@ -18,7 +18,7 @@ from celery import Celery
 from celery.exceptions import NotRegistered
 
 from celery_dlock import compat
-from celery_dlock._tasks.settings import address_of
+from celery_dlock._celery.config.settings import address_of
 from celery_dlock.compat import AlreadyQueued, QueueOnce, Singleton
 from celery_dlock.compat.celery_once.backends import Redis as OnceRedis
 from celery_dlock.compat.celery_singleton.backends import BaseBackend, RedisBackend

@@ -10,7 +10,7 @@ from celery.contrib.testing.worker import start_worker
 from celery_singleton.backends import RedisBackend
 
 from celery_dlock import ConfigurationError, SingletonTask, current_lease
-from celery_dlock._tasks.settings import address_of
+from celery_dlock._celery.config.settings import address_of
 from celery_dlock.compat import AlreadyQueued, QueueOnce, Singleton, clear_locks
 from tests.compat.conftest import once_on, results_in
 

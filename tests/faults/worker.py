@@ -9,8 +9,8 @@ import redis
 from celery import signals
 from kombu.transport.redis import Channel
 
-from celery_dlock._tasks import marks
-from celery_dlock._tasks.site import site_of
+from celery_dlock._celery.app import site_of
+from celery_dlock._leases import markers as marks
 from tests.faults import clock, sabotage
 from tests.faults.app import app, journal, settings
 from tests.faults.taps import around

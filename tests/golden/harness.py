@@ -7,11 +7,13 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from celery_dlock._locking import events
-from celery_dlock._locking.locker import Locker
-from celery_dlock._locking.renewer import Renewer
-from celery_dlock._tasks import delivery, site, worker
-from celery_dlock._tasks.courier import find_courier
+from celery_dlock._celery import app as site
+from celery_dlock._celery.broker.publisher import find_publisher
+from celery_dlock._celery.calls import delivery
+from celery_dlock._celery.worker import steps as worker
+from celery_dlock._core import events
+from celery_dlock._leases.locker import Locker
+from celery_dlock._leases.renewer import Renewer
 
 
 class _Renewer(Renewer):
@@ -28,7 +30,7 @@ class Harness:
     @contextmanager
     def installed(self, store, on_event):
         """Every lock goes to ``store``, and each event to ``on_event`` as it happens."""
-        site.overrides.append(site.Site(Locker(store, find_courier, self._renewer)))
+        site.overrides.append(site.Site(Locker(store, find_publisher, self._renewer)))
         events.subscribers.append(on_event)
         try:
             with patch.object(worker, "_Loop", self._loop):

@@ -6,9 +6,9 @@ from celery.bin.base import CLIContext
 from click.testing import CliRunner
 from kombu.serialization import prepare_accept_content
 
+from celery_dlock._celery.worker.request import LockingRequest
 from celery_dlock._cli import dlock
-from celery_dlock._locking.identity import Caller, token
-from celery_dlock._tasks.request import LockingRequest
+from celery_dlock._core.holders import Caller, token
 from celery_dlock.backends import Claim, Name
 from tests.support.lab import Lab
 

@@ -8,8 +8,8 @@ import pytest
 from celery import chain
 from kombu import serialization
 
-from celery_dlock._locking.handover import ASIDE, BrokerUnavailable
-from celery_dlock._tasks.courier import courier_of
+from celery_dlock._celery.broker.publisher import publisher_of
+from celery_dlock._waitlist.line import ASIDE, BrokerUnavailable
 from celery_dlock.backends import Name
 
 KEY = Name("res:a")
@@ -31,16 +31,16 @@ def ids(results):
 
 def before_publishing(desk, monkeypatch, number, act):
     """Call ``act`` just before that message is published."""
-    courier, seen = courier_of(desk.app), []
-    publish = courier.publish
+    publisher, seen = publisher_of(desk.app), []
+    publish = publisher.publish
 
-    def trapped(parcel):
-        seen.append(parcel)
+    def trapped(message):
+        seen.append(message)
         if len(seen) == number:
             act()
-        publish(parcel)
+        publish(message)
 
-    monkeypatch.setattr(courier, "publish", trapped)
+    monkeypatch.setattr(publisher, "publish", trapped)
 
 
 def test_it_asks_first_and_sends_only_the_matching_keys(desk):
@@ -103,7 +103,7 @@ def test_a_broker_that_goes_away_loses_nothing(desk, monkeypatch):
 @pytest.mark.parametrize("how", [(), ("--revoke",)])
 def test_waiters_from_another_broker_need_an_option(desk, monkeypatch, how):
     with monkeypatch.context() as patch:
-        patch.setattr(courier_of(desk.app), "broker", "redis://old-name:6379/0")
+        patch.setattr(publisher_of(desk.app), "broker", "redis://old-name:6379/0")
         results = desk.queue_up("a", 2)
     output = desk.run("flush", "*", "--yes", *how, status=1)
     assert "has 2 parked from redis://old-name:6379/0" in output
@@ -118,7 +118,7 @@ def test_it_sends_what_was_kept_aside_and_keeps_what_is_damaged(desk):
     (entry,) = waitlist.first(KEY, 1)
     waitlist.remove(KEY, entry.id)
     waitlist.park(Name(KEY.key, ASIDE), entry.id, entry.data, due=60, room=9)
-    waitlist.park(KEY, "aa", b"no ticket", due=60, room=9)
+    waitlist.park(KEY, "aa", b"no info", due=60, room=9)
     waitlist.park(KEY, "bb", entry.data[:-20], due=60, room=9)
     assert "2 could not be flushed" in desk.run("flush", "*", "--yes", status=1)
     (shown,) = desk.json("show", KEY.key)

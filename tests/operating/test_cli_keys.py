@@ -7,8 +7,8 @@ import click
 import pytest
 
 from celery_dlock import Lock
-from celery_dlock._cli import survey
-from celery_dlock._locking.handover import ASIDE
+from celery_dlock._admin import survey
+from celery_dlock._waitlist.line import ASIDE
 from celery_dlock.backends import Claim, Name
 
 HOSTILE = "a\x1b[2J\r\n\x9b\u202eb"

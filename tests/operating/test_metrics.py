@@ -14,7 +14,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.parser import text_string_to_metric_families
 
 from celery_dlock import ConfigurationError, SingletonTask, metrics, testing
-from celery_dlock._locking.events import Event, emit
+from celery_dlock._core.events import Event, emit
 from tests.support.lab import Worker, outcome, value
 from tests.support.servers import free_port
 from tests.support.waiting import until

@@ -8,7 +8,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from celery_dlock._tasks.site import site_of
+from celery_dlock._celery.app import site_of
 from celery_dlock.backends import Claim, Name
 from tests.operating.desk import RedisLab, invoke
 from tests.support.lab import outcome, value

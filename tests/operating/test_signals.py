@@ -11,8 +11,8 @@ import pytest
 from celery import Celery
 
 from celery_dlock import BackendUnavailable, Lock, SingletonTask, _relay, current_lease, signals
-from celery_dlock._locking.events import emit
-from celery_dlock._tasks.site import site_of
+from celery_dlock._celery.app import site_of
+from celery_dlock._core.events import emit
 from celery_dlock.backends import Claim, Name
 from tests.operating.desk import invoke
 from tests.support.lab import value

@@ -21,7 +21,7 @@ from celery_dlock import (
     signals,
     testing,
 )
-from celery_dlock._locking import renewer
+from celery_dlock._leases import renewer
 from tests.support.servers import free_port
 
 dlock = testing.dlock

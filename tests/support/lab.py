@@ -10,8 +10,8 @@ from contextlib import suppress
 import celery
 import pytest
 
-from celery_dlock._locking.ticket import LINGERING
-from celery_dlock._tasks.site import site_of
+from celery_dlock._celery.app import site_of
+from celery_dlock._waitlist.waiter import SPINNING
 from celery_dlock.backends import Name
 from tests.support.reaper import spawn
 from tests.support.servers import ROOT
@@ -152,7 +152,7 @@ class Lab:
 
     def waiting(self, task, name):
         entries = self.backend.waitlist.first(Name(task.keys_for(name)[0]), 1000)
-        return sum(not entry.data.endswith(LINGERING) for entry in entries)
+        return sum(not entry.data.endswith(SPINNING) for entry in entries)
 
     @property
     def backend(self):

@@ -5,11 +5,11 @@ import os
 import signal
 from pathlib import Path
 
-from celery_dlock._locking.handover import Handover
-from celery_dlock._locking.place import Place
-from celery_dlock._tasks import marks
-from celery_dlock._tasks.courier import AppCourier
-from celery_dlock._tasks.site import site_of
+from celery_dlock._celery.app import site_of
+from celery_dlock._celery.broker.publisher import Publisher
+from celery_dlock._leases import markers as marks
+from celery_dlock._waitlist.line import Line
+from celery_dlock._waitlist.spin import Spin
 from tests.support import redelivery
 from tests.support.tasks import make_app
 
@@ -40,9 +40,9 @@ def set_trap(owner, method, point):
 
 if os.environ.get("LAB_TRAPS"):
     backend = site_of(app).locker.backend
-    set_trap(Place, "linger", "lingering")
+    set_trap(Spin, "linger", "lingering")
     set_trap(backend.waitlist, "park", "parking")
     set_trap(backend, "release", "releasing")
-    set_trap(AppCourier, "publish", "publishing")
-    set_trap(Handover, "_send", "removing")
+    set_trap(Publisher, "publish", "publishing")
+    set_trap(Line, "_send", "removing")
     set_trap(marks, "set_finished", "marking")

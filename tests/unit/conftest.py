@@ -3,7 +3,7 @@ import secrets
 import pytest
 from celery import Celery
 
-from celery_dlock._locking import events
+from celery_dlock._core import events
 
 
 @pytest.fixture

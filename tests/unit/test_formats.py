@@ -7,11 +7,11 @@ import pytest
 from celery.app.task import Context
 
 from celery_dlock import BackendUnavailable, Holder, Lock
-from celery_dlock._locking.ticket import Ticket, read
-from celery_dlock._tasks import marks
-from celery_dlock._tasks.call import Call
-from celery_dlock._tasks.parcel import Parcel
-from celery_dlock._tasks.passport import Passport
+from celery_dlock._celery.broker.messages import StoredMessage
+from celery_dlock._celery.calls.common import Call
+from celery_dlock._core.header import Header
+from celery_dlock._leases import markers as marks
+from celery_dlock._waitlist.waiter import WaiterInfo, read
 from celery_dlock.backends import Entry, Name, open_backend
 from tests.unit.helpers import define
 
@@ -70,30 +70,30 @@ def test_a_lease_from_a_later_release_is_not_taken_for_a_free_key(stored):
 
 
 def test_a_parked_message_opens():
-    _, ticket, packed = read(Entry("ab", 1, ENTRY))
-    parcel = Parcel.unpack(packed)
-    assert ticket == Ticket("redis://db:6379/0", "charge", "id-1", 1, 30.0, "", 1.5)
-    assert (parcel.body, parcel.routing_key) == (b"[[7], {}, {}]", "celery")
-    assert parcel.properties == {"priority": 3}
-    expected = Passport("id-1", "s", 1.5, copied=True, since=2.5, shown=True)
-    assert Passport.read(parcel.headers, "id-1") == expected
+    _, info, packed = read(Entry("ab", 1, ENTRY))
+    message = StoredMessage.unpack(packed)
+    assert info == WaiterInfo("redis://db:6379/0", "charge", "id-1", 1, 30.0, "", 1.5)
+    assert (message.body, message.routing_key) == (b"[[7], {}, {}]", "celery")
+    assert message.properties == {"priority": 3}
+    expected = Header("id-1", "s", 1.5, copied=True, since=2.5, shown=True)
+    assert Header.read(message.headers, "id-1") == expected
 
 
 def test_a_lingerer_s_place_opens():
-    assert read(Entry("ab", 1, ENTRY.partition(b"\n")[0] + b"\nlingering")).lingers
-    assert not read(Entry("ab", 1, ENTRY)).lingers
+    assert read(Entry("ab", 1, ENTRY.partition(b"\n")[0] + b"\nlingering")).spins
+    assert not read(Entry("ab", 1, ENTRY)).spins
 
 
 def test_what_a_later_release_wrote_is_left_alone():
     assert read(Entry("ab", 1, ENTRY.replace(b'"v": 1', b'"v": 2'))) is None
-    assert not Passport.read({"dlock": {"v": 2, "id": "i", "twin": True}}, "i").twin
+    assert not Header.read({"dlock": {"v": 2, "id": "i", "twin": True}}, "i").twin
     later = {"v": 1, "id": "i", "waits": 2, "new": [1], "header": "a method's name"}
-    passport = Passport.read({"dlock": later}, "i")
-    assert replace(passport, waits=3).header() == {**later, "waits": 3}
+    header = Header.read({"dlock": later}, "i")
+    assert replace(header, waits=3).header() == {**later, "waits": 3}
 
 
 def test_tags_and_marks_keep_their_names(app):
-    call = Call(define(app, name="charge"), Context(id="id-1"), Passport("id-1"), (), {})
+    call = Call(define(app, name="charge"), Context(id="id-1"), Header("id-1"), (), {})
     assert (call.tag, marks.facet(call.tag, "s")) == (
         "c338971518898e0735c86596",
         "mark.9e3286abab6a25c7eb5d443a",

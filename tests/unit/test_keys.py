@@ -13,7 +13,7 @@ from kombu import serialization
 from kombu.utils import json as kombu_json
 
 from celery_dlock import ConfigurationError
-from celery_dlock._tasks.canonical import canonical
+from celery_dlock._keys.canonical import canonical
 from tests.unit.helpers import define
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)

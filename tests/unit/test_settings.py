@@ -6,7 +6,7 @@ import pytest
 from celery import Celery
 
 from celery_dlock import ConfigurationError, Lock
-from celery_dlock._tasks.settings import address_of
+from celery_dlock._celery.config.settings import address_of
 
 AMQP, REDIS, OTHER = "amqp://mq.invalid", "redis://one.invalid/0", "rediss://two.invalid/1"
 TLS = {"ssl_ca_certs": "ca.pem"}

@@ -16,13 +16,14 @@ from celery.app.trace import build_tracer
 from kombu.utils import json
 
 from celery_dlock import Lock
-from celery_dlock._locking import identity
-from celery_dlock._locking.locker import Locker
-from celery_dlock._locking.renewer import Renewer
-from celery_dlock._locking.ticket import read
-from celery_dlock._tasks import marks, site
-from celery_dlock._tasks.courier import courier_of
-from celery_dlock._tasks.parcel import ENVELOPE
+from celery_dlock._celery import app as site
+from celery_dlock._celery.broker.messages import RECEIVED
+from celery_dlock._celery.broker.publisher import publisher_of
+from celery_dlock._core import holders as identity
+from celery_dlock._leases import markers as marks
+from celery_dlock._leases.locker import Locker
+from celery_dlock._leases.renewer import Renewer
+from celery_dlock._waitlist.waiter import read
 from celery_dlock.backends import open_backend
 from tests.unit.helpers import define
 
@@ -58,9 +59,9 @@ class World:
         self.clock.sleep = self.sleep
         self.crashes, self.sweeps, self.latency = crashes, sweeps, latency
         self.backend = open_backend("memory://", {"clock": self.clock.now})
-        self.courier = courier_of(app)
-        self.courier.publish = self.stepped(lambda p: self.send(p.headers, p.body))
-        self.locker = Locker(Stepped(self.backend, self), lambda _: self.courier.wake, self.clock)
+        self.publisher = publisher_of(app)
+        self.publisher.publish = self.stepped(lambda p: self.send(p.headers, p.body))
+        self.locker = Locker(Stepped(self.backend, self), lambda _: self.publisher.wake, self.clock)
         monkeypatch.setattr(site, "overrides", [site.Site(self.locker)])
         monkeypatch.setattr(
             identity, "os", SimpleNamespace(urandom=self.random.randbytes, getpid=int)
@@ -77,7 +78,7 @@ class World:
         def park(name, id, *args, park=waitlist.park, **terms):
             parked = park(name, id, *args, **terms)
             for entry in waitlist.find(name, id):
-                self.ranks.setdefault(read(entry).ticket.task_id, entry.rank)
+                self.ranks.setdefault(read(entry).info.task_id, entry.rank)
             return parked
 
         waitlist.park = park
@@ -116,8 +117,8 @@ class World:
         return n
 
     def call(self, n):
-        passport = {"v": 1, "id": self.id(n), "sending": "first", "sent": float(n + 1)}
-        headers = {"id": self.id(n), "task": self.task.name, "dlock": passport}
+        header = {"v": 1, "id": self.id(n), "sending": "first", "sent": float(n + 1)}
+        headers = {"id": self.id(n), "task": self.task.name, "dlock": header}
         self.send(headers, json.dumps([[n], {}, {}]))
 
     def id(self, n):
@@ -131,9 +132,9 @@ class World:
     def receive(self, message):
         _, headers, body, redelivered = message
         headers, token = json.loads(headers), identity.token()
-        envelope = (token, 0, headers, body, "application/json", "utf-8")
+        received = (token, 0, headers, body, "application/json", "utf-8")
         route = {"exchange": "", "routing_key": "q", "redelivered": redelivered}
-        request = {**headers, "properties": {ENVELOPE: envelope}, "delivery_info": route}
+        request = {**headers, "properties": {RECEIVED: received}, "delivery_info": route}
         process = greenlet.greenlet(
             lambda: self.trace(headers["id"], json.loads(body)[0], {}, request)
         )
@@ -141,7 +142,7 @@ class World:
         self.processes.append(process)
 
     def sweep(self):
-        process = greenlet.greenlet(lambda: self.locker.handover.sweep(self.courier.broker))
+        process = greenlet.greenlet(lambda: self.locker.handover.sweep(self.publisher.broker))
         process.message, process.token, process.ran = None, "none", None
         self.processes.append(process)
 
@@ -272,8 +273,8 @@ def test_a_waiter_behind_a_slow_broker_is_not_starved_by_new_arrivals(app, monke
         assert world.published <= 3 * 100, seed
 
 
-@pytest.mark.parametrize(("seconds", "lingers"), [(0.005, True), (0.05, False)])
-def test_only_a_brief_task_lingers_and_not_for_long(app, monkeypatch, seconds, lingers):
+@pytest.mark.parametrize(("seconds", "spins"), [(0.005, True), (0.05, False)])
+def test_only_a_brief_task_lingers_and_not_for_long(app, monkeypatch, seconds, spins):
     world = World(app, monkeypatch, 0, crashes=0, sweeps=False, on_conflict="queue")
 
     def pass_time(seconds):
@@ -286,7 +287,7 @@ def test_only_a_brief_task_lingers_and_not_for_long(app, monkeypatch, seconds, l
         arrived = world.clock.time
         world.call(1)
         world.settle()
-        assert world.clock.time - arrived == pytest.approx(0.1 * lingers, abs=0.002)
+        assert world.clock.time - arrived == pytest.approx(0.1 * spins, abs=0.002)
         assert world.state(1) == "RETRY"
     world.settle()
     assert world.state(1) == "SUCCESS"

@@ -7,8 +7,8 @@ import pytest
 from celery import Task
 from celery.app.trace import build_tracer
 
-from celery_dlock._tasks import delivery
-from celery_dlock._tasks.parcel import ENVELOPE
+from celery_dlock._celery.broker.messages import RECEIVED
+from celery_dlock._celery.calls import delivery
 from tests.unit.helpers import define, held_elsewhere
 
 PIPE = 64 * 1024
@@ -16,9 +16,9 @@ PIPE = 64 * 1024
 
 def deliver(task):
     headers = {"id": "id", "task": task.name}
-    envelope = ("token", 0, headers, b"[]", "application/json", "utf-8")
+    received = ("token", 0, headers, b"[]", "application/json", "utf-8")
     route = {"exchange": "", "routing_key": "nobody"}
-    request = {**headers, "properties": {ENVELOPE: envelope}, "delivery_info": route}
+    request = {**headers, "properties": {RECEIVED: received}, "delivery_info": route}
     return build_tracer(task.name, task, app=task.app)("id", [], {}, request).retval
 
 

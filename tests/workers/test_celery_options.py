@@ -5,7 +5,7 @@ import math
 import pytest
 
 from celery_dlock import ConfigurationError, Lock
-from celery_dlock._locking.identity import Caller
+from celery_dlock._core.holders import Caller
 from celery_dlock.backends import Claim, Name
 from tests.support.lab import Lab, outcome, value
 from tests.support.proxy import Proxy

@@ -6,7 +6,7 @@ import pytest
 from celery import chain, chord
 
 from celery_dlock import Lock, TaskSkipped
-from celery_dlock._locking.handover import LARGEST_PARCEL
+from celery_dlock._waitlist.line import LARGEST_MESSAGE
 from celery_dlock.backends import Name
 from tests.support.lab import outcome, value
 from tests.support.waiting import until
@@ -105,7 +105,7 @@ def test_starts_are_a_minimum_hold_apart(lab, name):
 
 def test_a_message_too_large_to_park_waits_as_retry_with_one_warning(lab, name):
     with Lock(f"res:{name}"):
-        large = lab.t.queue.delay(name, "large", other="x" * LARGEST_PARCEL)
+        large = lab.t.queue.delay(name, "large", other="x" * LARGEST_MESSAGE)
         lab.logged(large, "retrying", count=3)
     assert value(large) == "large"
     assert lab.logs().count(f'[{large.id}] waits as under "retry"') == 1
@@ -115,9 +115,9 @@ def test_a_damaged_entry_is_kept_and_blocks_no_one(lab, name):
     key, waitlist = Name(f"res:{name}"), lab.backend.waitlist
     with Lock(key.key):
         lab.park(lab.t.queue, name, "first")
-        ticket = waitlist.first(key, 1)[0].data.partition(b"\n")[0]
-        waitlist.park(key, "aa", b"\x80 no ticket", due=600, room=9)
-        waitlist.park(key, "ab", ticket + b"\n{}", due=600, room=9)
+        info = waitlist.first(key, 1)[0].data.partition(b"\n")[0]
+        waitlist.park(key, "aa", b"\x80 no info", due=600, room=9)
+        waitlist.park(key, "ab", info + b"\n{}", due=600, room=9)
         last = lab.park(lab.t.queue, name, "last")
     assert value(last) == "last"
     assert [entry.id for entry in waitlist.first(Name(key.key, "aside"), 9)] == ["aa", "ab"]

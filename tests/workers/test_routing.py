@@ -13,10 +13,11 @@ import pytest
 from kombu import Exchange, Queue
 
 from celery_dlock import Lock
-from celery_dlock._locking.handover import ASIDE, BrokerUnavailable
-from celery_dlock._locking.ticket import read
-from celery_dlock._tasks import courier, routing
-from celery_dlock._tasks.parcel import Parcel
+from celery_dlock._celery.broker import publisher as publisher
+from celery_dlock._celery.broker import routing
+from celery_dlock._celery.broker.messages import StoredMessage
+from celery_dlock._waitlist.line import ASIDE, BrokerUnavailable
+from celery_dlock._waitlist.waiter import read
 from celery_dlock.backends import Name
 from tests.support import routed
 from tests.support.lab import outcome, value
@@ -163,7 +164,7 @@ def test_a_queue_added_to_a_running_worker_gets_its_waiter_back(lab, name):
             | route
             | {"declare": [Queue(name, Exchange(name, "topic"), "a.*")]},
         )
-        assert Parcel.unpack(read(stored(lab, name)[0]).parcel).queue == name
+        assert StoredMessage.unpack(read(stored(lab, name)[0]).message).queue == name
     assert value(result) == "added"
 
 
@@ -296,7 +297,7 @@ def test_waiters_are_woken_through_the_last_address_of_a_failover_list(rabbitmq,
         lab.start(pool="threads", slots=2)
         lab.hold(lab.t.queue, name)
         waiter = lab.park(lab.t.queue, name, "woken")
-        assert read(stored(lab, name)[0]).ticket.broker == urls[0].removesuffix("/")
+        assert read(stored(lab, name)[0]).info.broker == urls[0].removesuffix("/")
         lab.open(name)
         assert value(waiter) == "woken"
 
@@ -374,19 +375,19 @@ def test_a_malformed_header_of_celery_s_is_refused_and_the_worker_lives(lab, nam
 
 def unavailable(url, monkeypatch, after_one=None, **options):
     """A publisher must give up. One that does not is ended by the test's timeout."""
-    monkeypatch.setattr(courier, "TIMEOUT", 0.5)
+    monkeypatch.setattr(publisher, "TIMEOUT", 0.5)
     monkeypatch.setattr(routing, "TIMEOUT", 0.5)
     app = celery.Celery(broker=url, set_as_current=False)
     app.conf.update(broker_transport_options=options, broker_connection_timeout=None)
-    publisher = courier.AppCourier(app)
-    parcel = Parcel(b"[]", "application/json", "utf-8", {"dlock": {}}, {}, "", "", "unread")
+    sender = publisher.Publisher(app)
+    message = StoredMessage(b"[]", "application/json", "utf-8", {"dlock": {}}, {}, "", "", "unread")
     if after_one:
         with app.connection_for_write() as connection:
             Queue("unread")(connection.default_channel).declare()
-        publisher.publish(parcel)
+        sender.publish(message)
         after_one()
     with pytest.raises(BrokerUnavailable):
-        publisher.publish(parcel)
+        sender.publish(message)
 
 
 @pytest.mark.timeout(60)

@@ -12,8 +12,8 @@ from typing import Any
 from celery import states
 from celery.result import EagerResult
 
+from celery_dlock._celery.config.options import UNSET
 from celery_dlock._holder import Holder
-from celery_dlock._tasks.options import UNSET
 from celery_dlock._values import seconds
 from celery_dlock.compat._base import Foreign, for_lease, read_expiry, stranger
 from celery_dlock.compat._once import AlreadyQueued

@@ -6,11 +6,11 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from celery_dlock._celery.app import site_of
+from celery_dlock._celery.config.options import UNSET
+from celery_dlock._celery.worker.steps import CALL
+from celery_dlock._conditions import reservation as reservations
 from celery_dlock._holder import Holder
-from celery_dlock._tasks import reservations
-from celery_dlock._tasks.options import UNSET
-from celery_dlock._tasks.site import site_of
-from celery_dlock._tasks.worker import CALL
 from celery_dlock.backends import Name
 from celery_dlock.compat._base import Foreign, for_lease, read_expiry, stranger
 from celery_dlock.compat._send_lock import RECEIPT, is_abandoned, lease_key_in, name_of, receipt_of

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from celery_dlock._tasks.settings import Address
-from celery_dlock._tasks.site import site_of
+from celery_dlock._celery.app import site_of
+from celery_dlock._celery.config.settings import Address
 from celery_dlock.backends._urls import scheme_of
 from celery_dlock.compat._stores import (
     StoreBackend,

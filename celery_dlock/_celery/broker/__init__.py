@@ -1,0 +1,1 @@
+"""Messages, and how they get back to their queue."""

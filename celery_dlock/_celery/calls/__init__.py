@@ -1,0 +1,1 @@
+"""Carries a call through: sending it, running it, or making it wait."""

@@ -1,0 +1,1 @@
+"""Reads task options and app settings."""

@@ -1,0 +1,1 @@
+"""What happens to a call. Nothing here does I/O or knows Celery."""

@@ -1,1 +1,0 @@
-"""Leases, their renewal and their hand-over. Knows nothing of Celery."""

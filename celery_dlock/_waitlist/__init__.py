@@ -1,0 +1,1 @@
+"""The line of calls that wait for a key."""
