@@ -8,14 +8,16 @@ from typing import Any
 from benchmarks.app import URL, store
 from benchmarks.measure import Trial, compare, timed
 from celery_dlock import Lock
-from celery_dlock._core.holders import token
-from celery_dlock._waitlist.line import SWEEP_INTERVAL, Line, Wake
+from celery_dlock._core.ids import token
+from celery_dlock._runtime import runtime
+from celery_dlock._waitlist.dispatch import Wake
+from celery_dlock._waitlist.sweep import SWEEP_INTERVAL, Sweep
 from celery_dlock._waitlist.waiter import WaiterInfo
 from celery_dlock.backends import Claim, Name, open_backend
 
 SIZES = (1000, 10_000)
-TICKET = WaiterInfo("broker", "task", "id", limit=1, turn=600)
-PARCEL = b"x" * 1000
+WAITER = WaiterInfo("broker", "task", "id", limit=1, turn=600)
+MESSAGE = b"x" * 1000
 
 
 class _Line:
@@ -23,24 +25,25 @@ class _Line:
 
     def __init__(self) -> None:
         self.backend = open_backend(URL, prefix=f"growth-{token()}")
-        self.handover = Line(self.backend, lambda _: self._publish, time.monotonic)
+        self.store = runtime.store_on(self.backend, lambda _: self._publish)
         self.owner = "holder"
 
     def fill(self, keys: int, waiters: int) -> "_Line":
         for key in map(str, range(keys)):
             self.backend.acquire(Name(key), Claim(self.owner, 3600))
             for _ in range(waiters):
-                self.handover.park(key, TICKET, PARCEL, 3600, None)
+                self.store.line.park(key, WAITER, MESSAGE, 3600, 0)
         return self
 
     def hand_over(self) -> None:
         """The holder leaves, the oldest is woken, and one more joins to keep the length."""
         self.backend.release(Name("0"), self.owner)
-        self.handover.wake("0")
-        self.handover.park("0", TICKET, PARCEL, 3600, None)
+        self.store.line.wake("0")
+        self.store.line.park("0", WAITER, MESSAGE, 3600, 0)
 
-    def sweep(self) -> None:
-        self.handover.sweep(token())  # As a new broker, so that this sweep is the elected one.
+    def sweep(self, broker: str = "") -> None:
+        """By default as a new broker, so that this sweep is the elected one."""
+        Sweep(self.store.env, self.store.line, broker or token()).run()
 
     def _publish(self, message: bytes, wake: Wake) -> None:
         self.owner = wake.turn
@@ -92,5 +95,5 @@ def sweeps() -> None:
     for name, line in ("no one waits", _Line()), ("10 keys have waiters", _Line().fill(10, 1)):
         before = _redis_cpu()
         for _ in range(10_000):
-            line.handover.sweep("broker")
+            line.sweep("broker")
         print(f"  {name:<34}{(_redis_cpu() - before) / 10 / SWEEP_INTERVAL:6.1%}")

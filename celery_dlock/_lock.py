@@ -1,30 +1,31 @@
-"""`Lock`: the keys of tasks, for code that is not a task."""
+"""`Lock`: the same keys as tasks use, for code that is not a task."""
 
 import math
 import os
 from datetime import timedelta
 from functools import cache
-from logging import ERROR, WARNING
 from types import TracebackType
-from typing import Any, cast
 
-from celery_dlock._celery.app import locker_at, overrides, site_of
-from celery_dlock._celery.broker.publisher import find_publisher
-from celery_dlock._celery.config.settings import address_of, prefix_of
-from celery_dlock._celery.current import find_app, running_request, this_thread_s_app
-from celery_dlock._core.events import Event, emit, logger
-from celery_dlock._core.holders import Busy, Caller, token
+from celery import Celery
+
+from celery_dlock._celery import internals
+from celery_dlock._celery.app import find_app, find_publisher, find_store, runtime_of
+from celery_dlock._celery.config.settings import prefix_of
+from celery_dlock._core.events import Event
+from celery_dlock._core.holders import Busy, Caller
+from celery_dlock._core.ids import token
 from celery_dlock._holder import Holder
+from celery_dlock._keys.limits import LARGEST_LIMIT, check_key
 from celery_dlock._leases.lease import Lease
-from celery_dlock._leases.locker import LARGEST_LIMIT, Locker, check_key
 from celery_dlock._leases.scope import Acquisition, current_scope
+from celery_dlock._runtime import runtime
+from celery_dlock._store import Store
 from celery_dlock._values import count, seconds
 from celery_dlock.backends import Backend, Claim
 from celery_dlock.errors import BackendUnavailable, ConfigurationError, LockNotHeld, LockTimeout
 
 _CALLER = Caller()
 _TTL, _ONE = 30, 1
-_by_url: dict[str, tuple[Any, dict[str, Any], Locker]] = {}
 
 
 class _BadTimeout(ConfigurationError, ValueError):
@@ -48,16 +49,16 @@ class Lock:
         wait: float | timedelta | None = None,
     ) -> None:
         self._key = check_key(key)
-        # A lock is often made for one use, and reading a default again would show in its cost.
+        # A lock is often made for one use, and checking a default again would show in its cost.
         self._ttl = _TTL if ttl is _TTL else seconds("ttl", ttl, least=0.1)
         self._limit = 1 if limit is _ONE else count("limit", limit, least=1, most=LARGEST_LIMIT)
         self._wait = math.inf if wait is None else seconds("wait", wait)
         # Celery's current app is per thread, and at import time there may be none yet.
-        self._app = this_thread_s_app()
+        self._app = internals.app_of_this_thread()
         self._backend = backend
         self._pid = 0
         if backend is not None:
-            _locker_for(backend, self._app).check_ttl("ttl", self._ttl)
+            _store_on(backend, self._app).check_ttl("ttl", self._ttl)
 
     def __repr__(self) -> str:
         return f"<Lock {self._key!r}>"
@@ -68,7 +69,7 @@ class Lock:
         return self in current_scope().locks
 
     def holders(self) -> list[Holder]:
-        return self._locker().holders(self._key)
+        return self._store().holders(self._key)
 
     def acquire(self, blocking: bool = True, timeout: float | timedelta = -1) -> bool:
         """As `threading.RLock.acquire`."""
@@ -81,15 +82,15 @@ class Lock:
                 raise _BadTimeout(f"{error}, or -1 for no limit") from None
         else:
             raise ValueError("can't specify a timeout for a non-blocking call")
-        return isinstance(self._enter(patience), Lease)
+        return isinstance(self._acquire(patience), Lease)
 
     def release(self) -> None:
-        """If the backend is away this raises, and the release is repeated in the background."""
-        if failure := self._leave():
+        """If the store is away this raises, and the release is repeated in the background."""
+        if failure := self._release():
             raise failure
 
     def __enter__(self) -> Lease:
-        got = self._enter(self._wait)
+        got = self._acquire(self._wait)
         if isinstance(got, Busy):
             raise LockTimeout(f"after {self._wait:g} s, {got}", got.key, got.holder)
         return got
@@ -101,78 +102,49 @@ class Lock:
         traceback: TracebackType | None,
     ) -> None:
         if self._pid == os.getpid():  # A fork leaves the block too, and holds nothing.
-            self._leave()  # The block has run: an error now would tell the caller that it has not.
+            self._release()  # The block has run. An error would say that it has not.
 
-    def _enter(self, patience: float) -> Lease | Busy:
+    def _acquire(self, patience: float) -> Lease | Busy:
         self._pid = os.getpid()
-        locker, info = self._locker(), _info(self._pid)
+        store, scope, info = self._store(), current_scope(), _info(self._pid)
 
         def attempt(waited: float) -> Lease | Busy:
             claim = Claim(token(), self._ttl, info, self._limit)
-            return locker.take((self._key,), claim, _CALLER, waited=waited)
+            return store.locker.acquire((self._key,), claim, _CALLER, reenter=scope, waited=waited)
 
         try:
-            got = locker.poll(attempt, patience)
+            got = store.locker.poll(attempt, patience)
         except BackendUnavailable as error:
-            emit(Event("backend_error", self._key, reason=str(error)))
+            store.events.emit(Event("backend_error", self._key, reason=str(error)))
             raise
         if isinstance(got, Busy):
-            emit(
+            store.events.emit(
                 Event("conflict", got.key, None, None, patience, "timed_out", got.holder, str(got))
             )
         else:
-            current_scope().locks.setdefault(self, []).append(
-                Acquisition(locker, got, running_request())
-            )
+            acquisition = Acquisition(store.locker, got, internals.running_request())
+            scope.locks.setdefault(self, []).append(acquisition)
         return got
 
-    def _leave(self) -> Exception | None:
-        locks = current_scope().locks
-        if self not in locks:
+    def _release(self) -> Exception | None:
+        if self not in (scope := current_scope()).locks:
             raise LockNotHeld(f"this thread has not acquired {self!r}")
-        last = locks[self].pop()
-        if not locks[self]:
-            del locks[self]
-        return last.locker.release(last.lease)
+        return scope.release(self)
 
-    def _locker(self) -> Locker:
-        if self._backend is not None and not overrides:
-            return _locker_for(self._backend, self._app)
-        site = overrides[-1] if overrides else site_of(self._app or find_app(_store_of))
-        site.locker.check_ttl("ttl", self._ttl)
-        return site.locker
+    def _store(self) -> Store:
+        if self._backend is not None and not runtime.overrides:
+            return _store_on(self._backend, self._app)
+        store = find_store(self._app)
+        store.check_ttl("ttl", self._ttl)
+        return store
 
 
-def settle_locks(task: Any, *, failed: bool) -> None:
-    """As a task ends, release the locks that it has left if it failed, and else warn of them."""
-    for lock, acquisitions in list(current_scope().locks.items()):
-        if not (left := [each for each in acquisitions if each.request is task.request]):
-            continue
-        for acquisition in left:
-            acquisition.request = None
-            if failed:
-                cast(Lock, lock)._leave()
-        level, what = (ERROR, "raised, so it is released") if failed else (WARNING, "returned")
-        logger.log(level, "%s[%s] still had %r when it %s", task.name, task.request.id, lock, what)
-
-
-def _store_of(app: Any) -> tuple[str, str]:
-    return address_of(app).url, prefix_of(app)
-
-
-def _locker_for(backend: str | Backend, app: Any) -> Locker:
-    if not isinstance(backend, str):
-        if isinstance(backend, Backend):
-            return Locker(backend, find_publisher)
-        raise ConfigurationError(f"backend is a {type(backend).__name__}: give a URL or a Backend")
-    app = app or find_app(prefix_of)
-    # Reading Celery's settings costs as much as a round trip, so do it when they have changed.
-    conf, known = app.conf, _by_url.get(backend)
-    if known is None or known[0] is not conf or known[1] != conf.changes:
-        options = address_of(app).options if backend == conf.get("dlock_backend_url") else {}
-        locker = locker_at(backend, options, prefix_of(app))
-        known = _by_url[backend] = conf, dict(conf.changes), locker
-    return known[2]
+def _store_on(backend: str | Backend, app: Celery | None) -> Store:
+    if isinstance(backend, str):
+        return runtime_of(app or find_app(prefix_of)).store_at(backend)
+    if isinstance(backend, Backend):
+        return runtime.store_on(backend, find_publisher)
+    raise ConfigurationError(f"backend is a {type(backend).__name__}: give a URL or a Backend")
 
 
 @cache

@@ -33,13 +33,13 @@ def start_thread(run: Callable[[], object]) -> None:
 
 
 class WakeUp:
-    """Wakes one sleeping thread. A ring is kept until it is heard."""
+    """Wakes one sleeping thread. If none sleeps, the next `wait` returns at once."""
 
     def __init__(self) -> None:
         self._silent = mutex()
         self._silent.acquire()
 
-    def ring(self) -> None:
+    def send(self) -> None:
         with suppress(RuntimeError):
             self._silent.release()
 
@@ -50,17 +50,17 @@ class WakeUp:
 class Pool(Generic[T]):
     """Idle connections, never shared between threads or carried across a fork.
 
-    A green socket belongs to the thread that opened it. Give back only a connection that works.
+    A green socket belongs to the thread that opened it. Put back only a connection that works.
     """
 
     def __init__(self, connect: Callable[[], T]) -> None:
         self._connect = connect
         self._local = _Local()
 
-    def take(self) -> T:
+    def borrow(self) -> T:
         # A parent's connections stay referenced: collecting one could close it for the parent.
         idle: list[T] | None = self._local.__dict__.get(os.getpid())
         return idle.pop() if idle else self._connect()
 
-    def give(self, connection: T) -> None:
+    def put_back(self, connection: T) -> None:
         self._local.__dict__.setdefault(os.getpid(), []).append(connection)

@@ -3,14 +3,15 @@
 import os
 from functools import cache
 from pathlib import Path
-from typing import Any
+from wsgiref.simple_server import WSGIServer
 
-from celery import bootsteps
+from celery import Celery, bootsteps
 from celery.concurrency.prefork import TaskPool as Prefork
 
-from celery_dlock._core.events import Event, subscribers
+from celery_dlock._celery.types import Worker
+from celery_dlock._core.events import Event
 from celery_dlock._native import mutex
-from celery_dlock._relay import Relay
+from celery_dlock._runtime import runtime
 from celery_dlock.errors import ConfigurationError
 
 try:
@@ -28,7 +29,7 @@ _FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 _BUCKETS = (0.01, 0.05, 0.25, 1, 5, 15, 60, 300, 900, 3600, 14400)
 
 
-def enable(app: Any, *, port: int | None = None, address: str = "127.0.0.1") -> None:
+def enable(app: Celery, *, port: int | None = None, address: str = "127.0.0.1") -> None:
     """Record this process's metrics in Prometheus's default registry.
 
     With a ``port``, a worker of ``app`` serves them there, added up over its pool.
@@ -37,14 +38,21 @@ def enable(app: Any, *, port: int | None = None, address: str = "127.0.0.1") -> 
     if folder is not None and not (folder and Path(folder).is_dir() and os.access(folder, os.W_OK)):
         raise ConfigurationError(f"{_FOLDER}={folder!r}: give a folder that exists and is writable")
     _subscribe()
-    app._dlock_metrics_at = (address, port)
+    runtime.state_of(app, _Endpoint).place = (address, port)
     app.steps["worker"].add(_Step)
 
 
 @cache
 def _subscribe() -> None:
     # Through a relay, since the client's locks may be green, and the renewer must not wait for one.
-    subscribers.append(Relay("metrics", _Recorder().record).put)
+    runtime.events.subscribers.append(runtime.relay("metrics", _Recorder().record).put)
+
+
+class _Endpoint:
+    """Where an app's workers serve their metrics."""
+
+    def __init__(self, app: Celery) -> None:
+        self.place: tuple[str, int | None] = ("", None)
 
 
 class _Recorder:
@@ -86,14 +94,14 @@ class _Recorder:
         return not event.task_id or self._counted.get(event.task_id) == event.key
 
 
-class _Step(bootsteps.StartStopStep):  # type: ignore[misc]
+class _Step(bootsteps.StartStopStep):
     """Stops a worker whose metrics would be wrong, and serves those of one that starts."""
 
     name = "celery_dlock.metrics"
     requires = ("celery.worker.components:Pool",)
 
-    def __init__(self, worker: Any, **options: Any) -> None:
-        self._server: Any = None
+    def __init__(self, worker: Worker, **options: object) -> None:
+        self._server: WSGIServer | None = None
         # The client chooses when it is imported, whatever the environment says later.
         self._in_files = values.ValueClass is not values.MutexValue
         if issubclass(worker.pool_cls, Prefork) and not self._in_files:
@@ -103,8 +111,8 @@ class _Step(bootsteps.StartStopStep):  # type: ignore[misc]
                 "once prometheus_client is imported it is too late"
             )
 
-    def start(self, worker: Any) -> None:
-        address, port = worker.app._dlock_metrics_at
+    def start(self, worker: Worker) -> None:
+        address, port = runtime.state_of(worker.app, _Endpoint).place
         if port is None:
             return
         registry = prometheus.REGISTRY
@@ -119,9 +127,10 @@ class _Step(bootsteps.StartStopStep):  # type: ignore[misc]
                 "Give each worker of a host its own port"
             ) from None
 
-    def stop(self, worker: Any) -> None:
+    def stop(self, worker: Worker) -> None:
         if self._server:
             self._server.shutdown()
             self._server.server_close()
 
-    terminate = stop
+    def terminate(self, worker: Worker) -> None:
+        self.stop(worker)

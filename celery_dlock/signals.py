@@ -8,44 +8,36 @@ import os
 
 from celery.utils.dispatch import Signal
 
-from celery_dlock._core.events import Event, Kind, subscribers
+from celery_dlock._celery import internals
+from celery_dlock._core.events import Event, Kind
 from celery_dlock._native import mutex
-from celery_dlock._relay import Relay
+from celery_dlock._runtime import runtime
 
 __all__ = ["Event", "backend_error", "lock_acquired", "lock_conflict", "lock_lost", "lock_released"]
 
-_routes: dict[Kind, tuple[Signal, Relay]] = {}
-
 
 def _signal(name: str, kind: Kind) -> Signal:
-    signal = Signal(name=name, providing_args={"event"})
+    signal = Signal(name=name, providing_args=["event"])
+    # Celery's own lock may be green, and a fork may copy it while the relay's thread has it.
+    internals.replace_lock(signal, mutex())
+    os.register_at_fork(after_in_child=lambda: internals.replace_lock(signal, mutex()))
+    relay = runtime.relay(name, lambda event: signal.send(event.task_name, event=event))
 
-    def replace_lock() -> None:
-        # Celery's own may be green, and a fork may copy it while the relay's thread has it.
-        signal.lock = mutex()
+    def forward(event: Event) -> None:
+        if event.kind == kind and signal.receivers:
+            relay.put(event)
 
-    replace_lock()
-    os.register_at_fork(after_in_child=replace_lock)
-    _routes[kind] = signal, Relay(name, lambda event: signal.send(event.task_name, event=event))
+    runtime.events.subscribers.append(forward)
     return signal
 
 
-#: A key was taken.
+#: A key was acquired.
 lock_acquired = _signal("lock_acquired", "acquired")
-#: A key was given back, also after it was lost.
+#: A key was released, even if its lease had been lost.
 lock_released = _signal("lock_released", "released")
-#: A call found its key taken. ``event.outcome`` says what became of it.
+#: A call found its key held. ``event.outcome`` says what became of it.
 lock_conflict = _signal("lock_conflict", "conflict")
 #: A lease ended under its holder, whose body may still be running.
 lock_lost = _signal("lock_lost", "lost")
 #: The backend did not answer.
 backend_error = _signal("backend_error", "backend_error")
-
-
-def _forward(event: Event) -> None:
-    signal, relay = _routes[event.kind]
-    if signal.receivers:
-        relay.put(event)
-
-
-subscribers.append(_forward)

@@ -8,19 +8,23 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 from datetime import timedelta
-from typing import Any
 
 import pytest
 from kombu.utils.uuid import uuid
 
-from celery_dlock import _relay, _values
-from celery_dlock._celery.app import Site, overrides
-from celery_dlock._celery.broker.publisher import find_publisher
+from celery_dlock import _values
+from celery_dlock._celery.app import find_publisher
+from celery_dlock._celery.locking import locking_of
 from celery_dlock._celery.task import SingletonTask
-from celery_dlock._core.holders import Busy, Caller, token
+from celery_dlock._clock import Clock
+from celery_dlock._core.holders import Busy, Caller
+from celery_dlock._core.ids import token
+from celery_dlock._keys.limits import check_key
+from celery_dlock._leases.environment import Environment
 from celery_dlock._leases.lease import renew
-from celery_dlock._leases.locker import Locker, check_key
 from celery_dlock._leases.renewer import Renewer
+from celery_dlock._runtime import runtime
+from celery_dlock._store import Store
 from celery_dlock.backends import Claim, Name
 from celery_dlock.backends._memory import EPOCH, MemoryBackend
 from celery_dlock.errors import LockNotHeld, LockTimeout
@@ -33,40 +37,48 @@ _FOR_EVER = 100 * _values.LONGEST
 
 
 class _ManualRenewer(Renewer):
-    """Has no thread. Time passes only in `sleep`, which does what falls due on the way."""
+    def _wake_by(self, moment: float) -> None:
+        """There is no thread to wake. The clock calls `tick`."""
+
+
+class _ManualClock(Clock):
+    """Time passes only in `sleep`, which does what falls due on the way."""
 
     def __init__(self) -> None:
-        super().__init__()
         # Halfway between two ticks, so that no rounding error decides whether a lease has ended.
         self._time = math.floor(time.time()) + _TICK / 2 - EPOCH
-        self.now = lambda: self._time
+        self.renewer = _ManualRenewer(self)
+
+    def now(self) -> float:
+        return self._time
 
     def sleep(self, seconds: float) -> None:
         end = self._time + seconds
-        while (due := max(self.tick(), self._time + _TICK)) < end:
+        while (due := max(self.renewer.tick(), self._time + _TICK)) < end:
             self._time = due
         self._time = max(self._time, end)
-        self.tick()
-
-    def _wake_by(self, moment: float) -> None:
-        """There is no thread to wake."""
+        self.renewer.tick()
 
 
 class DlockFixture:
     """What the fixture `dlock` gives."""
 
     def __init__(self) -> None:
-        self._clock = _ManualRenewer()
-        backend = MemoryBackend("memory://", "test", clock=self._clock.now)
-        self._locker = Locker(backend, find_publisher, self._clock)
+        clock = _ManualClock()
+        env = Environment(
+            MemoryBackend("memory://", "test", clock=clock.now), clock, runtime.events
+        )
+        self._store = Store(env, clock.renewer, find_publisher)
 
-    def hold(self, task: Any, /, *args: Any, **kwargs: Any) -> AbstractContextManager[object]:
-        """Take the keys of this call, or a key given as a string, as another worker would.
+    def hold(
+        self, task: SingletonTask | str, /, *args: object, **kwargs: object
+    ) -> AbstractContextManager[object]:
+        """Acquire the keys of this call, or a key given as a string, as another worker would.
 
         They are held from now until the test ends, or until the end of a ``with`` block.
         """
         if isinstance(task, SingletonTask):
-            keys, limit = task.keys_for(*args, **kwargs), task._dlock_options.limit
+            keys, limit = task.keys_for(*args, **kwargs), locking_of(task).options.limit
             caller = Caller(task.name, uuid())
         elif isinstance(task, str) and not (args or kwargs):
             keys, limit, caller = [check_key(task)], 1, Caller()
@@ -76,33 +88,33 @@ class DlockFixture:
         claim = Claim(token(), _FOR_EVER, caller.info(), limit)
         with ExitStack() as held:
             for key in keys:
-                answer = self._locker.backend.acquire(Name(key), claim)
+                answer = self._store.backend.acquire(Name(key), claim)
                 if answer.fence is None:
                     busy = Busy(key, answer.holders)
                     raise LockTimeout(str(busy), key, busy.holder)
-                held.callback(self._locker.drop, Name(key), claim.owner)
+                held.callback(self._store.locker.drop, Name(key), claim.owner)
             return held.pop_all()
 
     def lose(self) -> None:
         """Take away every lease that the code under test holds now, and let it know."""
-        if not (grants := list(self._clock.grants)):
+        if not (leases := list(self._store.renewer.leases)):
             raise LockNotHeld("there is no lease to lose: call this while a task's body runs")
-        for grant in grants:
-            self._locker.drop(grant.name, grant.owner)
-        renew(grants, self._clock.now())
-        _relay.flush()
+        for held in leases:
+            self._store.locker.drop(held.name, held.owner)
+        renew(leases, self._store.clock.now())
+        runtime.flush_events()
 
     def advance(self, seconds: float | timedelta) -> None:
         """Move the locks' clock on. Leases are renewed on the way, as in a worker."""
-        self._clock.sleep(_values.seconds("seconds", seconds))
-        _relay.flush()
+        self._store.clock.sleep(_values.seconds("seconds", seconds))
+        runtime.flush_events()
 
 
 @pytest.fixture
 def dlock() -> Iterator[DlockFixture]:
-    """Puts every lock of the test in an empty memory backend, whose clock stands still."""
+    """Puts every lock of the test in an empty memory store, whose clock stands still."""
     fixture = DlockFixture()
-    overrides.append(site := Site(fixture._locker))
+    runtime.overrides.append(store := fixture._store)  # noqa: SLF001
     yield fixture
-    overrides.remove(site)
-    _relay.flush()  # Or the next test's receivers would hear of this one.
+    runtime.overrides.remove(store)
+    runtime.flush_events()  # Or the next test's receivers would hear of this one.

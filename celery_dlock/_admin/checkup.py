@@ -5,25 +5,25 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from string import Formatter
-from typing import Any
 
-from celery_dlock._celery.broker.publisher import publisher_of
+from celery import Celery, Task
+
+from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls.waiting import LONGEST_PAUSE
-from celery_dlock._celery.config.options import Options
-from celery_dlock._celery.worker.steps import check_app, locked_tasks, unlocked_tasks
-from celery_dlock._core.holders import token
-from celery_dlock._waitlist.line import ASIDE
+from celery_dlock._celery.config.checks import check_app, unlocked_tasks
+from celery_dlock._celery.locking import Locking, locked_tasks
+from celery_dlock._core.ids import token
+from celery_dlock._waitlist.dispatch import ASIDE
 from celery_dlock.backends import Backend, Claim, Name
-from celery_dlock.backends._memory import MemoryBackend
 
 IN_MEMORY = "locks in memory:// are seen by one process only. Set dlock_backend_url."
 #: Celery's defaults, for the brokers that deliver a message again after a time.
 _VISIBILITY = {"redis": 3600, "rediss": 3600, "sentinel": 3600, "sqs": 1800}
 
 
-def try_backend(app: Any) -> Backend:
+def try_backend(app: Celery) -> Backend:
     """Raises `ConfigurationError` as a worker would, or `BackendUnavailable`."""
-    backend = check_app(app).locker.backend
+    backend = check_app(app).backend
     name, claim = Name(token(), "check"), Claim(token(), max(backend.min_ttl, 30))
     if not (
         backend.acquire(name, claim).fence
@@ -34,15 +34,15 @@ def try_backend(app: Any) -> Backend:
     return backend
 
 
-def warnings(app: Any, backend: Backend) -> Iterator[str]:
-    tasks = sorted(locked_tasks(app), key=lambda task: task.name)
+def warnings(app: Celery, backend: Backend) -> Iterator[str]:
+    tasks = locked_tasks(app)
     lists = backend.waitlist.names() if backend.waitlist else []
     if not tasks:
         yield "this app has no exclusive task. Are its task modules in `include` or `imports`?"
     yield from unlocked_tasks(app)
-    if isinstance(backend, MemoryBackend):
+    if not backend.capabilities.across_processes:
         yield IN_MEMORY
-    yield from backend.risks(parking=bool(lists) or any(t._dlock_options.parks for t in tasks))
+    yield from backend.risks(parking=bool(lists) or any(t.options.policy.parks for t in tasks))
     yield from _redeliveries(app, tasks)
     yield from _unequal_limits(tasks)
     for name in sorted(lists):
@@ -50,16 +50,16 @@ def warnings(app: Any, backend: Backend) -> Iterator[str]:
             yield f"key {name.key} has messages kept aside. See them with `dlock show`."
 
 
-def _redeliveries(app: Any, tasks: Sequence[Any]) -> Iterator[str]:
-    default = _VISIBILITY.get(publisher_of(app).broker.partition(":")[0])
+def _redeliveries(app: Celery, tasks: Sequence[Locking]) -> Iterator[str]:
+    default = _VISIBILITY.get(runtime_of(app).publisher.broker.partition(":")[0])
     if default is None:
         return
     timeout = float(app.conf.broker_transport_options.get("visibility_timeout", default))
     setting = f"visibility_timeout is {timeout:g} s"
-    for task in tasks:
-        options: Options = task._dlock_options
+    for locking in tasks:
+        task, options = locking.task, locking.options
         wait = options.max_wait if options.max_wait < math.inf else LONGEST_PAUSE
-        if options.policy == "retry" and wait > timeout:
+        if options.policy.waits and not options.policy.parks and wait > timeout:
             yield (
                 f"{setting}, but {task.name} may wait {wait:g} s in the broker, which delivers it "
                 'again whenever a busy worker keeps it too long. Raise the timeout, or use "queue".'
@@ -72,11 +72,11 @@ def _redeliveries(app: Any, tasks: Sequence[Any]) -> Iterator[str]:
             )
 
 
-def _unequal_limits(tasks: Sequence[Any]) -> Iterator[str]:
+def _unequal_limits(tasks: Sequence[Locking]) -> Iterator[str]:
     sharing: dict[object, dict[str, int]] = defaultdict(dict)
-    for task in tasks:
-        for shape in _key_shapes(task):
-            sharing[shape][task.name] = task._dlock_options.limit
+    for locking in tasks:
+        for shape in _key_shapes(locking.task):
+            sharing[shape][locking.task.name] = locking.options.limit
     for shape, limits in sharing.items():
         if len(set(limits.values())) > 1:
             each = ", ".join(f"{name} has {limit}" for name, limit in limits.items())
@@ -84,7 +84,7 @@ def _unequal_limits(tasks: Sequence[Any]) -> Iterator[str]:
             yield f"tasks share lock_key {key} with different limits ({each}). The largest applies."
 
 
-def _key_shapes(task: Any) -> list[object]:
+def _key_shapes(task: Task) -> list[object]:
     """Its key function, or its templates with the fields left blank."""
     lock_key = inspect.getattr_static(task, "lock_key")
     lock_key = getattr(lock_key, "__func__", lock_key)

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import click
+from celery import Celery, Task
 from kombu.utils import json
 
-from celery_dlock._celery.worker.steps import locked_tasks
-from celery_dlock._conditions import reservation as reservations
+from celery_dlock._celery.locking import locked_tasks, locking_of
+from celery_dlock._conditions import reservation
 from celery_dlock._core.holders import holder_of
 from celery_dlock._holder import Holder
-from celery_dlock._waitlist.line import ASIDE
+from celery_dlock._waitlist.dispatch import ASIDE
 from celery_dlock._waitlist.waiter import read
 from celery_dlock.backends import Backend, Entry, Name
 from celery_dlock.backends._contract import LOCK
@@ -93,27 +94,27 @@ def parked(backend: Backend, name: Name) -> list[Parked]:
     return [found[place] for place in sorted(found)]
 
 
-def look_up(app: Any, backend: Backend, name: str, args: Any, kwargs: Any) -> list[Detail]:
+def look_up(app: Celery, backend: Backend, name: str, args: Any, kwargs: Any) -> list[Detail]:
     """The key with this name, or else the keys of a call of the task with this name."""
     is_call = args is not None or kwargs is not None
     as_key = _detail(backend, name)
     if not is_call and as_key != Detail(name, [], None, [], []):
         return [as_key]
-    if task := next((task for task in locked_tasks(app) if task.name == name), None):
+    if task := next((each.task for each in locked_tasks(app) if each.task.name == name), None):
         return [_detail(backend, key) for key in _keys(task, args or [], kwargs or {})]
     if is_call:
         raise click.ClickException(f"this app has no exclusive task named {name!r}")
     return [as_key]
 
 
-def _keys(task: Any, args: list[Any], kwargs: dict[str, Any]) -> list[str]:
+def _keys(task: Task, args: list[Any], kwargs: dict[str, Any]) -> list[str]:
     args, kwargs = json.loads(json.dumps([args, kwargs]))  # As a worker would read them.
     try:
         inspect.signature(task.run).bind(*args, **kwargs)
     except TypeError as error:  # No fault, if the key does not depend on what is missing.
         click.echo(f"Warning: this may be the key of no real call: {error}", err=True)
     try:
-        return list(task.keys_for(*args, **kwargs))
+        return locking_of(task).options.keys(args, kwargs)
     except Exception as error:  # A key function may raise anything.
         raise click.ClickException(f"this call has no key: {error!r}") from None
 
@@ -122,7 +123,7 @@ def _detail(backend: Backend, key: str) -> Detail:
     return Detail(
         key,
         holders=[holder_of(tenure) for tenure in backend.inspect(Name(key))],
-        reservation=next(map(holder_of, backend.inspect(Name(key, reservations.FACET))), None),
+        reservation=next(map(holder_of, backend.inspect(Name(key, reservation.FACET))), None),
         waiters=parked(backend, Name(key)),
         aside=parked(backend, Name(key, ASIDE)),
     )

@@ -1,71 +1,95 @@
-"""Joins an app to its locker. Equal addresses share one, and so its connections."""
+"""What the runtime keeps for one app: its store and its publisher."""
 
-import json
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cached_property
 
-from celery_dlock._celery.broker.publisher import find_publisher
-from celery_dlock._celery.config.options import Options
-from celery_dlock._celery.config.settings import Finder, address_of, prefix_of
-from celery_dlock._leases.locker import Locker
-from celery_dlock._values import wrong
-from celery_dlock.backends import open_backend
+from celery import Celery
+from celery.app import app_or_default
+
+from celery_dlock._celery import internals
+from celery_dlock._celery.broker.publisher import Publisher
+from celery_dlock._celery.config.settings import Address, Finder, address_of, prefix_of
+from celery_dlock._runtime import runtime
+from celery_dlock._store import Store
+from celery_dlock._waitlist.dispatch import Publish
 from celery_dlock.errors import ConfigurationError
 
 
-class Site(NamedTuple):
-    locker: Locker
-    trusted: bool = True
-    #: The shorter of the worker's own two time limits.
-    time_limit: float | None = None
+class AppRuntime:
+    def __init__(self, app: Celery) -> None:
+        self._app: Celery = weakref.proxy(app)
+        #: How each of the app's tasks finds its store. ``None`` is our default.
+        self.finders: set[Finder | None] = set()
+        #: A worker reads its settings once. Elsewhere they may still change, as in tests.
+        self.pinned: Store | None = None
+        #: The shorter of the worker's own two time limits.
+        self.time_limit: float | None = None
+        self._by_url: dict[str, tuple[object, Store]] = {}
 
-    @property
-    def can_park(self) -> bool:
-        return self.trusted and self.locker.backend.waitlist is not None
+    @cached_property
+    def publisher(self) -> Publisher:
+        return Publisher(self._app)
 
-    def check(self, task_name: str, options: Options) -> None:
-        """Refuse what this store can't honour."""
-        try:
-            self.locker.check_ttl("lock_ttl", options.ttl)
-            if options.parks and not self.can_park:
-                raise wrong("on_conflict", options.policy, self._why_not_park())
-        except ConfigurationError as error:
-            raise ConfigurationError(f"task {task_name}: {error}") from None
+    def address(self, finders: Collection[Finder] = ()) -> Address:
+        return address_of(self._app, finders or self.finders)
 
-    def _why_not_park(self) -> str:
-        if self.trusted:
-            return (
-                f'{self.locker.backend!r} has no waitlist. Use "retry", or a store that has one: '
-                "Redis, Sentinel, Cluster, PostgreSQL, MySQL or SQLite"
-            )
-        return (
-            f"parked messages would be only as durable as {self.locker.backend!r}, which is not "
-            "the broker. Set dlock_backend_url to say where they belong"
+    def store(self, finders: Collection[Finder] = ()) -> Store:
+        if runtime.overrides:
+            return runtime.overrides[-1]
+        if self.pinned:
+            return self.pinned
+        url, options, trusted = self.address(finders)
+        return runtime.store_at(url, options, prefix_of(self._app), find_publisher, trusted)
+
+    def store_at(self, url: str) -> Store:
+        """The store at another URL, under this app's prefix."""
+        # Reading Celery's settings costs as much as a round trip, so do it when they have changed.
+        conf, known = self._app.conf, self._by_url.get(url)
+        if known is None or known[0] != (id(conf), conf.changes):
+            options = self.address().options if url == conf.get("dlock_backend_url") else {}
+            store = runtime.store_at(url, options, prefix_of(self._app), find_publisher)
+            known = self._by_url[url] = (id(conf), dict(conf.changes or {})), store
+        return known[1]
+
+
+def runtime_of(app: Celery) -> AppRuntime:
+    return runtime.state_of(app, AppRuntime)
+
+
+def find_publisher(broker: str) -> Publish | None:
+    """An entry has no credentials, so only a process with an app for its broker can publish it."""
+    for app in internals.active_apps():
+        with suppress(KeyError, ImportError):  # An app with a transport that isn't installed.
+            if internals.is_loaded(app) and broker in runtime_of(app).publisher.names:
+                return runtime_of(app).publisher.wake
+    return None
+
+
+def find_app(what_matters: Callable[[Celery], object]) -> Celery:
+    """The app for code outside a task. Celery's current app is known to one thread only.
+
+    If the process has several, any will do as long as ``what_matters`` is the same for all.
+    """
+    if app := internals.app_of_this_thread() or internals.default_app():
+        return app
+    candidates = {}
+    for app in filter(internals.has_settings, internals.active_apps()):
+        with suppress(ConfigurationError):
+            candidates[repr(what_matters(app))] = app
+    if len(candidates) > 1:
+        names = ", ".join(sorted(repr(app.main) for app in candidates.values()))
+        raise ConfigurationError(
+            f"this thread has no current Celery app, and the process has several ({names}) that "
+            "lock in different places. Call set_default() on the one that Lock should use"
         )
+    return candidates.popitem()[1] if candidates else app_or_default()
 
 
-_lockers: dict[tuple[str, str, str], Locker] = {}
-#: Sites that stand in for all others, the last one first. For tests.
-overrides: list[Site] = []
-
-
-def locker_at(url: str, options: Mapping[str, Any], prefix: str) -> Locker:
-    address = (
-        url,
-        json.dumps(dict(options), sort_keys=True, default=repr) if options else "",
-        prefix,
-    )
-    if address not in _lockers:
-        _lockers.setdefault(address, Locker(open_backend(url, options, prefix), find_publisher))
-    return _lockers[address]
-
-
-def site_of(app: Any, finders: Collection[Finder] = ()) -> Site:
-    """A worker pins its site. Elsewhere the settings may still change, as tests make them do."""
-    if overrides:
-        return overrides[-1]
-    pinned: Site | None = app.__dict__.get("_dlock_site")
-    if pinned:
-        return pinned
-    url, options, trusted = address_of(app, finders)
-    return Site(locker_at(url, options, prefix_of(app)), trusted)
+def find_store(app: Celery | None = None) -> Store:
+    """The store of this app, or else of the process's."""
+    if runtime.overrides:
+        return runtime.overrides[-1]
+    app = app or find_app(lambda each: (runtime_of(each).address().url, prefix_of(each)))
+    return runtime_of(app).store()

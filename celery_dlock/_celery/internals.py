@@ -1,13 +1,93 @@
-"""Every use of a part of Celery or kombu that they don't document."""
+"""Every use of a part of Celery or kombu that they don't document.
+
+``tests/unit/test_internals.py`` says what each function relies on.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
-from celery._state import _get_active_apps
+from celery import Celery, Task, _state
+from celery.app.task import Context
+from celery.utils.dispatch import Signal
+from celery.worker import state
+from celery.worker.consumer import Consumer
+from celery.worker.request import Request
+from kombu import Connection, Queue
 
 
-def active_apps() -> list[Any]:
-    return list(_get_active_apps())
+def active_apps() -> list[Celery]:
+    return list(_state._get_active_apps())
+
+
+def app_of_this_thread() -> Celery | None:
+    """Celery's ``current_app`` would make one up if there is none."""
+    return _state._tls.current_app
+
+
+def default_app() -> Celery | None:
+    """The app on which ``set_default`` was called, as a worker does."""
+    app = _state.default_app
+    return app if app and app.main != "default" else None
+
+
+def is_loaded(app: Celery) -> bool:
+    """Whether the app has read its settings. Reading one now could run the user's code too soon."""
+    return app.configured
+
+
+def has_settings(app: Celery) -> bool:
+    """Whether the program has configured it. Settings from the environment don't count."""
+    app.conf.get("broker_url")  # Until a setting is read, `changes` holds the defaults too.
+    return bool(any(app.conf.changes.values()) or app._config_source)
+
+
+def running_request() -> Context | None:
+    """The request of the innermost task that a worker or ``apply()`` runs in this thread."""
+    for task in reversed(_state._task_stack.stack):
+        for request in reversed(task.request_stack.stack):
+            if not request.called_directly:
+                return request
+    return None
+
+
+def ignores_result(task: Task, request: Context) -> bool:
+    """Before Celery 5.6 the class `Context` has a default that hides the task's own setting."""
+    of_call = vars(request).get("ignore_result")
+    return bool(task.ignore_result if of_call is None else of_call)
+
+
+def running_requests() -> list[Request]:
+    """Safe from any thread: only the weak set's inner set is copied atomically."""
+    return [request for ref in state.active_requests.data.copy() if (request := ref())]
+
+
+def is_running(request: Request) -> bool:
+    return request in state.active_requests
+
+
+def requests_waiting_for_a_slot() -> list[Request]:
+    waiting = state.reserved_requests.data.copy() - state.active_requests.data.copy()
+    return [request for ref in waiting if (request := ref())]
+
+
+def has_rate_limit(consumer: Consumer, task_name: str) -> bool:
+    return consumer.task_buckets[task_name] is not None
+
+
+def refill_rate_limit(consumer: Consumer, task_name: str) -> None:
+    """Let the task's next message start now."""
+    bucket = consumer.task_buckets[task_name]
+    bucket._tokens = bucket.capacity
+    consumer._schedule_bucket_request(bucket)
+
+
+def known_name(queue: Queue) -> str:
+    """The name in the settings. A `Broadcast` gives each worker's queue another."""
+    return queue.alias or queue.name
+
+
+def replace_lock(signal: Signal, lock: object) -> None:
+    signal.lock = lock
 
 
 def watch_deliveries(channel: Any, watcher_for: Callable[[str], Callable[[Any], None]]) -> None:
@@ -26,13 +106,13 @@ def watch_deliveries(channel: Any, watcher_for: Callable[[str], Callable[[Any], 
     channel.basic_consume = basic_consume
 
 
-def is_at_eta_limit(consumer: Any) -> bool:
+def is_at_eta_limit(consumer: Consumer) -> bool:
     """Whether `worker_eta_task_limit` (Celery 5.6) keeps the prefetch count from growing."""
     limit = getattr(consumer.qos, "max_prefetch", None)
     return limit is not None and bool(consumer.qos.value >= limit)
 
 
-def configured_route(task: Any) -> dict[str, Any]:
+def configured_route(task: Task) -> dict[str, Any]:
     """What `task_routes` says. `Router.route` would also add a missing queue to the worker's."""
     return dict(task.app.amqp.router.lookup_route(task.name, (), {}, {}, task) or {})
 
@@ -42,7 +122,12 @@ def bound_queues(channel: Any, exchange: str, routing_key: str) -> list[str]:
     return list(channel._lookup(exchange, routing_key))
 
 
-def limit_amqp_waits(connection: Any, seconds: float) -> None:
+def declared_on(connection: Connection) -> set[object]:
+    """What has been declared since the connection was opened."""
+    return connection.declared_entities  # type: ignore[return-value]
+
+
+def limit_amqp_waits(connection: Connection, seconds: float) -> None:
     """py-amqp takes no timeout for opening a channel, for a declaration or for `confirm_select`."""
     if sock := getattr(connection.connection, "sock", None):
         sock.settimeout(seconds)

@@ -1,12 +1,17 @@
 """What the result backend and monitors are told of a call that did not run."""
 
-from typing import Any
+import math
+from datetime import datetime, tzinfo
 
-from celery import states
+from celery import Task, states
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 from celery.exceptions import Ignore, TaskError
+from celery.result import AsyncResult
+from celery.utils.time import maybe_iso8601, maybe_make_aware
 
+from celery_dlock._celery import internals
+from celery_dlock._celery.types import TaskRequest
 from celery_dlock._core.events import logger
 
 
@@ -18,46 +23,66 @@ class Skipped(NotStarted):
     """Its argument is the `TaskSkipped`. The `Request` sends the event."""
 
 
-class Waiting(NotStarted):
-    """Its argument is the reason. The `Request` sends the event."""
+class SentAway(NotStarted):
+    """The call waits elsewhere. Its argument is the reason. The `Request` sends the event."""
 
 
-def _stores_errors(task: Any, request: Any) -> bool:
-    ignored = request.__dict__.get("ignore_result")
-    if task.ignore_result if ignored is None else ignored:
-        return bool(task.store_errors_even_if_ignored)
-    return not request.is_eager or bool(task.store_eager_result)
+class Results:
+    """One task's result backend."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def of(self, task_id: str) -> AsyncResult:
+        return self._task.AsyncResult(task_id)
+
+    def state(self, task_id: str) -> str:
+        """PENDING if no state can be read."""
+        backend = self._task.backend
+        try:
+            if not isinstance(backend, DisabledBackend | RPCBackend):
+                return str(backend.get_task_meta(task_id, cache=False)["status"])
+        except Exception as error:  # Each result backend has its own errors.
+            logger.warning("The state of %s[%s] can't be read: %r", self._task.name, task_id, error)
+        return str(states.PENDING)
+
+    def has_ended(self, task_id: str) -> bool:
+        return self.state(task_id) in states.READY_STATES
+
+    def ended_at(self, task_id: str) -> float:
+        try:
+            return unix_time(self._task.backend.get_task_meta(task_id, cache=False)["date_done"])
+        except Exception:  # Each result backend has its own errors.
+            return math.inf
+
+    def store_skipped(self, request: TaskRequest, error: Exception) -> Skipped:
+        """Celery's ``mark_as_revoked`` would leave the rest of a chain pending for ever."""
+        self._task.backend.mark_as_failure(
+            request.id,
+            error,
+            request=request,
+            store_result=self._stores_errors(request),
+            call_errbacks=False,
+            state=states.REVOKED,
+        )
+        return Skipped(error)
+
+    def store_waiting(self, request: TaskRequest, reason: str) -> bool:
+        """Call it before the message leaves, or it could overwrite the call's final state."""
+        try:
+            if self._stores_errors(request):
+                self._task.backend.mark_as_retry(request.id, TaskError(reason), request=request)
+        except Exception as error:  # Each result backend has its own errors.
+            message = "%s[%s] waits, but storing RETRY failed: %r"
+            logger.warning(message, self._task.name, request.id, error)
+            return False
+        return True
+
+    def _stores_errors(self, request: TaskRequest) -> bool:
+        if internals.ignores_result(self._task, request):
+            return bool(self._task.store_errors_even_if_ignored)
+        return not request.is_eager or bool(self._task.store_eager_result)
 
 
-def skip(task: Any, request: Any, error: Exception) -> Skipped:
-    """`mark_as_revoked` would leave the rest of a chain pending for ever."""
-    task.backend.mark_as_failure(
-        request.id,
-        error,
-        request=request,
-        store_result=_stores_errors(task, request),
-        call_errbacks=False,
-        state=states.REVOKED,
-    )
-    return Skipped(error)
-
-
-def show_waiting(task: Any, request: Any, reason: str) -> bool:
-    """Call it before the message leaves, or this could overwrite the message's final state."""
-    try:
-        if _stores_errors(task, request):
-            task.backend.mark_as_retry(request.id, TaskError(reason), request=request)
-    except Exception as error:
-        logger.warning("%s[%s] waits, but storing RETRY failed: %r", task.name, request.id, error)
-        return False
-    return True
-
-
-def stored_state(task: Any, task_id: str) -> str:
-    """PENDING where no state can be read."""
-    try:
-        if not isinstance(task.backend, DisabledBackend | RPCBackend):
-            return str(task.backend.get_task_meta(task_id, cache=False)["status"])
-    except Exception as error:
-        logger.warning("The state of %s[%s] can't be read: %r", task.name, task_id, error)
-    return str(states.PENDING)
+def unix_time(moment: str | datetime, timezone: tzinfo | None = None) -> float:
+    return maybe_make_aware(maybe_iso8601(moment), timezone).timestamp()  # type: ignore[arg-type]

@@ -1,54 +1,52 @@
-"""`SingletonTask`: where Celery meets the rest."""
+"""`SingletonTask`, the base class through which Celery reaches the rest of the package."""
 
-from collections import deque
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
-from celery import Task, states
-from celery.app.task import Context
+from celery import Celery, Task, states
 from celery.result import EagerResult
-from kombu.utils.imports import symbol_by_name
+from celery.worker.consumer import Consumer
 
-from celery_dlock._celery.app import site_of
+from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import RECEIVED
 from celery_dlock._celery.calls import sending, tracebacks
-from celery_dlock._celery.calls.common import Body, current_lease
+from celery_dlock._celery.calls.common import Body, current_lease, execution_of
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.calls.local import LocalCall
-from celery_dlock._celery.config.options import Defaults, Options, read_options
-from celery_dlock._celery.config.settings import Finder, enlist
+from celery_dlock._celery.config.options import Defaults, read_options
+from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.results import Skipped
-from celery_dlock._celery.worker.rate_limit import RefundingRequest
-from celery_dlock._celery.worker.request import LockingRequest
-from celery_dlock._celery.worker.steps import CALL, Step
+from celery_dlock._celery.types import TaskRequest
+from celery_dlock._celery.worker.request import request_class
+from celery_dlock._celery.worker.steps import Step
 from celery_dlock._core.header import Header
 from celery_dlock._holder import Holder
+from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.lease import Lease
+from celery_dlock._runtime import runtime
 from celery_dlock.errors import DuplicateTask, TaskSkipped
 
 
 class SingletonTask(Defaults, Task):
     """A task of which only one call with the same key runs at a time."""
 
-    Request: Any
-    _dlock_guard: Callable[..., Any] | None = None
+    # Users subclass this and set attributes on it, so private names have a prefix.
+    _dlock_class: type[Locking] = Locking
+    _dlock_guard: Callable[..., object] | None = None
     _dlock_track_started = False
-    # For a subclass that takes another library's settings, or has its idea of a duplicate.
-    _dlock_finder: Finder | None = None
-    _dlock_terms = sending.terms
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _guard(cls)
 
     @classmethod
-    def bind(cls, app: Any) -> Any:
+    def bind(cls, app: Celery) -> Any:
         bound = super().bind(app)
         _guard(cls)
         if cls.run is not Task.run:  # An abstract class may leave options to its tasks.
-            read_options(cls, cls._dlock_translate(cls))
-            enlist(app, cls._dlock_finder)
+            read_options(cls, cls._dlock_class.translate(cls))
+            runtime_of(app).finders.add(cls._dlock_class.finder)
         if cls.track_started:
             # Celery would store STARTED before we lock, perhaps over another delivery's result.
             cls._dlock_track_started, cls.track_started = True, False
@@ -61,14 +59,14 @@ class SingletonTask(Defaults, Task):
         """The lease under which the body runs."""
         return current_lease()
 
-    def keys_for(self, /, *args: Any, **kwargs: Any) -> list[str]:
-        """The keys that a call with these arguments takes."""
-        return self._dlock_options.keys(args, kwargs)
+    def keys_for(self, /, *args: object, **kwargs: object) -> list[str]:
+        """The keys that a call with these arguments acquires."""
+        return self._dlock.options.keys(args, kwargs)
 
-    def holders(self, /, *args: Any, **kwargs: Any) -> list[Holder]:
+    def holders(self, /, *args: object, **kwargs: object) -> list[Holder]:
         """Who holds those keys now."""
-        locker = site_of(self._get_app()).locker
-        return [holder for key in self.keys_for(*args, **kwargs) for holder in locker.holders(key)]
+        store = self._dlock.store
+        return [holder for key in self.keys_for(*args, **kwargs) for holder in store.holders(key)]
 
     def apply_async(
         self,
@@ -86,7 +84,10 @@ class SingletonTask(Defaults, Task):
         """As Celery's. ``on_conflict`` overrides the task's policy for this call."""
         publish = partial(super().apply_async, args, kwargs, producer=producer, shadow=shadow)
         options.update(link=link, link_error=link_error)
-        return sending.send(self, publish, args or (), kwargs or {}, task_id, on_conflict, options)
+        call = sending.OutgoingCall(
+            self._dlock, args or (), kwargs or {}, task_id, on_conflict, options
+        )
+        return call.send(publish)
 
     def apply(
         self,
@@ -98,14 +99,14 @@ class SingletonTask(Defaults, Task):
     ) -> Any:
         """As Celery's, with ``on_conflict`` as in `apply_async`."""
         if on_conflict is not None:
-            header = sending.stamp(self, options.get("task_id"), on_conflict, options)
-            options = sending.with_header(header, options)
+            header = sending.new_header(self._dlock, options.get("task_id"), on_conflict, options)
+            options = dict(sending.with_header(header, options))
         result = super().apply(args, kwargs, *rest, **options)
         if isinstance(result.result, Skipped):
             return EagerResult(result.id, result.result.args[0], states.REVOKED)
         return result
 
-    def delay_on_commit(self, /, *args: Any, **kwargs: Any) -> None:
+    def delay_on_commit(self, /, *args: object, **kwargs: object) -> None:
         """Call `delay` once Django's transaction commits."""
         _on_commit(partial(self.delay, *args, **kwargs))
 
@@ -113,45 +114,27 @@ class SingletonTask(Defaults, Task):
         """Call `apply_async` once Django's transaction commits."""
         _on_commit(partial(self.apply_async, *args, **kwargs))
 
-    def start_strategy(self, app: Any, consumer: Any, **kwargs: Any) -> Any:
-        theirs = symbol_by_name(self.Request)
-        if not issubclass(theirs, RefundingRequest):
-            self.Request = type(theirs.__name__, (LockingRequest, RefundingRequest, theirs), {})
-        self.Request.consumer = consumer
+    def start_strategy(self, app: Celery, consumer: Consumer, **kwargs: Any) -> Any:
+        self.Request = request_class(self.Request, consumer)  # type: ignore[assignment]
         return super().start_strategy(app, consumer, **kwargs)
 
-    @staticmethod
-    def _dlock_translate(task: Any) -> dict[str, Any]:
-        """Our options, for a subclass that takes another library's."""
-        return {}
-
-    def _dlock_duplicate(self, duplicate: DuplicateTask) -> Any:
-        """What `delay` gives for a call that it did not send."""
-        if self._dlock_options.policy == "raise" or duplicate.holder is None:
-            raise duplicate
-        return self.AsyncResult(duplicate.holder.task_id)
-
     @cached_property
-    def _dlock_options(self) -> Options:
-        return read_options(self, self._dlock_translate(self))
+    def _dlock(self) -> Locking:
+        return self._dlock_class(self, self._dlock_track_started)
 
-    @cached_property
-    def _dlock_runs(self) -> deque[float]:
-        """How long the last bodies took in this process."""
-        return deque(maxlen=3)
-
-    def _dlock_run(self, body: Body, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        request = self.request
+    def _dlock_run(self, body: Body, args: Args, kwargs: Kwargs) -> object:
+        request = cast(TaskRequest, self.request)
         # A task that calls itself still sees the request of the outer call.
-        if request.called_directly or CALL in request.__dict__:
-            return LocalCall(self, Context(), Header(""), args, kwargs).run(body)
-        call: Delivery | LocalCall
+        if request.called_directly or execution_of(request):
+            return LocalCall(self._dlock, TaskRequest(), Header(""), args, kwargs).run(body)
+        execution: Delivery | LocalCall
         if RECEIVED in (request.properties or ()):
-            call = Delivery(self, request)
+            execution = Delivery(self._dlock, request)
         else:
-            call = LocalCall(self, request, Header.read(request.headers, request.id), args, kwargs)
-        setattr(request, CALL, call)
-        return call.run(body)
+            header = Header.read(request.headers, request.id)
+            execution = LocalCall(self._dlock, request, header, args, kwargs)
+        runtime.calls[id(request)] = execution
+        return execution.run(body)
 
 
 def _guard(cls: type[SingletonTask]) -> None:
@@ -160,7 +143,7 @@ def _guard(cls: type[SingletonTask]) -> None:
     if own is not None and own is vars(cls).get("_dlock_guard"):
         return
 
-    def guard(self: SingletonTask, /, *args: Any, **kwargs: Any) -> Any:
+    def guard(self: SingletonTask, /, *args: object, **kwargs: object) -> object:
         inner = own.__get__(self) if own else super(cls, self).__call__
         if getattr(inner, "__func__", None) is Task.__call__ and not self.request.called_directly:
             inner = self.run  # Before 5.5, `Task.__call__` hides the request under `apply()`.
@@ -172,7 +155,7 @@ def _guard(cls: type[SingletonTask]) -> None:
             tracebacks.trim(error)
             raise
 
-    cls.__call__ = cls._dlock_guard = guard
+    cls.__call__ = cls._dlock_guard = guard  # type: ignore[assignment,method-assign]
 
 
 _guard(SingletonTask)

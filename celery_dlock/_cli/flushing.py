@@ -2,20 +2,19 @@
 
 import signal
 import sys
-import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import click
+from celery import Celery
 
 from celery_dlock._admin import survey
-from celery_dlock._celery.broker.publisher import publisher_of
+from celery_dlock._celery.app import runtime_of
 from celery_dlock._cli import revoking
 from celery_dlock._cli.terminal import say, warn
-from celery_dlock._conditions import reservation as reservations
-from celery_dlock._waitlist.line import Line, Wake
+from celery_dlock._conditions import reservation
+from celery_dlock._waitlist.dispatch import Dispatcher, Wake
 from celery_dlock._waitlist.waiter import Waiter, read
 from celery_dlock.backends import Backend, Name
 
@@ -24,10 +23,10 @@ class Flush:
     """Works from a snapshot, since a waiter whose key is still held parks again."""
 
     def __init__(
-        self, app: Any, backend: Backend, pattern: str, *, revoke: bool, any_broker: bool
+        self, app: Celery, backend: Backend, pattern: str, *, revoke: bool, any_broker: bool
     ) -> None:
         self._app, self._backend, self._revoke = app, backend, revoke
-        self._publisher = publisher_of(app)
+        self._publisher = runtime_of(app).publisher
         self.chosen: list[tuple[Name, str]] = []
         #: How many entries stay, by key and by the broker that they name, if they can be read.
         self._passed: Counter[tuple[str, str | None]] = Counter()
@@ -81,11 +80,11 @@ class Flush:
     def _evict(self, name: Name, waiter: Waiter) -> None:
         info = waiter.info
 
-        def publisher(message: bytes, wake: Wake) -> None:
+        def publish(message: bytes, wake: Wake) -> None:
             try:
                 if self._revoke:
                     revoking.revoke(self._app, waiter)
-                    reservations.end(self._backend, name.key, info.task_id)
+                    reservation.end(self._backend, name.key, info.task_id)
                 else:
                     self._publisher.wake(message, wake)
             except ValueError as error:
@@ -94,7 +93,7 @@ class Flush:
                 raise
             self._flushed.append(info.task_id)
 
-        Line(self._backend, lambda _: publisher, time.monotonic).evict(name, waiter.entry, "due")
+        Dispatcher(self._backend, lambda _: publish).evict(name, waiter.entry, "due")
 
 
 @contextmanager

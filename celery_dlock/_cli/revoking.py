@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import click
-from celery import states
-from celery.app.task import Context
+from celery import Celery, states
 from celery.exceptions import TaskRevokedError
 from kombu import serialization
 from kombu.exceptions import ContentDisallowed, DecodeError
 
-from celery_dlock._celery import results
+from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import StoredMessage
-from celery_dlock._celery.broker.publisher import publisher_of
+from celery_dlock._celery.results import Results
+from celery_dlock._celery.types import TaskRequest
 from celery_dlock._cli.terminal import warn
 from celery_dlock._waitlist.waiter import Waiter
 
@@ -21,25 +21,25 @@ _PLAIN_DATA = {"application/json", "application/x-msgpack", "application/x-yaml"
 _LONG_AGO = "2000-01-01T00:00:00+00:00"
 
 
-def revoke(app: Any, waiter: Waiter) -> None:
+def revoke(app: Celery, waiter: Waiter) -> None:
     """Raises `ValueError` if the message is at fault."""
-    task = app.tasks.get(waiter.info.task_name) or app.Task()
-    if results.stored_state(task, waiter.info.task_id) in (states.SUCCESS, states.FAILURE):
+    results = Results(app.tasks.get(waiter.info.task_name) or app.Task())
+    if results.state(waiter.info.task_id) in (states.SUCCESS, states.FAILURE):
         return  # This is a spare copy of a call that has ended.
     message = StoredMessage.unpack(waiter.message)
     contents = _contents(message)
     if contents is None:
-        publisher_of(app).publish(_spent(message))
+        runtime_of(app).publisher.publish(_spent(message))
     route = {"exchange": message.route.exchange, "routing_key": message.route.routing_key}
-    request = Context({**message.properties, **message.headers, **(contents or {})})
+    request = TaskRequest({**message.properties, **message.headers, **(contents or {})})
     request.update(id=waiter.info.task_id, delivery_info=route)
     try:
-        results.skip(task, request, TaskRevokedError("revoked by celery dlock flush"))
+        results.store_skipped(request, TaskRevokedError("revoked by celery dlock flush"))
     except Exception as error:  # Each result backend has errors of its own.
         raise click.ClickException(f"storing REVOKED failed: {error!r}") from None
 
 
-def tell_monitors(app: Any, task_ids: Sequence[str]) -> None:
+def tell_monitors(app: Celery, task_ids: Sequence[str]) -> None:
     """They read events, not results, and would show RETRY for ever."""
     try:
         with app.connection_for_write() as connection:

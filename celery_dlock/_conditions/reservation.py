@@ -1,30 +1,25 @@
-"""``dedupe_on_send``: a lease that says "this call is on its way". No exclusion rests on it.
+"""A reservation is a lease that says "this call is on its way". It excludes no one from running.
 
-It is taken for one ``lock_ttl``, and renewed for its full lifetime once the message is published.
-So a sender that dies blocks briefly, and no caller is handed the id of a message that never left.
-The worker ends it after taking the lock. From then on the lock itself shows that the call runs.
+It is acquired for one ``lock_ttl``, and renewed for its full lifetime once the message is
+published. So a sender that dies blocks others only briefly, and no caller gets the id of a message
+that never left. The worker ends it after acquiring the key, which then shows that the call runs.
 """
 
 import json
 import math
 import random
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from celery import states
-from celery.utils.time import maybe_iso8601, maybe_make_aware
-
-from celery_dlock._celery.config.options import Options
-from celery_dlock._celery.results import stored_state
-from celery_dlock._core.events import Event, emit
-from celery_dlock._core.holders import Caller, holder_of
+from celery_dlock._conditions.base import Outgoing, Results, Send
+from celery_dlock._core.call import Call
+from celery_dlock._core.events import Event
+from celery_dlock._core.holders import Caller, holder_of, info_of
 from celery_dlock._holder import Holder
-from celery_dlock._leases.locker import Locker
-from celery_dlock.backends import Backend, Claim, Name, Tenure
+from celery_dlock.backends import Answer, Backend, Claim, Name, Tenure
 from celery_dlock.backends._contract import LOCK
 from celery_dlock.errors import BackendUnavailable
 
@@ -32,8 +27,6 @@ FACET = "reservation"
 #: How long to wait for another sender to finish publishing, before sending as well.
 _PATIENCE = 5.0
 _NEVER = datetime.max.year * 366 * 86400
-
-Publish = Callable[[], Any]
 
 
 def end(backend: Backend, key: str, task_id: str) -> None:
@@ -45,35 +38,17 @@ def extend(backend: Backend, key: str, task_id: str, ttl: float) -> bool:
     return bool(held)
 
 
-def keep(backend: Backend, key: str, task_name: str, task_id: str, ttl: float) -> None:
+def keep(backend: Backend, call: Call, ttl: float) -> None:
     """Extend a waiting call's reservation, or reserve anew if it lapsed, as in an outage."""
+    key, task_id = call.keys[0], call.header.id
     if ttl <= 0 or extend(backend, key, task_id, ttl):
         return
-    claim = Claim(task_id, max(ttl, 0.001), Caller(task_name, task_id).info())
+    claim = Claim(task_id, max(ttl, 0.001), call.caller.info())
     answer = backend.acquire(Name(key, FACET), claim, LOCK)
-    if any(_info(tenure).get("id") == task_id for tenure in answer.also):
+    if any(call.has_my_id(tenure) for tenure in answer.also):
         end(backend, key, task_id)  # Another delivery of it has started meanwhile.
     elif answer.fence:
         extend(backend, key, task_id, ttl)
-
-
-class Timing(NamedTuple):
-    """Seconds from now."""
-
-    due: float
-    expires: float
-
-    @classmethod
-    def of(cls, task: Any, options: dict[str, Any]) -> "Timing":
-        def from_now(moment: Any) -> float:
-            if isinstance(moment, str | datetime):
-                aware = maybe_make_aware(maybe_iso8601(moment), task._get_app().timezone)
-                return float(aware.timestamp()) - time.time()
-            return float(moment)
-
-        due = from_now(options.get("countdown") or options.get("eta") or 0)
-        expires = options.get("expires", task.expires)
-        return cls(max(due, 0), math.inf if expires is None else from_now(expires))
 
 
 class Terms(NamedTuple):
@@ -91,21 +66,18 @@ class Terms(NamedTuple):
     chosen_id: bool = False
     #: A call that has run is still pending for the rest of its minimum hold.
     through_hold: bool = False
-    #: Stands in for `Reservation.send`, and is also given the call's arguments.
-    send: "Callable[[Reservation, Publish, Any, Any], Any] | None" = None
 
 
 class Reservation:
-    def __init__(
-        self, task: Any, options: Options, locker: Locker, key: str, task_id: str, terms: Terms
-    ) -> None:
-        self.key, self.task_id, self.terms = key, task_id, terms
-        self._task, self._options, self._locker = task, options, locker
-        self._backend, self._name = locker.backend, Name(key, FACET)
+    def __init__(self, call: Outgoing, results: Results, terms: Terms) -> None:
+        self.key, self.task_id, self.terms = call.keys[0], call.header.id, terms
+        self._call, self._results, self._options = call, results, call.options
+        self._store = call.store
+        self._backend, self._name = self._store.backend, Name(self.key, FACET)
         # Zero for "now", so that the common case does not compare two hosts' clocks.
         self._due = time.time() + terms.due if terms.due else 0.0
 
-    def send(self, publish: Publish) -> Any:
+    def send(self, publish: Send) -> object:
         """Returns what ``publish`` does, or else the `Holder` of the pending call."""
         try:
             pending = self.acquire()
@@ -116,9 +88,10 @@ class Reservation:
 
     def report(self, error: Exception) -> None:
         reason = f"sent without de-duplication: {error}"
-        emit(Event("backend_error", self.key, self._task.name, self.task_id, reason=reason))
+        caller = Caller(self._call.task_name, self.task_id)
+        self._store.events.emit(Event("backend_error", self.key, *caller, reason=reason))
 
-    def publish(self, publish: Publish) -> Any:
+    def publish(self, publish: Send) -> object:
         try:
             result = publish()
         except BaseException:
@@ -129,7 +102,8 @@ class Reservation:
         return result
 
     def release(self) -> None:
-        self._locker.persist(partial(end, self._backend, self.key, self.task_id), self._options.ttl)
+        release = partial(end, self._backend, self.key, self.task_id)
+        self._store.locker.persist(release, self._options.ttl)
 
     def insist(self) -> None:
         self.terms = self.terms._replace(insists=True, through_run=False)
@@ -137,29 +111,22 @@ class Reservation:
 
     def acquire(self) -> Holder | None:
         """The pending call that this one duplicates. If there is none, this one is to be sent."""
-        clock, terms = self._locker.renewer, self.terms
-        deadline, replacing = clock.now() + min(_PATIENCE, self._options.ttl), ""
-        ttl = max(min(self._options.ttl, terms.lifetime), 0.001)
-        info = Caller(self._task.name, self.task_id).info(due=self._due, chosen=terms.chosen_id)
-        # The lock is read after the reservation, and the worker takes it before it ends that.
-        also = LOCK if terms.through_run and not self._is_long_after(0) else ""
+        clock, replacing = self._store.clock, ""
+        deadline = clock.now() + min(_PATIENCE, self._options.ttl)
         while True:
-            claim = Claim(self.task_id, ttl, info, replacing=replacing)
-            answer = self._backend.acquire(self._name, claim, also)
+            answer = self._ask(replacing)
             is_mine = bool(answer.fence) and not answer.repeated
             if running := next(filter(self._is_pending, answer.also), None):
-                if is_mine:
-                    self.release()
-                return holder_of(running)
+                return self._give_way(running, is_mine)
             # Repeated: the caller chose the task id, and has sent it before.
             rivals = self._backend.inspect(self._name) if answer.repeated else answer.holders
-            if is_mine or (answer.repeated and terms.insists):
+            if is_mine or (answer.repeated and self.terms.insists):
                 return None
             if not rivals:
                 continue
             rival = rivals[0]
             if not rival.renewed and _info(rival) and clock.now() < deadline:
-                clock.sleep(random.uniform(0.002, 0.02))
+                clock.sleep(random.uniform(0.002, 0.02))  # Its sender is still publishing.
             elif self._comes_after(rival):
                 # A much later call leaves the reservation to the one that is due first.
                 return None if self._is_long_after(_due_of(rival)) else holder_of(rival)
@@ -167,6 +134,22 @@ class Reservation:
                 self.release()
             else:
                 replacing = rival.owner
+
+    def _ask(self, replacing: str) -> Answer:
+        terms = self.terms
+        ttl = max(min(self._options.ttl, terms.lifetime), 0.001)
+        info = Caller(self._call.task_name, self.task_id).info(
+            due=self._due, chosen=terms.chosen_id
+        )
+        # The key is read after the reservation, and the worker acquires it before it ends that.
+        also = LOCK if terms.through_run and not self._is_long_after(0) else ""
+        claim = Claim(self.task_id, ttl, info, replacing=replacing)
+        return self._backend.acquire(self._name, claim, also)
+
+    def _give_way(self, running: Tenure, has_reserved: bool) -> Holder:
+        if has_reserved:
+            self.release()
+        return holder_of(running)
 
     def _comes_after(self, rival: Tenure) -> bool:
         ahead = self.terms.insists or max(self._due, time.time()) < _due_of(rival)
@@ -176,23 +159,22 @@ class Reservation:
         return self._due > max(due, time.time()) + self._options.reservation_ttl
 
     def _is_pending(self, tenure: Tenure) -> bool:
-        info = _info(tenure)
-        task_id = info.get("id")
-        if info.get("task") != self._task.name or not (task_id and isinstance(task_id, str)):
+        info = info_of(tenure)
+        if info.get("task") != self._call.task_name or not (task_id := info.get("id")):
             return False
         if not tenure.running:
             return self.terms.through_hold
-        if self._task._get_app().conf.task_always_eager:  # No state is stored.
+        if self._call.is_eager:  # No state is stored.
             return True
         # A call that is revoked while it is queued has its final state before any worker sees it.
-        if stored_state(self._task, task_id) not in states.READY_STATES:
+        if not self._results.has_ended(task_id):
             return True
         # Two hosts' clocks are compared only if the id may have been used before.
-        may_be_reused = tenure.owner != task_id or info.get("chosen") is True
-        return may_be_reused and _ended_at(self._task, task_id) < tenure.since
+        may_be_reused = tenure.owner != task_id or _info(tenure).get("chosen") is True
+        return may_be_reused and self._results.ended_at(task_id) < tenure.since
 
 
-def _info(tenure: Tenure) -> dict[str, Any]:
+def _info(tenure: Tenure) -> dict[str, object]:
     """Empty if it is damaged, or was written by another program."""
     try:
         info = json.loads(tenure.info)
@@ -205,12 +187,3 @@ def _due_of(tenure: Tenure) -> float:
     due = _info(tenure).get("due", 0)
     # If it can't be read, the call is never due, and so stands in for no other.
     return due if isinstance(due, int | float) and due < _NEVER else math.inf
-
-
-def _ended_at(task: Any, task_id: str) -> float:
-    """Unix time of the stored result. Infinite if that is not known."""
-    try:
-        ended = task.backend.get_task_meta(task_id, cache=False)["date_done"]
-        return float(maybe_make_aware(maybe_iso8601(ended)).timestamp())
-    except Exception:  # Each result backend has its own errors.
-        return math.inf

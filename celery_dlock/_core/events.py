@@ -1,4 +1,4 @@
-"""What the core tells the world. The log is the first subscriber."""
+"""Events say what happened to a key. The log, the signals and the metrics subscribe to them."""
 
 import logging
 from collections.abc import Callable
@@ -43,18 +43,19 @@ def _log(event: Event) -> None:
         logger.log(level, "%s %s: %s", who, what, event.reason or f"key {event.key!r}")
 
 
-#: Called in the thread that holds or renews the lease, so each must be quick.
-subscribers: list[Callable[[Event], None]] = [_log]
+class Events:
+    def __init__(self) -> None:
+        #: Called in the thread that holds or renews the lease, so each must be quick.
+        self.subscribers: list[Callable[[Event], None]] = [_log]
 
+    @property
+    def are_heard(self) -> bool:
+        """Whether ``acquired`` and ``released`` are worth their cost, which every task pays."""
+        return len(self.subscribers) > 1 or logger.isEnabledFor(logging.DEBUG)
 
-def is_heard() -> bool:
-    """Whether anyone cares for ``acquired`` and ``released``, which every task would pay for."""
-    return len(subscribers) > 1 or logger.isEnabledFor(logging.DEBUG)
-
-
-def emit(event: Event) -> None:
-    for subscriber in subscribers:
-        try:
-            subscriber(event)
-        except Exception:
-            logger.exception("A subscriber failed on %s", event)
+    def emit(self, event: Event) -> None:
+        for subscriber in self.subscribers:
+            try:
+                subscriber(event)
+            except Exception:
+                logger.exception("A subscriber failed on %s", event)

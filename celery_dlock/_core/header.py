@@ -1,80 +1,64 @@
-"""Our header: what a call has been through. A message without one is an ordinary message."""
+"""Our message header: what a call has been through. A message without one is an ordinary message.
+
+Anyone may have written it, so each field is checked as it is read.
+"""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 HEADER = "dlock"
 _FORMAT = 1
 
 
-def _number(most: float, kinds: tuple[type, ...] = (int, float)) -> Callable[[Any], bool]:
-    return lambda value: type(value) in kinds and 0 <= value <= most
-
-
-def _text(pattern: str) -> Callable[[Any], bool]:
-    matches = re.compile(pattern).fullmatch
-    return lambda value: isinstance(value, str) and bool(matches(value))
-
-
-_SWITCHES = ("from_holder", "reserved", "twin", "copied", "shown", "warned")
-#: For each field, whether a value is one that a release could have written.
-_VALID: dict[str, Callable[[Any], bool]] = {
-    **dict.fromkeys(("sending", "on_conflict", "reason", "turn"), _text("[ -~]{0,2048}")),
-    **dict.fromkeys(_SWITCHES, _number(1, (bool, int))),
-    **dict.fromkeys(("sent", "since"), _number(1e10)),
-    **dict.fromkeys(("waits", "misses", "rank"), _number(2**53, (int,))),
-    "delay": _number(60),
-    "entry": _text("[0-9a-f]{0,64}"),
-}
-
-
-@dataclass
-class Header:
-    #: The task id. Headers get copied from one call to another, and then this one is not theirs.
+class Header(NamedTuple):
+    #: The task id. Celery copies headers from one call to another, and then this one is ignored.
     id: str
-    #: Tells this sending from another with the same task id.
+
+    # Set by the sender.
+    #: Tells this message from another that was sent with the same task id.
     sending: str = ""
     #: Unix time on the sender.
     sent: float = 0.0
     on_conflict: str = ""
     #: The key's own holder sent it.
     from_holder: bool = False
-    #: It owns the key's reservation.
+    #: It has the key's reservation.
     reserved: bool = False
 
-    #: It has met another delivery of itself at work.
-    twin: bool = False
-    #: There may be more copies of it, so it must leave a finished mark.
+    # Set by a worker that makes it wait.
+    #: It has found another delivery of the same message running.
+    met_duplicate: bool = False
+    #: There may be copies of it, so it must leave a done marker.
     copied: bool = False
     #: Unix time of its first wait.
     since: float = 0.0
     #: RETRY was stored for it.
     shown: bool = False
-    #: Its failure to park was logged.
+    #: The log has said why it can't be parked.
     warned: bool = False
     #: How often it went back to the broker.
     waits: int = 0
-    #: Seconds that the worker that receives it should let pass. An ETA would need clocks to agree.
+    #: Seconds that the next worker should let pass. An ETA would need the clocks to agree.
     delay: float = 0.0
     #: How many turns it came too late for.
     misses: int = 0
 
-    # What it was told when it last left the waitlist: see `Wake`.
+    # Set as it leaves the waitlist: see `Wake`.
     reason: str = ""
     entry: str = ""
     rank: int = 0
     turn: str = ""
 
-    #: What a later release has added. It travels on.
-    unknown: dict[str, Any] = field(default_factory=dict)
-    #: Why a part of the header was ignored, if one was.
+    #: Fields that a later release has added. They are passed on.
+    unknown: Mapping[str, object] = MappingProxyType({})
+    #: Why a part of the header was ignored, if one was. Not stored.
     fault: str = ""
 
     @classmethod
-    def read(cls, headers: dict[str, Any] | None, task_id: str) -> "Header":
-        """Never fails: a field with a wrong value gets its default."""
+    def read(cls, headers: Mapping[str, object] | None, task_id: str) -> "Header":
+        """Never fails. A field with a wrong value gets its default."""
         stored = headers.get(HEADER) if headers else None
         if stored is None:
             return cls(task_id)
@@ -82,21 +66,49 @@ class Header:
             return cls(task_id, fault=f"it is a {type(stored).__name__}, not a map")
         if stored.get("v") != _FORMAT:
             return cls(task_id, fault=f"its version is {stored.get('v')!r:.40}, not {_FORMAT}")
-        header = cls(task_id)
-        if stored.get("id") == task_id:
-            for name, value in stored.items():
-                header._accept(name, value)
-        return header
+        if stored.get("id") != task_id:
+            return cls(task_id)
+        known: dict[str, Any] = {}
+        unknown, faults = {}, []
+        for name, value in stored.items():
+            if name in _VALID and _VALID[name](value):
+                known[_RENAMED.get(name) or name] = value
+            elif name in _VALID:
+                faults.append(f"{name} can't be {value!r:.40}")
+            elif name not in ("v", "id"):
+                unknown[name] = value
+        return cls(task_id, **known, unknown=unknown, fault=", ".join(faults))
 
-    def header(self) -> dict[str, Any]:
-        known = {name: value for name in _VALID if (value := getattr(self, name))}
+    def as_stored(self) -> dict[str, object]:
+        known = {name: x for name in _VALID if (x := getattr(self, _RENAMED.get(name, name)))}
         return {**self.unknown, "v": _FORMAT, "id": self.id, **known}
 
-    def _accept(self, name: str, value: object) -> None:
-        if name not in _VALID:
-            if name not in ("v", "id"):
-                self.unknown[name] = value
-        elif _VALID[name](value):
-            setattr(self, name, value)
-        else:
-            self.fault += f"{', ' if self.fault else ''}{name} can't be {value!r:.40}"
+    def parked(self) -> "Header":
+        """Even a failure to park may leave an entry, so from now on there may be a copy."""
+        misses = self.misses + bool(self.turn)
+        return self._replace(copied=True, misses=misses, delay=0, reason="", entry="", turn="")
+
+    def sent_back(self) -> "Header":
+        return self._replace(waits=self.waits + 1, delay=0)
+
+
+def _number(most: float, kinds: tuple[type, ...] = (int, float)) -> Callable[[object], bool]:
+    return lambda x: isinstance(x, int | float) and type(x) in kinds and 0 <= x <= most
+
+
+def _text(pattern: str) -> Callable[[object], bool]:
+    matches = re.compile(pattern).fullmatch
+    return lambda value: isinstance(value, str) and bool(matches(value))
+
+
+_RENAMED = {"twin": "met_duplicate"}
+_SWITCHES = ("from_holder", "reserved", "twin", "copied", "shown", "warned")
+#: By a field's stored name: whether a release could have written this value.
+_VALID = {
+    **dict.fromkeys(("sending", "on_conflict", "reason", "turn"), _text("[ -~]{0,2048}")),
+    **dict.fromkeys(_SWITCHES, _number(1, (bool, int))),
+    **dict.fromkeys(("sent", "since"), _number(1e10)),
+    **dict.fromkeys(("waits", "misses", "rank"), _number(2**53, (int,))),
+    "delay": _number(60),
+    "entry": _text("[0-9a-f]{0,64}"),
+}

@@ -1,10 +1,10 @@
-"""Who owns a lease, as stored with it and as shown to an operator."""
+"""Who holds a key, as stored with the lease and as shown to an operator."""
 
 import json
 import os
 import socket
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict, cast
 
 from celery_dlock._holder import Holder
 from celery_dlock.backends import Tenure
@@ -18,32 +18,42 @@ class Caller(NamedTuple):
     task_id: str | None = None
 
     def info(self, **more: object) -> str:
+        """The text to store with a lease of this caller."""
         return _to_json(
             {"task": self.task_name, "id": self.task_id, "host": _HOST, "pid": os.getpid(), **more}
         )
 
 
-def token() -> str:
-    return os.urandom(12).hex()
+class Info(TypedDict, total=False):
+    """What is stored with a lease."""
+
+    task: str
+    id: str
+    host: str
+    pid: int
+    #: As in the call's header.
+    sending: str
+    #: How often the call was replaced, and how often it was retried.
+    attempt: list[int]
+    #: The last of the call's keys, if it has several.
+    last: str
+    #: The waiter's rank, if the lease is a turn.
+    rank: int
 
 
-#: What is stored with a lease. ``last`` is the last of its keys, if it needs several.
-_INFO = {
-    **dict.fromkeys(("task", "id", "host", "sending", "last"), str),
-    "pid": int,
-    "rank": int,
-    "attempt": list,
-    "due": int | float,
-}
-
-
-def info_of(tenure: Tenure) -> dict[str, Any]:
-    """Without what can't be read: such a lease still excludes, but says nothing of its holder."""
+def info_of(tenure: Tenure) -> Info:
+    """Leaves out what can't be read. Such a lease still excludes, but says less of its holder."""
     try:
         stored = json.loads(tenure.info).items()
-    except (ValueError, AttributeError, TypeError):
+    except (ValueError, AttributeError, TypeError, RecursionError):
         return {}
-    return {name: x for name, x in stored if isinstance(x, _INFO.get(name, object))}
+    return cast(Info, {name: value for name, value in stored if _fits(name, value)})
+
+
+def _fits(name: str, value: object) -> bool:
+    if name == "attempt":
+        return isinstance(value, list) and all(isinstance(count, int) for count in value)
+    return isinstance(value, Info.__annotations__.get(name, ()))
 
 
 def holder_of(tenure: Tenure) -> Holder:
@@ -60,12 +70,18 @@ def holder_of(tenure: Tenure) -> Holder:
 
 
 class Busy(NamedTuple):
-    """Why keys were not taken."""
+    """What the store said when a call did not get its keys."""
 
     key: str
     holders: Sequence[Tenure] = ()
-    #: The leases of the facet that had to be empty.
-    marks: Sequence[Tenure] = ()
+    #: The done markers of the call's message.
+    markers: Sequence[Tenure] = ()
+    #: The error, if the store did not answer.
+    outage: str = ""
+    #: Asking again at once would not help.
+    final: bool = False
+    #: Whether the holders run or have run. ``None`` until that has been checked.
+    holders_run: bool | None = None
 
     @property
     def holder(self) -> Holder | None:
@@ -73,4 +89,4 @@ class Busy(NamedTuple):
 
     def __str__(self) -> str:
         state = f"is held by {self.holder}" if self.holders else "is not free"
-        return f"key {self.key!r} {state}"
+        return self.outage or f"key {self.key!r} {state}"

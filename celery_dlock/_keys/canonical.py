@@ -34,20 +34,19 @@ def plain(value: Any) -> Any:
     return value
 
 
-def canonical(value: Any, depth: int = 0) -> str:
+def canonical(value: object, depth: int = 0) -> str:
     if depth > DEEPEST:
         raise Unstable(f"is nested more than {DEEPEST} levels deep")
-    kind = type(value)
-    if kind is str:
+    if type(value) is str:
         return _quote(value)
-    if kind is int:
+    if type(value) is int:
         return hex(value)  # Python limits the length of decimal text.
-    if value is None or kind is bool:
+    if value is None or type(value) is bool:
         return str(value)
     return _container(plain(value), depth + 1)
 
 
-def _container(value: Any, depth: int) -> str:
+def _container(value: object, depth: int) -> str:
     if isinstance(value, list | tuple):
         return f"[{','.join([canonical(item, depth) for item in value])}]"
     if isinstance(value, Mapping):
@@ -60,13 +59,13 @@ def _container(value: Any, depth: int) -> str:
     return _scalar(value) or _object(value, depth)
 
 
-def _dict_key(key: Any, depth: int) -> str:
+def _dict_key(key: object, depth: int) -> str:
     if key is None or isinstance(key, int | float):
         return _quote(json.dumps(key))
     return canonical(key, depth)
 
 
-def _scalar(value: Any) -> str | None:
+def _scalar(value: object) -> str | None:
     match value:
         case str():
             return _quote(value)
@@ -80,14 +79,19 @@ def _scalar(value: Any) -> str | None:
             return f"uuid({value.hex})"
         case Decimal():
             return f"decimal({_decimal(value)})"
+        case PurePath():
+            return f"path({_quote(value.as_posix())})"
+    return _time(value)
+
+
+def _time(value: object) -> str | None:
+    match value:
         case datetime() if value.utcoffset() is not None:
             return f"instant({_microseconds(value - _EPOCH)})"
         case date() | time():
             return f"clock({value.isoformat()})"
         case timedelta():
             return f"timedelta({_microseconds(value)})"
-        case PurePath():
-            return f"path({_quote(value.as_posix())})"
     return None
 
 
@@ -104,7 +108,7 @@ def _decimal(value: Decimal) -> str:
     return f"{'-' * sign}{text}e{exponent + len(digits) - len(text)}" if text else "0"
 
 
-def _object(value: Any, depth: int) -> str:
+def _object(value: object, depth: int) -> str:
     kind = type(value)
     try:  # A type that the application has taught kombu, or that has `__json__`.
         sent = kombu_json.dumps(value)

@@ -9,11 +9,14 @@ from typing import Any
 
 from celery_dlock._keys import template
 from celery_dlock._keys.canonical import Unstable, canonical, plain
-from celery_dlock._leases.locker import check_key
+from celery_dlock._keys.limits import check_key
 from celery_dlock._values import wrong
 from celery_dlock.errors import ConfigurationError
 
 MOST_KEYS = 1000
+Args = Sequence[object]
+Kwargs = Mapping[str, object]
+#: By parameter name. A template or a key function may treat a value as anything.
 Arguments = dict[str, Any]
 
 
@@ -29,7 +32,7 @@ class Parameters:
         self.names = [p.name for p in parameters if p.name != self.keywords]
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    def bind(self, args: Args, kwargs: Kwargs) -> Arguments:
         arguments = dict(zip(self.positional, args, strict=False))
         if len(args) > len(self.positional):
             arguments[self.rest] = args[len(self.positional) :]
@@ -45,7 +48,7 @@ class Parameters:
 
 
 class KeyMaker:
-    def __init__(self, task_name: str, of: Signature, unique_on: Any, lock_key: Any) -> None:
+    def __init__(self, task_name: str, of: Signature, unique_on: object, lock_key: object) -> None:
         self._task_name = task_name
         self._parameters = Parameters(of)
         self._make: Callable[[Arguments], list[str]]
@@ -61,8 +64,8 @@ class KeyMaker:
             self.several = len(templates) > 1
             self._make = partial(self._fill, templates)
 
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
-        """Sorted, so that all who take several keys take them in one order."""
+    def __call__(self, args: Args, kwargs: Kwargs) -> list[str]:
+        """Sorted, so that all calls acquire several keys in the same order."""
         try:
             return self._make(self._parameters.bind(args, kwargs))
         except ConfigurationError as error:
@@ -102,7 +105,7 @@ class KeyMaker:
         args += given.pop(self._parameters.rest, ())
         return _checked(function(*args, **given))
 
-    def _read_unique_on(self, unique_on: Any) -> Callable[[str], bool]:
+    def _read_unique_on(self, unique_on: object) -> Callable[[str], bool]:
         if unique_on is None:
             return lambda name: True
         names = set(_strings("unique_on", unique_on, "an argument's name, or a list of them"))
@@ -111,7 +114,7 @@ class KeyMaker:
             return lambda name: name in names or name not in self._parameters.names
         return names.__contains__
 
-    def _read_templates(self, lock_key: Any) -> list[str]:
+    def _read_templates(self, lock_key: object) -> list[str]:
         templates = _strings("lock_key", lock_key, "a template, a list of them, or a function")
         try:
             names = {name for text in _checked(templates) for name in template.names_in(text)}
@@ -143,11 +146,11 @@ class KeyMaker:
         return False
 
 
-def _strings(option: str, value: Any, expected: str) -> list[str]:
+def _strings(option: str, value: object, expected: str) -> list[str]:
     items = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
-    if not all(isinstance(item, str) for item in items):
+    if len(strings := [item for item in items if isinstance(item, str)]) < len(items):
         raise wrong(option, value, f"give {expected}")
-    return items
+    return strings
 
 
 def _spell_defaults(defaults: Arguments) -> dict[str, str]:
@@ -158,7 +161,7 @@ def _spell_defaults(defaults: Arguments) -> dict[str, str]:
     return spelt
 
 
-def _checked(keys: Any) -> list[str]:
+def _checked(keys: object) -> list[str]:
     if not isinstance(keys, list | tuple | set | frozenset):
         return [check_key(keys)]
     unique = sorted({check_key(key) for key in keys})

@@ -4,13 +4,12 @@ Celery starts a time limit before the key is acquired, and stops it after the re
 can't be interrupted, so when little time is left a helper thread makes the request.
 """
 
-import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, wait
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from typing import TypeVar
 
 from celery_dlock.backends import Answer, Backend, Claim, Name, Waitlist
@@ -23,16 +22,11 @@ _SHARE = 1 / 3
 _EXCHANGES = 3
 
 
-@cache
-def _helpers(pid: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max_workers=1000, thread_name_prefix="celery_dlock")
-
-
 class Hurried:
     """Stands in for a `Backend`. It raises `BackendUnavailable` well before the deadline."""
 
-    def __init__(self, backend: Backend, seconds: float) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, seconds: float, helpers: Executor) -> None:
+        self._backend, self._helpers = backend, helpers
         self._deadline = time.monotonic() + seconds
         self._caller = threading.get_ident()
         self._overdue: Future[object] | None = None
@@ -60,7 +54,7 @@ class Hurried:
         if not is_limited or patience > _EXCHANGES * self._backend.timeout:
             return request(*args, **kwargs)
         if self._overdue is None or self._overdue.done():
-            answer = _helpers(os.getpid()).submit(request, *args, **kwargs)
+            answer = self._helpers.submit(request, *args, **kwargs)
             if wait([answer], patience).done:
                 return answer.result()
             self._overdue = answer  # type: ignore[assignment]

@@ -1,25 +1,36 @@
 """A holder's view of its lease.
 
-A grant is *held*, then perhaps *lost*, and in the end *closed*.
+A lease is *held*, then perhaps *lost*, and in the end *closed*.
 
-* It is trusted, without asking, until the start of its last successful request plus its TTL, less
-  a margin for drift. That is measured on this process's monotonic clock, so no blocked socket and
-  no frozen thread can stretch it.
-* Past that, the backend is asked once more. Anything but a yes is a loss.
+* The holder trusts it, without asking, until its TTL has passed since the start of the last
+  successful request, less a margin for drift. That time is measured on this process's monotonic
+  clock, so no blocked socket and no frozen thread can stretch it.
+* After that, the store is asked once more. Anything but a yes is a loss.
 * Loss is final, and is reported once.
-* It is closed before the release is sent, so a renewal that the release overtakes is no loss.
+* The lease is closed before the release is sent. So a renewal that comes after it is no loss.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from celery_dlock._core.events import Event, Kind, emit
+from celery_dlock._core.events import Event, Kind
 from celery_dlock._core.holders import Caller
-from celery_dlock.backends import Backend, Name
+from celery_dlock._leases.environment import Environment
+from celery_dlock.backends import Name
 from celery_dlock.errors import BackendUnavailable, ConfigurationError, LockLost, LockNotHeld
 
 RENEWALS_PER_TTL = 3
 TAKEN_AWAY = "it expired or was broken"
+
+
+class Holding(NamedTuple):
+    """Who holds a lease, and for how long at a time and in all."""
+
+    owner: str
+    caller: Caller
+    ttl: float
+    max_hold: float
 
 
 class HeldLease:
@@ -28,29 +39,19 @@ class HeldLease:
     closed = False
     #: Its thread has ended, so no one can release it.
     abandoned = False
-    #: How often its thread has entered it.
+    #: How often its holder has acquired it and not yet released it.
     depth = 1
-    #: Where its thread looks for it.
-    home: dict[tuple[Backend, str], "HeldLease"]
+    #: Why it is lost, if it is.
+    loss = ""
 
     def __init__(
-        self,
-        backend: Backend,
-        name: Name,
-        owner: str,
-        fence: int,
-        caller: Caller,
-        ttl: float,
-        max_hold: float,
-        started: float,
-        now: Callable[[], float],
+        self, env: Environment, name: Name, fence: int, holding: Holding, started: float
     ) -> None:
-        self.backend, self.name, self.owner, self.fence = backend, name, owner, fence
-        self.caller, self.ttl, self.started, self._now = caller, ttl, started, now
+        self.env, self.name, self.fence, self.started = env, name, fence, started
+        self.owner, self.caller, self.ttl, max_hold = holding
         self._ends = started + max_hold
         self._pid = os.getpid()
         self._losses: list[object] = []
-        self.loss = ""
         self._trust(started)
 
     @property
@@ -59,78 +60,83 @@ class HeldLease:
         return self._pid != os.getpid()
 
     def term(self, now: float) -> float:
+        """For how long to renew it."""
         return min(self.ttl, self._ends - now)
 
     def is_lost(self) -> bool:
-        if not (self.loss or self.closed) and self._now() >= self._trusted_until:
+        if not (self.loss or self.closed) and (now := self.env.clock.now()) >= self._trusted_until:
             if not self.inherited:
-                renew([self], self._now())
+                renew([self], now)
             elif not self._is_stored():
                 self.loss = f"the lease on key {self.name.key!r} is gone: {TAKEN_AWAY}"
         return bool(self.loss)
 
     def lose(self, reason: str) -> None:
-        claim = object()
-        self._losses.append(claim)  # Atomic, so one of two threads reports.
+        mine = object()
+        self._losses.append(mine)  # Atomic, so only one of two threads reports the loss.
         self.loss = self.loss or f"the lease on key {self.name.key!r} is gone: {reason}"
-        if self._losses[0] is claim:
-            self.tell("lost", self.loss)
+        if self._losses[0] is mine:
+            self.report("lost", self.loss)
 
-    def tell(self, kind: Kind, reason: str = "") -> None:
-        emit(Event(kind, self.name.key, *self.caller, self._now() - self.started, reason=reason))
+    def report(self, kind: Kind, reason: str = "") -> None:
+        held = self.env.clock.now() - self.started
+        self.env.events.emit(Event(kind, self.name.key, *self.caller, held, reason=reason))
+
+    def on_answer(self, asked: float, renewed: bool | None) -> None:
+        if renewed:
+            self._trust(asked)
+        elif renewed is None:
+            self.on_no_answer(asked, "the store gave no answer for this key")
+        elif not self.closed:
+            self.lose(TAKEN_AWAY)
+
+    def on_no_answer(self, asked: float, error: object) -> None:
+        self.due = min(self.env.clock.now() + self.ttl / 10, self._trusted_until)
+        if asked >= self._trusted_until and not self.closed:
+            self.lose(f"it could not be renewed in time ({error})")
 
     def _is_stored(self) -> bool:
         try:
-            return any(t.running and t.owner == self.owner for t in self.backend.inspect(self.name))
+            tenures = self.env.backend.inspect(self.name)
         except BackendUnavailable:
             return False
+        return any(tenure.running and tenure.owner == self.owner for tenure in tenures)
 
     def _trust(self, asked: float) -> None:
         term = self.term(asked)
         self._trusted_until = asked + term * 0.98 - 0.002
         if term < self.ttl:
             self._ends = self._trusted_until
+        #: When to renew it.
         self.due = min(asked + self.ttl / RENEWALS_PER_TTL, self._ends)
 
-    def _answered(self, asked: float, renewed: bool | None) -> None:
-        if renewed:
-            self._trust(asked)
-        elif renewed is None:
-            self._unanswered(asked, "the store gave no answer for this key")
-        elif not self.closed:
-            self.lose(TAKEN_AWAY)
 
-    def _unanswered(self, asked: float, error: object) -> None:
-        self.due = min(self._now() + self.ttl / 10, self._trusted_until)
-        if asked >= self._trusted_until and not self.closed:
-            self.lose(f"it could not be renewed in time ({error})")
-
-
-def renew(grants: Sequence[HeldLease], now: float) -> None:
-    """Renew grants of one backend in one request."""
-    for grant in grants:
-        if grant.term(now) <= 0 and not grant.closed:
-            grant.lose("it was held for lock_max_hold")
-    grants = [grant for grant in grants if not (grant.loss or grant.closed)]
-    if not grants:
+def renew(leases: Sequence[HeldLease], now: float) -> None:
+    """Renew leases of one store in one request."""
+    for held in leases:
+        if held.term(now) <= 0 and not held.closed:
+            held.lose("it was held for lock_max_hold")
+    if not (leases := [held for held in leases if not (held.loss or held.closed)]):
         return
-    hurry = min(grant.ttl for grant in grants) / RENEWALS_PER_TTL
+    hurry = min(held.ttl for held in leases) / RENEWALS_PER_TTL
     try:
-        answers = grants[0].backend.renew([(g.name, g.owner, g.term(now)) for g in grants], hurry)
+        answers = leases[0].env.backend.renew(
+            [(h.name, h.owner, h.term(now)) for h in leases], hurry
+        )
     except Exception as error:  # A third party's store may raise anything.
-        grants[0].tell("backend_error", f"a renewal failed: {error}")
-        for grant in grants:
-            grant._unanswered(now, error)
+        leases[0].report("backend_error", f"a renewal failed: {error}")
+        for held in leases:
+            held.on_no_answer(now, error)
     else:
-        for grant, renewed in zip(grants, answers, strict=True):
-            grant._answered(now, renewed)
+        for held, renewed in zip(leases, answers, strict=True):
+            held.on_answer(now, renewed)
 
 
 class Lease:
     """The right to run one body. Safe to read from any thread."""
 
-    def __init__(self, grants: Sequence[HeldLease], limit: int) -> None:
-        self._grants = grants
+    def __init__(self, held: Sequence[HeldLease], limit: int) -> None:
+        self._held = held
         self._limit = limit
 
     def __repr__(self) -> str:
@@ -138,34 +144,39 @@ class Lease:
 
     @property
     def key(self) -> str:
-        """The key; of several, the first in sorted order."""
-        return self._grants[0].name.key
+        """The key. If there are several, the first in sorted order."""
+        return self._held[0].name.key
 
     @property
     def fences(self) -> dict[str, int]:
-        """For each key, a number that is greater than that of every earlier grant."""
-        return {grant.name.key: grant.fence for grant in self._grants}
+        """For each key, a number that is greater than that of every earlier holder."""
+        return {held.name.key: held.fence for held in self._held}
 
     @property
     def fence(self) -> int:
-        """The fence of the one key, held by one holder at a time."""
-        if len(self._grants) > 1:
+        """The fence, for a lease on one key that has one holder at a time."""
+        if len(self._held) > 1:
             raise ConfigurationError("a lease on several keys has a fence for each: use .fences")
         if self._limit > 1:
             raise ConfigurationError(
                 "with a limit above 1 a fence can't tell a stale holder from a rightful one"
             )
-        return self._grants[0].fence
+        return self._held[0].fence
 
     @property
     def lost(self) -> bool:
-        """Whether another may hold a key by now. Once true, it stays true."""
-        return any(grant.is_lost() for grant in self._grants)
+        """Whether someone else may hold a key by now. Once true, it stays true."""
+        return any(held.is_lost() for held in self._held)
 
     def check(self) -> None:
         """Raise `LockLost` if the lease is lost, or `LockNotHeld` if it was released."""
-        for grant in self._grants:
-            if grant.is_lost():
-                raise LockLost(grant.loss)
-            if grant.closed:
-                raise LockNotHeld(f"the lease on key {grant.name.key!r} was released")
+        for held in self._held:
+            if held.is_lost():
+                raise LockLost(held.loss)
+            if held.closed:
+                raise LockNotHeld(f"the lease on key {held.name.key!r} was released")
+
+
+def parts_of(lease: Lease) -> Sequence[HeldLease]:
+    """Not a member of `Lease`, which is public."""
+    return lease._held  # noqa: SLF001

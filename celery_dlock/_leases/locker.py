@@ -1,228 +1,227 @@
-"""Takes keys from one backend and gives them back."""
+"""Acquires keys in one store, and releases them."""
 
 import math
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import cast
 
-from celery_dlock._core.events import Event, emit, is_heard
-from celery_dlock._core.holders import Busy, Caller, holder_of
-from celery_dlock._holder import Holder
-from celery_dlock._leases.hurry import Hurried
-from celery_dlock._leases.lease import TAKEN_AWAY, HeldLease, Lease
-from celery_dlock._leases.renewer import Renewer, renewer_for
-from celery_dlock._leases.scope import current_scope
-from celery_dlock._values import wrong
-from celery_dlock._waitlist.line import FindPublisher, Line
-from celery_dlock.backends import Answer, Backend, Claim, Name, Tenure
-from celery_dlock.errors import BackendUnavailable, ConfigurationError, LockLost
+from celery_dlock._core import markers
+from celery_dlock._core.events import Event
+from celery_dlock._core.holders import Busy, Caller, info_of
+from celery_dlock._leases.environment import Environment
+from celery_dlock._leases.lease import TAKEN_AWAY, HeldLease, Holding, Lease, parts_of
+from celery_dlock._leases.renewer import Renewer
+from celery_dlock._leases.scope import ReentryScope, current_scope
+from celery_dlock.backends import Answer, Backend, Claim, Name, Released, Tenure
+from celery_dlock.errors import BackendUnavailable, LockLost
 
-LONGEST_KEY = 4096
-LARGEST_LIMIT = 1000
-
-
-def check_key(key: object) -> str:
-    if not isinstance(key, str) or not key:
-        raise ConfigurationError(f"a key must be a string that is not empty, not {key!r:.80}")
-    if len(key) > LONGEST_KEY:
-        raise ConfigurationError(
-            f"the key {key[:40]!r}... has {len(key)} characters, and the limit is {LONGEST_KEY}. "
-            "Use a digest of its long part"
-        )
-    return str.__str__(key)
+#: Leaves the marker that tells a duplicate delivery to wait for the result.
+MarkEnding = Callable[[], None]
 
 
 class Locker:
     def __init__(
-        self, backend: Backend, find_publisher: FindPublisher, renewer: Renewer | None = None
+        self, env: Environment, backend: Backend, renewer: Renewer, wake: Callable[[str], None]
     ) -> None:
-        self.backend = self._unhurried = backend
-        self.renewer = renewer or renewer_for(backend)
-        self.handover = Line(backend, find_publisher, self.renewer.now)
-        self._find_publisher = find_publisher
+        """``backend`` is that of ``env``, or stands in for it. ``wake`` is told of a free key."""
+        self._env, self._backend, self._renewer, self._wake = env, backend, renewer, wake
 
-    def within(self, seconds: float) -> "Locker":
-        """For a call that Celery will end that soon. It gives up on a silent store before then."""
-        hurried = Locker(
-            cast(Backend, Hurried(self.backend, seconds)), self._find_publisher, self.renewer
-        )
-        hurried._unhurried = self.backend
-        return hurried
-
-    def check_ttl(self, option: str, ttl: float) -> None:
-        if ttl < self.backend.min_ttl:
-            remedy = f"{self.backend!r} needs {self.backend.min_ttl:g} s or more"
-            raise wrong(option, ttl, f"{remedy}. Redis and the SQL stores go down to 0.1 s")
-
-    def holders(self, key: str) -> list[Holder]:
-        return [holder_of(tenure) for tenure in self.backend.inspect(Name(key))]
-
-    def take(
+    def acquire(
         self,
         keys: Sequence[str],
         claim: Claim,
         caller: Caller,
         *,
+        reenter: ReentryScope | None = None,
         max_hold: float = math.inf,
-        unless: str = "",
-        reenter: bool = True,
+        marker: str = "",
         waited: float = 0.0,
     ) -> Lease | Busy:
-        """Try once to take all of the sorted keys, unless the first has the facet ``unless``.
+        """Try once to acquire all of the keys, or none. They must be sorted.
 
-        The claim's owner must be new: the release of a failed attempt can arrive late.
+        It fails if the first key has the done marker ``marker``. The claim's owner must be new,
+        since the release of a failed attempt can reach the store late.
         """
-        mine, now = current_scope().grants, self.renewer.now
-        backend, owner, ttl = self._unhurried, claim.owner, claim.ttl
-        if max_hold < ttl:
+        holding = Holding(claim.owner, caller, claim.ttl, max_hold)
+        if max_hold < claim.ttl:
             claim = claim._replace(ttl=max_hold)
-        grants: list[HeldLease] = []
+        parts: list[HeldLease] = []
+        #: The names under which the store may have a lease for this claim.
         asked: list[Name] = []
         try:
             for key in keys:
-                grant = mine.get((backend, key)) if reenter else None
-                if grant is None:
-                    name, started = Name(key), now()
-                    asked.append(name)
-                    answer = self._acquire(name, claim, "" if grants else unless)
-                    if answer.fence is None:
-                        asked.pop()
-                        grant = _mine_among(key, answer.holders) if reenter else None
-                    elif not answer.also:
-                        grant = HeldLease(
-                            backend, name, owner, answer.fence, caller, ttl, max_hold, started, now
-                        )
-                    if grant is None:
-                        while asked:
-                            self.drop(asked[-1], owner)
-                            asked.pop()
-                        return Busy(key, answer.holders, answer.also)
-                grants.append(grant)
-            for grant in grants:
-                if grant.is_lost():
-                    if grant.owner != owner:
-                        raise LockLost(grant.loss)
-                    raise backend.unavailable("its grant arrived after the lease had run out")
+                got = self._acquire_one(
+                    key, claim, holding, reenter, "" if parts else marker, asked
+                )
+                if isinstance(got, Busy):
+                    self._undo(asked, claim.owner)
+                    return got
+                parts.append(got)
+            self._check(parts, claim.owner)
         except BaseException:
-            for name in asked:
-                self.renewer.later(partial(self._forget, name, owner), ttl + claim.hold)
+            self._undo_later(asked, claim)
             raise
-        for grant in grants:
-            if grant.owner == owner:
-                mine[backend, grant.name.key], grant.home = grant, mine
-                self.renewer.add(grant)
-                if is_heard():
-                    emit(Event("acquired", grant.name.key, *caller, waited))
-            else:
-                grant.depth += 1
-        return Lease(grants, claim.limit)
+        self._keep(parts, claim.owner, waited)
+        return Lease(parts, claim.limit)
 
     def poll(
         self,
         attempt: Callable[[float], Lease | Busy],
         patience: float,
-        is_final: Callable[[Busy], bool] | None = None,
     ) -> Lease | Busy:
-        """Repeat ``attempt``, which is told how long it has waited, until it gives a lease."""
-        started, waited, pause = self.renewer.now(), 0.0, 0.004
-        while isinstance(got := attempt(waited), Busy):
-            left = started + patience - self.renewer.now()
-            if left <= 0 or (is_final and is_final(got)):
+        """Repeat ``attempt``, which is told how long it has waited, until its answer is final."""
+        clock = self._env.clock
+        started, waited, pause = clock.now(), 0.0, 0.004
+        while isinstance(got := attempt(waited), Busy) and not got.final:
+            if (left := started + patience - clock.now()) <= 0:
                 break
-            self.renewer.sleep(min(left, pause * random.uniform(0.5, 1)))
-            waited, pause = self.renewer.now() - started, min(pause * 2, 0.1)
+            clock.sleep(min(left, pause * random.uniform(0.5, 1)))
+            waited, pause = clock.now() - started, min(pause * 2, 0.1)
         return got
 
-    def release(
-        self, lease: Lease, on_contest: Callable[[], None] | None = None, *, contested: bool = False
-    ) -> Exception | None:
-        """Leave the lease. A release that fails is repeated in the background, and returned.
+    def holders_run(self, busy: Busy) -> bool:
+        """Whether the holders run or have run. No call is skipped for any other holder."""
+        return bool(busy.holders) and all(self._runs(busy.key, each) for each in busy.holders)
 
-        ``on_contest`` is called before a key comes free, if it is ``contested`` or a twin tried it.
+    def release(
+        self, lease: Lease, mark_ending: MarkEnding | None = None, *, always: bool = False
+    ) -> Exception | None:
+        """If the store is away, the error is returned and the renewer repeats the release.
+
+        ``mark_ending`` is called before the key comes free: ``always``, or else if a duplicate
+        delivery has tried the key meanwhile.
         """
         failure = None
-        for grant in lease._grants:
-            grant.depth -= 1
-            if grant.depth <= 0:
-                failure = self.close(grant, on_contest, contested) or failure
-                contested = False if failure is None else contested
+        for held in parts_of(lease):
+            held.depth -= 1
+            if held.depth <= 0:
+                failure = self.close(held, mark_ending, always) or failure
+                always = always and failure is not None
         return failure
 
     def close(
-        self,
-        grant: HeldLease,
-        on_contest: Callable[[], None] | None = None,
-        contested: bool = False,
+        self, held: HeldLease, mark_ending: MarkEnding | None = None, always: bool = False
     ) -> Exception | None:
-        if grant.inherited:
+        """Release one key, however often it was acquired."""
+        if held.inherited:
             return None
-        grant.closed = True
-        self.renewer.grants.discard(grant)
-        grant.home.pop((grant.backend, grant.name.key), None)
+        held.closed = True
+        self._renewer.leases.discard(held)
+        current_scope().discard(held)
         try:
-            held, waiting = _release(self.backend, grant, on_contest, contested)
+            released = _release(self._backend, held, mark_ending, always)
         except Exception as error:
-            again = partial(_release, grant.backend, grant, on_contest, contested)
-            self.renewer.later(again, grant.ttl)
-            grant.tell("backend_error", f"a release failed and will be repeated: {error}")
+            again = partial(_release, held.env.backend, held, mark_ending, always)
+            self._renewer.later(again, held.ttl)
+            held.report("backend_error", f"a release failed and will be repeated: {error}")
             return error
         else:
-            if waiting:
-                self.handover.wake(grant.name.key)
-            if not held:
-                grant.lose(TAKEN_AWAY)
+            if released.waiting:
+                self._wake(held.name.key)
+            if not released.held:
+                held.lose(TAKEN_AWAY)
             return None
         finally:
-            if is_heard():
-                grant.tell("released")
+            if self._env.events.are_heard:
+                held.report("released")
 
     def abandon(self, lease: Lease) -> None:
-        """Have the renewer release the lease. Safe in a finalizer."""
-        for grant in lease._grants:
-            grant.abandoned = True
-            if grant in self.renewer.grants:  # Not in a fork, where the renewer has no thread yet.
-                self.renewer.look_now()
+        """Have the renewer release the lease. A finalizer may call this."""
+        for held in parts_of(lease):
+            held.abandoned = True
+            if held in self._renewer.leases:  # Not in a fork, where the renewer has no thread yet.
+                self._renewer.look_now()
 
-    def drop(self, name: Name, owner: str, *, last_call: bool = False) -> bool:
-        """End a lease under which no body of ours runs, with its hold, and wake who is next."""
-        released = self.backend.release(name, owner, keep_hold=False)
+    def drop(self, name: Name, owner: str) -> bool:
+        """End a lease under which no body of ours runs, with its hold, and wake the next waiter."""
+        released = self._backend.release(name, owner, keep_hold=False)
         if released.waiting:
-            self.handover.wake(name.key, last_call=last_call)
+            self._wake(name.key)
         return released.held
 
-    def persist(self, chore: Callable[[], object], patience: float) -> None:
-        """Call ``chore`` now, and again in the background if the backend is away."""
+    def persist(self, request: Callable[[], object], patience: float) -> None:
+        """Make the request now. If the store is away, the renewer repeats it."""
         try:
-            chore()
+            request()
         except BackendUnavailable:
-            self.renewer.later(chore, patience)
+            self._renewer.later(request, patience)
 
-    def _acquire(self, name: Name, claim: Claim, also: str) -> Answer:
+    def _acquire_one(
+        self,
+        key: str,
+        claim: Claim,
+        holding: Holding,
+        reenter: ReentryScope | None,
+        marker: str,
+        asked: list[Name],
+    ) -> HeldLease | Busy:
+        if reenter and (mine := reenter.find(self._env.backend, key)):
+            return mine
+        name, started = Name(key), self._env.clock.now()
+        asked.append(name)
+        answer = self._ask(name, claim, marker)
+        if answer.fence is None:
+            asked.pop()
+            if reenter and (mine := reenter.find_among(key, answer.holders)):
+                return mine
+        elif not answer.also:
+            return HeldLease(self._env, name, answer.fence, holding, started)
+        return Busy(key, answer.holders, answer.also)
+
+    def _ask(self, name: Name, claim: Claim, also: str) -> Answer:
         try:
-            return self.backend.acquire(name, claim, also)
+            return self._backend.acquire(name, claim, also)
         except BackendUnavailable:
-            return self.backend.acquire(name, claim, also)  # Perhaps only the reply was lost.
+            return self._backend.acquire(name, claim, also)  # Perhaps only the reply was lost.
 
-    def _forget(self, name: Name, owner: str) -> None:
-        """As `drop`, for the renewer's thread, which must not wait for a broker."""
-        self._unhurried.release(name, owner, keep_hold=False)
+    def _check(self, parts: Sequence[HeldLease], owner: str) -> None:
+        for held in parts:
+            if held.is_lost():
+                if held.owner != owner:
+                    raise LockLost(held.loss)
+                raise self._backend.unavailable("its answer arrived after the lease had run out")
+
+    def _keep(self, parts: Sequence[HeldLease], owner: str, waited: float) -> None:
+        scope, events = current_scope(), self._env.events
+        for held in parts:
+            if held.owner != owner:
+                held.depth += 1
+                continue
+            scope.add(held)
+            self._renewer.add(held)
+            if events.are_heard:
+                events.emit(Event("acquired", held.name.key, *held.caller, waited))
+
+    def _undo(self, asked: list[Name], owner: str) -> None:
+        while asked:
+            self.drop(asked[-1], owner)
+            asked.pop()
+
+    def _undo_later(self, asked: Sequence[Name], claim: Claim) -> None:
+        for name in asked:
+            release = partial(self._env.backend.release, name, claim.owner, keep_hold=False)
+            self._renewer.later(release, claim.ttl + claim.hold)
+
+    def _runs(self, key: str, tenure: Tenure) -> bool:
+        info, inspect = info_of(tenure), self._backend.inspect
+        if "rank" in info:  # The key is kept for a woken call, which may have been revoked.
+            return False
+        if tenure.renewed or not tenure.running:
+            return True
+        if "last" in info:  # It releases this key again unless it gets all of its keys.
+            return any(other.owner == tenure.owner for other in inspect(Name(info["last"])))
+        # A copy of a message that is done holds the key while it finds that out.
+        marker = markers.name_of(key, tenure.tag, info.get("sending", ""))
+        return not (tenure.tag and inspect(marker))
 
 
 def _release(
-    backend: Backend, grant: HeldLease, on_contest: Callable[[], None] | None, contested: bool
-) -> tuple[bool, bool]:
-    if on_contest:
-        if not contested:
-            held, waiting, kept = backend.release(grant.name, grant.owner, unless_contested=True)
-            if not kept:
-                return held, waiting
-        on_contest()
-    return backend.release(grant.name, grant.owner)[:2]
-
-
-def _mine_among(key: str, holders: Sequence[Tenure]) -> HeldLease | None:
-    """A grant of this thread in the same store, reached through another spelling of its URL."""
-    owners = {tenure.owner for tenure in holders}
-    held = current_scope().grants.values()
-    return next((g for g in held if g.name.key == key and g.owner in owners), None)
+    backend: Backend, held: HeldLease, mark_ending: MarkEnding | None, always: bool
+) -> Released:
+    if mark_ending:
+        if not always:
+            released = backend.release(held.name, held.owner, unless_contested=True)
+            if not released.kept:
+                return released
+        mark_ending()
+    return backend.release(held.name, held.owner)

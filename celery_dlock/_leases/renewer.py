@@ -3,68 +3,61 @@
 Each store has its own, so a store that stops answering costs no lease in another.
 """
 
-import atexit
 import math
-import os
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from weakref import WeakValueDictionary
 
+from celery_dlock._clock import Clock
 from celery_dlock._core.events import logger
 from celery_dlock._leases.lease import HeldLease, renew
 from celery_dlock._native import WakeUp, mutex, start_thread
-from celery_dlock.backends import Backend
 from celery_dlock.errors import BackendUnavailable
 
 _BATCH = 500
-_CHORE_PAUSE = 0.25
+_REQUEST_PAUSE = 0.25
 #: The thread ends after this long with nothing to do.
 _IDLE = 60.0
 _EXIT_PATIENCE = 3.0
 
 
 class Renewer:
-    now: Callable[[], float] = staticmethod(time.monotonic)
-
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self._now = clock.now
         self.reset()
 
     def reset(self) -> None:
-        self.grants: set[HeldLease] = set()
-        self._chores: deque[tuple[Callable[[], object], float]] = deque()
+        """Forget everything, as a forked process must."""
+        self.leases: set[HeldLease] = set()
+        self._requests: deque[tuple[Callable[[], object], float]] = deque()
         self._wake_up = WakeUp()
         self._guard = mutex()
         self._started = self._finished = False
         self._alarm = math.inf
 
-    def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
+    def add(self, held: HeldLease) -> None:
+        self.leases.add(held)
+        self._wake_by(held.due)
 
-    def add(self, grant: HeldLease) -> None:
-        self.grants.add(grant)
-        self._wake_by(grant.due)
+    def later(self, request: Callable[[], object], patience: float) -> None:
+        """Call ``request`` until the store answers it, for ``patience`` seconds at most."""
+        self._requests.append((request, self._now() + patience))
+        self._wake_by(self._now())
 
-    def later(self, chore: Callable[[], object], patience: float) -> None:
-        """Call ``chore`` until the backend answers it, for ``patience`` seconds at most."""
-        self._chores.append((chore, self.now() + patience))
-        self._wake_by(self.now())
-
-    def release_later(self, grant: HeldLease, patience: float) -> None:
+    def release_later(self, held: HeldLease, patience: float) -> None:
         """Release from this thread. It must not wait for a broker, so the sweep wakes the next."""
-        grant.closed = True
-        self.grants.discard(grant)
-        self.later(partial(grant.backend.release, grant.name, grant.owner), patience)
+        held.closed = True
+        self.leases.discard(held)
+        self.later(partial(held.env.backend.release, held.name, held.owner), patience)
 
     def look_now(self) -> None:
         """Have the thread look at its leases. Takes no mutex, so a finalizer may call it."""
         self._alarm = -math.inf
-        self._wake_up.ring()
+        self._wake_up.send()
 
     def finish(self) -> None:
-        """Let the chores have one more try, and stop the thread for good.
+        """Try the unfinished requests once more, and stop the thread for good.
 
         Under eventlet, a thread that wakes while the interpreter is ending crashes the process.
         """
@@ -72,7 +65,7 @@ class Renewer:
             self._finished, stopped = True, WakeUp()
 
             def stop() -> None:
-                stopped.ring()
+                stopped.send()
                 WakeUp().wait(3600)
 
             self.later(stop, 0)
@@ -80,32 +73,32 @@ class Renewer:
 
     def tick(self) -> float:
         """Do what is due, and return when to come back."""
-        now = self.now()
-        for grant in self.grants.copy():
-            if grant.abandoned:
-                grant.lose("the thread that acquired it has ended without releasing it")
-                self.release_later(grant, grant.ttl)
+        now = self._now()
+        for held in self.leases.copy():
+            if held.abandoned:
+                held.lose("the thread that acquired it has ended without releasing it")
+                self.release_later(held, held.ttl)
         # A little early, so that leases fall into step and share a request.
-        due = [g for g in self.grants.copy() if g.due <= now + g.ttl / 20 and not g.loss]
-        due.sort(key=lambda grant: grant.due)
+        due = [h for h in self.leases.copy() if h.due <= now + h.ttl / 20 and not h.loss]
+        due.sort(key=lambda held: held.due)
         for start in range(0, len(due), _BATCH):
-            renew(due[start : start + _BATCH], self.now())
-        soonest = min((g.due for g in self.grants.copy() if not g.loss), default=math.inf)
-        return min(soonest, self._do_chores(until=soonest))
+            renew(due[start : start + _BATCH], self._now())
+        soonest = min((h.due for h in self.leases.copy() if not h.loss), default=math.inf)
+        return min(soonest, self._repeat_requests(until=soonest))
 
-    def _do_chores(self, until: float) -> float:
-        while self._chores and self.now() < until:
-            chore, give_up = self._chores.popleft()
+    def _repeat_requests(self, until: float) -> float:
+        while self._requests and self._now() < until:
+            request, give_up = self._requests.popleft()
             try:
-                chore()
+                request()
             except BackendUnavailable:
-                if self.now() < give_up:
-                    self._chores.append((chore, give_up))
-                return self.now() + _CHORE_PAUSE
+                if self._now() < give_up:
+                    self._requests.append((request, give_up))
+                return self._now() + _REQUEST_PAUSE
         return math.inf
 
     def _wake_by(self, moment: float) -> None:
-        # The alarm outlives the grant that set it, so short tasks don't wake the thread.
+        # The alarm outlives the lease that set it, so short tasks don't wake the thread.
         if moment >= self._alarm:
             return
         with self._guard:
@@ -113,14 +106,14 @@ class Renewer:
             if not self._started:
                 start_thread(self._run)
                 self._started = True
-        self._wake_up.ring()
+        self._wake_up.send()
 
     def _run(self) -> None:
         while True:
-            if self._wake_up.wait(min(self._alarm - self.now(), _IDLE)):
+            if self._wake_up.wait(min(self._alarm - self._now(), _IDLE)):
                 continue
             with self._guard:
-                if self._alarm == math.inf and not (self.grants or self._chores):
+                if self._alarm == math.inf and not (self.leases or self._requests):
                     self._started = False
                     return
                 self._alarm = math.inf
@@ -129,31 +122,6 @@ class Renewer:
             except Exception:
                 with suppress(Exception):  # This thread must outlive even a broken log handler.
                     logger.exception("Renewing leases failed")
-                soonest = self.now() + _CHORE_PAUSE
+                soonest = self._now() + _REQUEST_PAUSE
             with self._guard:
                 self._alarm = min(self._alarm, soonest)
-
-
-_renewers: WeakValueDictionary[Backend, Renewer] = WeakValueDictionary()
-
-
-def renewer_for(backend: Backend) -> Renewer:
-    return _renewers.setdefault(backend, Renewer())
-
-
-def all_renewers() -> list[Renewer]:
-    return list(_renewers.values())
-
-
-def _reset_all() -> None:
-    for renewer in all_renewers():
-        renewer.reset()
-
-
-@atexit.register
-def _finish_all() -> None:
-    for renewer in all_renewers():
-        renewer.finish()
-
-
-os.register_at_fork(after_in_child=_reset_all)

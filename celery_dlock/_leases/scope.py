@@ -1,37 +1,68 @@
-"""What the current thread or greenlet holds, so that it can enter it again."""
+"""What the current thread or greenlet holds, so that it can acquire it again without waiting."""
 
 import os
 import threading
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 from weakref import WeakSet
 
-from celery_dlock._leases.lease import HeldLease, Lease
-from celery_dlock.backends import Backend
+from celery_dlock._leases.lease import HeldLease, Lease, parts_of
+from celery_dlock.backends import Backend, Tenure
 
-if TYPE_CHECKING:
-    from celery_dlock._leases.locker import Locker
+
+class Releaser(Protocol):
+    def release(self, lease: Lease) -> Exception | None: ...
+
+    def abandon(self, lease: Lease) -> None: ...
 
 
 @dataclass
 class Acquisition:
     """One `Lock.acquire` that has not been released."""
 
-    locker: "Locker"
+    locker: Releaser
     lease: Lease
     #: The request of the task that acquired it, while that task runs.
     request: object
 
 
 class ReentryScope:
-    def __init__(self, ident: tuple[int, int]) -> None:
+    def __init__(self, ident: tuple[int, int] = (0, 0)) -> None:
         self.ident = ident
-        self.grants: dict[tuple[Backend, str], HeldLease] = {}
+        #: By `Lock`, oldest first.
         self.locks: dict[object, list[Acquisition]] = {}
+        self._held: dict[tuple[Backend, str], HeldLease] = {}
 
-    def has_lock_on(self, grant: HeldLease) -> bool:
-        return any(grant in each.lease._grants for held in self.locks.values() for each in held)
+    def add(self, held: HeldLease) -> None:
+        self._held[held.env.backend, held.name.key] = held
+
+    def discard(self, held: HeldLease) -> None:
+        if self._held.get(place := (held.env.backend, held.name.key)) is held:
+            del self._held[place]
+
+    def held(self) -> list[HeldLease]:
+        return [held for held in self._held.values() if not held.closed]
+
+    def find(self, backend: Backend, key: str) -> HeldLease | None:
+        held = self._held.get((backend, key))
+        return held if held and not held.closed else None
+
+    def find_among(self, key: str, holders: Sequence[Tenure]) -> HeldLease | None:
+        """A lease in the same store, acquired through another spelling of its URL."""
+        owners = {tenure.owner for tenure in holders}
+        return next((h for h in self.held() if h.name.key == key and h.owner in owners), None)
+
+    def has_lock_on(self, held: HeldLease) -> bool:
+        return any(held in parts_of(each.lease) for some in self.locks.values() for each in some)
+
+    def release(self, lock: object) -> Exception | None:
+        """Undo the last acquisition of this `Lock`. Returns the error if the store is away."""
+        last = self.locks[lock].pop()
+        if not self.locks[lock]:
+            del self.locks[lock]
+        return last.locker.release(last.lease)
 
     def abandon(self) -> None:
         """Have every `Lock` released, since no one is left who could do it."""
@@ -46,10 +77,10 @@ class _ThreadEnd:
     """Is collected when its thread ends. A scope may outlive that, in a copy of the context."""
 
     def __init__(self) -> None:
-        self.strands: WeakSet[ReentryScope] = WeakSet()
+        self.scopes: WeakSet[ReentryScope] = WeakSet()
 
     def __del__(self) -> None:
-        for scope in self.strands:
+        for scope in self.scopes:
             scope.abandon()
 
 
@@ -63,5 +94,5 @@ def current_scope() -> ReentryScope:
     scope = _current.get()
     if scope is None or scope.ident != ident:
         _current.set(scope := ReentryScope(ident))
-        vars(_thread).setdefault("end", _ThreadEnd()).strands.add(scope)
+        vars(_thread).setdefault("end", _ThreadEnd()).scopes.add(scope)
     return scope

@@ -1,4 +1,4 @@
-"""What a waitlist entry holds: a line of JSON that a waker reads, then a message that it doesn't."""
+"""A waitlist entry: one line of JSON that says who waits, and then the stored message."""
 
 import json
 import re
@@ -8,8 +8,9 @@ from celery_dlock._values import LONGEST
 from celery_dlock.backends import Entry
 
 _FORMAT = 1
-_LANE = re.compile("[0-9a-f]{0,40}")
-#: In place of a message, for a message that is still in a worker.
+_GROUP = re.compile("[0-9a-f]{0,40}")
+_STORED_AS = {"group": "lane"}
+#: Stands in for a message that is still in a worker.
 SPINNING = b"lingering"
 
 
@@ -21,8 +22,8 @@ class WaiterInfo(NamedTuple):
     limit: int
     #: Seconds for which the key is kept once this waiter is woken.
     turn: float
-    #: Of the entries in one lane only the one sent last stays. It starts the entry's id.
-    lane: str = ""
+    #: Its coalesce group, of which only the call sent last stays. The entry's id starts with it.
+    group: str = ""
     sent: float = 0.0
 
     @property
@@ -31,7 +32,8 @@ class WaiterInfo(NamedTuple):
         return self.sent, self.task_id
 
     def wrap(self, message: bytes) -> bytes:
-        return json.dumps({"v": _FORMAT, **self._asdict()}).encode() + b"\n" + message
+        fields = {_STORED_AS.get(name, name): value for name, value in self._asdict().items()}
+        return json.dumps({"v": _FORMAT, **fields}).encode() + b"\n" + message
 
 
 class Waiter(NamedTuple):
@@ -45,16 +47,15 @@ class Waiter(NamedTuple):
 
 
 def read(entry: Entry) -> Waiter | None:
-    """``None`` for an entry that is damaged, or from a later release."""
+    """``None`` for an entry that is damaged, or that a later release wrote."""
     line, _, message = entry.data.partition(b"\n")
     try:
         stored = json.loads(line)
         if stored["v"] != _FORMAT:
             return None
-        info = WaiterInfo(
-            *(kind(stored[field]) for field, kind in WaiterInfo.__annotations__.items())
-        )
+        fields = WaiterInfo.__annotations__.items()
+        info = WaiterInfo(*(kind(stored[_STORED_AS.get(name, name)]) for name, kind in fields))
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
-    usable = info.limit >= 1 and 0 < info.turn <= LONGEST and _LANE.fullmatch(info.lane)
+    usable = info.limit >= 1 and 0 < info.turn <= LONGEST and _GROUP.fullmatch(info.group)
     return Waiter(entry, info, message) if usable else None

@@ -25,17 +25,17 @@ class Connections(Generic[T]):
 
         Raises `TimeoutError` if all connections stay busy.
         """
-        semaphore = self._semaphores.take()
-        self._semaphores.give(semaphore)  # At once, so the thread's greenlets all share it.
+        semaphore = self._semaphores.borrow()
+        self._semaphores.put_back(semaphore)  # At once, so the thread's greenlets all share it.
         if not semaphore.acquire(timeout=timeout):
             raise TimeoutError(f"all {MOST} connections stayed busy for {timeout:g} s")
         try:
-            connection = self._idle.take()
+            connection = self._idle.borrow()
             try:
                 yield connection
             except BaseException:
                 self._close(connection)  # Otherwise a late reply would answer the next call.
                 raise
-            self._idle.give(connection)
+            self._idle.put_back(connection)
         finally:
             semaphore.release()

@@ -17,16 +17,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from celery import states
 from celery.exceptions import NotRegistered
 
-from celery_dlock._celery.results import stored_state
-from celery_dlock._conditions.reservation import FACET, Publish, Reservation
-from celery_dlock._core.events import Event, emit
+from celery_dlock._celery.locking import Locking
+from celery_dlock._conditions.base import Send
+from celery_dlock._conditions.reservation import FACET, Reservation
+from celery_dlock._core.events import Event
+from celery_dlock._core.ids import digest
 from celery_dlock._holder import Holder
-from celery_dlock._leases.markers import digest
+from celery_dlock._runtime import runtime
 from celery_dlock._values import LONGEST
 from celery_dlock.backends import Backend, Claim, Name, Tenure
 from celery_dlock.errors import ConfigurationError
@@ -67,21 +68,24 @@ def is_abandoned(store: Backend, key: str, task_id: str) -> bool:
 class SendLock:
     store: Backend
     key: str
-    task: Any
+    locking: Locking
     task_id: str
     #: Returns who has the lock, or ``None`` if it was acquired.
     acquire: Callable[[], Holder | None]
     clear: Callable[[], object]
     expiry: float | None = None
 
-    def send(self, reservation: Reservation, publish: Publish) -> Any:
+    def send(self, reservation: Reservation, publish: Send) -> object:
         """As `Reservation.send`."""
         pending = None
         with self._tolerating("sent without de-duplication"):
             pending = reservation.acquire()
             receipt = receipt_of(self.store, self.key)
             # A task that sends itself may have cleared a lock for which it has no receipt.
-            if not pending or pending.task_id in (receipt and receipt.owner, self.task.request.id):
+            if not pending or pending.task_id in (
+                receipt and receipt.owner,
+                self.locking.task.request.id,
+            ):
                 pending = self._contend(reservation, pending, receipt)
         if pending:
             return pending
@@ -128,8 +132,10 @@ class SendLock:
         """A worker that does not know the task would fail an immediate duplicate too."""
         if abs(time.time() - receipt.since) > _GRACE:
             return False
-        failed = stored_state(self.task, receipt.owner) == states.FAILURE
-        return failed and isinstance(self.task.backend.get_result(receipt.owner), NotRegistered)
+        failed = self.locking.results.state(receipt.owner) == states.FAILURE
+        return failed and isinstance(
+            self.locking.task.backend.get_result(receipt.owner), NotRegistered
+        )
 
     @contextmanager
     def _tolerating(self, consequence: str) -> Iterator[None]:
@@ -139,4 +145,6 @@ class SendLock:
             raise
         except Exception as error:  # A backend of the user's may raise anything.
             reason = f"{consequence}: {type(error).__name__}: {error}"
-            emit(Event("backend_error", "", self.task.name, self.task_id, reason=reason))
+            runtime.events.emit(
+                Event("backend_error", "", self.locking.task.name, self.task_id, reason=reason)
+            )

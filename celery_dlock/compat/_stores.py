@@ -9,9 +9,9 @@ from urllib.parse import quote
 import redis
 from kombu.utils.imports import symbol_by_name
 
-from celery_dlock._celery.app import overrides
 from celery_dlock._celery.config.settings import Address
-from celery_dlock._core.holders import token
+from celery_dlock._core.ids import token
+from celery_dlock._runtime import runtime
 from celery_dlock._values import LONGEST, wrong
 from celery_dlock.backends import Backend, Claim
 from celery_dlock.compat._once import AlreadyQueued
@@ -55,7 +55,7 @@ def class_at(setting: str, path: Any) -> Any:
 
 def is_overruled(conf: Any, url: str | None) -> bool:
     """Whether locks belong elsewhere than at the URL in their settings."""
-    return bool(overrides) or (conf.get("dlock_backend_url") or url) != url
+    return bool(runtime.overrides) or (conf.get("dlock_backend_url") or url) != url
 
 
 def address_of_client(backend: object) -> Address | None:

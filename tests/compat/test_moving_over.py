@@ -18,7 +18,7 @@ from celery import Celery
 from celery.exceptions import NotRegistered
 
 from celery_dlock import compat
-from celery_dlock._celery.config.settings import address_of
+from celery_dlock._celery.app import runtime_of
 from celery_dlock.compat import AlreadyQueued, QueueOnce, Singleton
 from celery_dlock.compat.celery_once.backends import Redis as OnceRedis
 from celery_dlock.compat.celery_singleton.backends import BaseBackend, RedisBackend
@@ -253,7 +253,7 @@ def test_a_backend_s_sentinel_client_gives_the_store():
 
     app = make_app(singleton_backend_class=Guarded)
     define(app, Singleton)
-    url, options, _ = address_of(app)
+    url, options, _ = runtime_of(app).address()
     assert url == "sentinel://a.invalid:1/2;sentinel://b.invalid:2/2"
     assert (options["master_name"], options["password"]) == ("main", "secret")
 

@@ -10,7 +10,7 @@ from celery.contrib.testing.worker import start_worker
 from celery_singleton.backends import RedisBackend
 
 from celery_dlock import ConfigurationError, SingletonTask, current_lease
-from celery_dlock._celery.config.settings import address_of
+from celery_dlock._celery.app import runtime_of
 from celery_dlock.compat import AlreadyQueued, QueueOnce, Singleton, clear_locks
 from tests.compat.conftest import once_on, results_in
 
@@ -51,7 +51,8 @@ def define(app, base, **options):
     ],
 )
 def test_the_store(base, conf, url):
-    assert address_of(make_app(base, **{"broker_url": ONE, **conf})).url == url
+    app = make_app(base, **{"broker_url": ONE, **conf})
+    assert runtime_of(app).address().url == url
 
 
 def test_client_options_come_from_both_celery_and_singleton():
@@ -61,24 +62,24 @@ def test_client_options_come_from_both_celery_and_singleton():
         broker_use_ssl={"ssl_ca_certs": "ca.pem"},
         singleton_backend_kwargs={"socket_timeout": 1},
     )
-    assert address_of(app).options == {"ssl_ca_certs": "ca.pem", "socket_timeout": 1}
+    assert runtime_of(app).address().options == {"ssl_ca_certs": "ca.pem", "socket_timeout": 1}
 
 
 def test_django_s_namespace_applies():
     app = Celery(set_as_current=False)
     app.config_from_object({"CELERY_ONCE": once_on(TWO)}, namespace="CELERY")
     define(app, QueueOnce)
-    assert address_of(app).url == TWO
+    assert runtime_of(app).address().url == TWO
 
 
 @pytest.mark.parametrize("other", [SingletonTask, Singleton])
 def test_tasks_that_disagree_on_the_store_are_refused(other):
     app = make_app(QueueOnce, other, broker_url=ONE, ONCE=once_on(TWO))
     with pytest.raises(ConfigurationError, match=r"/1 and .*/2.*Set dlock_backend_url") as raised:
-        address_of(app)
+        runtime_of(app).address()
     assert "hunter2" not in str(raised.value)
     app.conf.ONCE = once_on(ONE)
-    assert address_of(app).url == ONE
+    assert runtime_of(app).address().url == ONE
 
 
 @pytest.mark.parametrize("given", [True, False])

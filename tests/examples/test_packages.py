@@ -39,7 +39,7 @@ def test_the_installed_package_runs_a_copy_of_the_demo(uv, dist, playground, tmp
     run(uv, "pip", "install", "--python", python, package, cwd=tmp_path)
     (installed,) = tmp_path.glob("venv/lib/*/site-packages/celery_dlock")
     assert (installed / "py.typed").exists()
-    assert (installed / "backends/redis.lua").exists()
+    assert (installed / "backends/_redis/leases.lua").exists()
 
     del playground.environment["PYTHONPYCACHEPREFIX"]  # So that a stray __pycache__ would show.
     check_demo(playground.run("demo.py", python=python))

@@ -1,43 +1,44 @@
 """Broken builds, patched into a worker, that the checker must catch."""
 
+from celery_dlock._waitlist.sweep import Sweep
 from tests.faults.taps import around
 
 
-def renewal(locker):
+def renewal(store):
     """A renewal of a lock is confirmed, and never sent."""
 
-    @around(locker.backend, "renew")
+    @around(store.backend, "renew")
     def renew(original, leases, hurry):
         return [name.facet == "lock" or original([(name, *x)], hurry)[0] for name, *x in leases]
 
 
-def owner_check(locker):
+def owner_check(store):
     """A renewal or a release that finds its lease gone acts on another's."""
 
     def anyone(name, owner):
-        owners = [tenure.owner for tenure in locker.backend.inspect(name)]
+        owners = [tenure.owner for tenure in store.backend.inspect(name)]
         return owner if owner in owners or not owners else owners[0]
 
-    @around(locker.backend, "renew")
+    @around(store.backend, "renew")
     def renew(original, leases, hurry):
         return original([(name, anyone(name, owner), ttl) for name, owner, ttl in leases], hurry)
 
-    @around(locker.backend, "release")
+    @around(store.backend, "release")
     def release(original, name, owner, **options):
         return original(name, anyone(name, owner), **options)
 
 
-def wake_up(locker):
+def wake_up(store):
     """A release wakes no one. Nor does the sweep, which would make up for it."""
-    for method in "wake", "sweep":
-        around(locker.handover, method)(lambda *_, **__: None)
+    around(store.line, "advance")(lambda *_, **__: None)
+    around(Sweep, "run")(lambda *_: None)
 
 
-def woken_message(locker):
+def woken_message(store):
     """A waiter leaves its list and is never published, which no sweep can make up for."""
 
-    @around(locker.handover, "_send")
-    def send(original, name, waiter, courier, wake):
+    @around(store.line.dispatcher, "send")
+    def send(original, name, waiter, publish, wake):
         return original(name, waiter, lambda *_: None, wake)
 
 

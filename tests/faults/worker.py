@@ -9,8 +9,8 @@ import redis
 from celery import signals
 from kombu.transport.redis import Channel
 
-from celery_dlock._celery.app import site_of
-from celery_dlock._leases import markers as marks
+from celery_dlock._celery.app import runtime_of
+from celery_dlock._celery.calls import arrival
 from tests.faults import clock, sabotage
 from tests.faults.app import app, journal, settings
 from tests.faults.taps import around
@@ -18,9 +18,9 @@ from tests.support import redelivery
 
 faulthandler.register(signal.SIGUSR2)
 redelivery.look_every_second()
-marks.lifetime = lambda app: settings["mark_lifetime"]
+arrival.marker_lifetime = lambda app: settings["mark_lifetime"]
 if settings["sabotage"]:
-    sabotage.BUILDS[settings["sabotage"]](site_of(app).locker)
+    sabotage.BUILDS[settings["sabotage"]](runtime_of(app).store())
 
 
 @around(socket, "getaddrinfo")

@@ -8,7 +8,8 @@ from kombu.serialization import prepare_accept_content
 
 from celery_dlock._celery.worker.request import LockingRequest
 from celery_dlock._cli import dlock
-from celery_dlock._core.holders import Caller, token
+from celery_dlock._core.holders import Caller
+from celery_dlock._core.ids import token
 from celery_dlock.backends import Claim, Name
 from tests.support.lab import Lab
 

@@ -6,7 +6,7 @@ import pytest
 from celery import Celery
 
 from celery_dlock import SingletonTask
-from celery_dlock._waitlist.line import ASIDE
+from celery_dlock._waitlist.dispatch import ASIDE
 from celery_dlock.backends import Name
 from tests.operating.desk import invoke
 from tests.support.servers import Redis, free_port

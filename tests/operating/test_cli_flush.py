@@ -8,8 +8,8 @@ import pytest
 from celery import chain
 from kombu import serialization
 
-from celery_dlock._celery.broker.publisher import publisher_of
-from celery_dlock._waitlist.line import ASIDE, BrokerUnavailable
+from celery_dlock._celery.app import runtime_of
+from celery_dlock._waitlist.dispatch import ASIDE, BrokerUnavailable
 from celery_dlock.backends import Name
 
 KEY = Name("res:a")
@@ -31,7 +31,7 @@ def ids(results):
 
 def before_publishing(desk, monkeypatch, number, act):
     """Call ``act`` just before that message is published."""
-    publisher, seen = publisher_of(desk.app), []
+    publisher, seen = runtime_of(desk.app).publisher, []
     publish = publisher.publish
 
     def trapped(message):
@@ -103,7 +103,7 @@ def test_a_broker_that_goes_away_loses_nothing(desk, monkeypatch):
 @pytest.mark.parametrize("how", [(), ("--revoke",)])
 def test_waiters_from_another_broker_need_an_option(desk, monkeypatch, how):
     with monkeypatch.context() as patch:
-        patch.setattr(publisher_of(desk.app), "broker", "redis://old-name:6379/0")
+        patch.setattr(runtime_of(desk.app).publisher, "broker", "redis://old-name:6379/0")
         results = desk.queue_up("a", 2)
     output = desk.run("flush", "*", "--yes", *how, status=1)
     assert "has 2 parked from redis://old-name:6379/0" in output

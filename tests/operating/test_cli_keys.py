@@ -8,7 +8,7 @@ import pytest
 
 from celery_dlock import Lock
 from celery_dlock._admin import survey
-from celery_dlock._waitlist.line import ASIDE
+from celery_dlock._waitlist.dispatch import ASIDE
 from celery_dlock.backends import Claim, Name
 
 HOSTILE = "a\x1b[2J\r\n\x9b\u202eb"

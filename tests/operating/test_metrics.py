@@ -14,7 +14,8 @@ from prometheus_client import REGISTRY
 from prometheus_client.parser import text_string_to_metric_families
 
 from celery_dlock import ConfigurationError, SingletonTask, metrics, testing
-from celery_dlock._core.events import Event, emit
+from celery_dlock._core.events import Event
+from celery_dlock._runtime import runtime
 from tests.support.lab import Worker, outcome, value
 from tests.support.servers import free_port
 from tests.support.waiting import until
@@ -59,7 +60,7 @@ def test_a_call_counts_once_however_many_keys_it_has(app, dlock):
     job.apply([dlock.lose])
     dlock.hold("b")
     job.apply([str])
-    emit(Event("backend_error", "a", name))
+    runtime.events.emit(Event("backend_error", "a", name))
     until(lambda: "dlock_backend_errors_total" in samples(REGISTRY.collect(), name))
     assert samples(REGISTRY.collect(), name) == {
         "dlock_outcomes_total acquired": 2,

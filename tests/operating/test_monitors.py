@@ -8,7 +8,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from celery_dlock._celery.app import site_of
+from celery_dlock._celery.app import runtime_of
 from celery_dlock.backends import Claim, Name
 from tests.operating.desk import RedisLab, invoke
 from tests.support.lab import outcome, value
@@ -70,7 +70,7 @@ def taken(lab, task, name):
     key = Name(task.keys_for(name)[0])
     assert lab.backend.acquire(key, Claim("test", 600)).fence
     yield
-    site_of(lab.app).locker.drop(key, "test")
+    runtime_of(lab.app).store().drop(key, "test")
 
 
 def test_flower_shows_a_skipped_call_as_revoked(lab, flower):

@@ -11,8 +11,8 @@ import pytest
 from celery import Celery
 
 from celery_dlock import BackendUnavailable, Lock, SingletonTask, _relay, current_lease, signals
-from celery_dlock._celery.app import site_of
-from celery_dlock._core.events import emit
+from celery_dlock._celery.app import runtime_of
+from celery_dlock._runtime import runtime
 from celery_dlock.backends import Claim, Name
 from tests.operating.desk import invoke
 from tests.support.lab import value
@@ -28,7 +28,7 @@ def app():
 
 @pytest.fixture
 def backend(app):
-    return site_of(app).locker.backend
+    return runtime_of(app).store().backend
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def listen():
     yield listen
     for signal, receiver, sender in connected:
         signal.disconnect(receiver, sender=sender)
-    _relay.flush()
+    runtime.flush_events()
 
 
 @pytest.fixture
@@ -130,10 +130,10 @@ def test_a_full_queue_drops_the_newest_and_says_so_once(listen, gate, monkeypatc
     monkeypatch.setattr(_relay, "ROOM", 3)
     heard = listen(signals.lock_acquired, gate.wait)
     for key in "abcdef":
-        emit(signals.Event("acquired", key))
+        runtime.events.emit(signals.Event("acquired", key))
     gate.set()
     until(lambda: len(heard) == 3)
-    emit(signals.Event("acquired", "g"))
+    runtime.events.emit(signals.Event("acquired", "g"))
     until(lambda: len(heard) == 4)
     assert [event.key for event in heard] == list("abcg")
     assert caplog.text.count("Events for lock_acquired are dropped") == 1
@@ -141,7 +141,7 @@ def test_a_full_queue_drops_the_newest_and_says_so_once(listen, gate, monkeypatc
 
 def test_nothing_is_queued_without_a_receiver(job, monkeypatch):
     queued = []
-    for _, relay in signals._routes.values():
+    for relay in runtime._relays:
         monkeypatch.setattr(relay, "put", queued.append)
     job()
     assert queued == []
@@ -151,13 +151,13 @@ def test_nothing_is_queued_without_a_receiver(job, monkeypatch):
 def test_a_forked_child_delivers_its_own_events_only(listen, gate):
     parent = os.getpid()
     heard = listen(signals.lock_acquired, lambda: os.getpid() == parent and gate.wait())
-    emit(signals.Event("acquired", "delivered"))
-    emit(signals.Event("acquired", "queued"))
+    runtime.events.emit(signals.Event("acquired", "delivered"))
+    runtime.events.emit(signals.Event("acquired", "queued"))
     until(lambda: heard)
     with signals.lock_acquired.lock:
         if not (child := os.fork()):
             try:
-                emit(signals.Event("acquired", "child"))
+                runtime.events.emit(signals.Event("acquired", "child"))
                 os._exit(until(lambda: heard[1:])[0].key != "child")
             finally:
                 os._exit(2)

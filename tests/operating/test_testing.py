@@ -21,7 +21,7 @@ from celery_dlock import (
     signals,
     testing,
 )
-from celery_dlock._leases import renewer
+from celery_dlock._runtime import runtime
 from tests.support.servers import free_port
 
 dlock = testing.dlock
@@ -107,7 +107,7 @@ def test_a_waiting_call_outlasts_a_minimum_hold(dlock, define):
 def test_a_live_lease_is_renewed_with_no_thread(dlock, define):
     def body():
         dlock.advance(3600)
-        assert not any(each.grants for each in renewer.all_renewers())
+        assert not any(each.leases for each in runtime.renewers())
         return current_lease().lost, len(job.holders(1))
 
     job = define(body)

@@ -26,8 +26,8 @@ renewed, enough, stopped = Bell(), Bell(), Bell()
 def renew():
     while not enough.wait(0.01):
         renewals.extend(backend.renew([(Name("renewed"), "a", 600)], 20))
-        renewed.ring()
-    stopped.ring()
+        renewed.send()
+    stopped.send()
 
 
 def use(key):
@@ -41,7 +41,7 @@ assert all(renewed.wait(30) for _ in range(3))
 with ThreadPoolExecutor(40) as greenlets:
     assert all(greenlets.map(use, map(str, range(40))))
 assert all(renewed.wait(30) for _ in range(3))
-enough.ring()
+enough.send()
 assert stopped.wait(30)
 assert all(renewals)
 print("done")

@@ -10,7 +10,7 @@ from contextlib import suppress
 import celery
 import pytest
 
-from celery_dlock._celery.app import site_of
+from celery_dlock._celery.app import runtime_of
 from celery_dlock._waitlist.waiter import SPINNING
 from celery_dlock.backends import Name
 from tests.support.reaper import spawn
@@ -156,7 +156,7 @@ class Lab:
 
     @property
     def backend(self):
-        return site_of(self.app).locker.backend
+        return runtime_of(self.app).store().backend
 
     def take_message(self, queue=None):
         """Take the next message off a queue that no worker reads."""

@@ -5,10 +5,10 @@ import os
 import signal
 from pathlib import Path
 
-from celery_dlock._celery.app import site_of
+from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.publisher import Publisher
-from celery_dlock._leases import markers as marks
-from celery_dlock._waitlist.line import Line
+from celery_dlock._celery.calls import arrival
+from celery_dlock._waitlist.dispatch import Dispatcher
 from celery_dlock._waitlist.spin import Spin
 from tests.support import redelivery
 from tests.support.tasks import make_app
@@ -39,10 +39,10 @@ def set_trap(owner, method, point):
 
 
 if os.environ.get("LAB_TRAPS"):
-    backend = site_of(app).locker.backend
-    set_trap(Spin, "linger", "lingering")
+    backend = runtime_of(app).store().backend
+    set_trap(Spin, "run", "spinning")
     set_trap(backend.waitlist, "park", "parking")
     set_trap(backend, "release", "releasing")
     set_trap(Publisher, "publish", "publishing")
-    set_trap(Line, "_send", "removing")
-    set_trap(marks, "set_finished", "marking")
+    set_trap(Dispatcher, "send", "removing")
+    set_trap(arrival, "marker_lifetime", "marking")

@@ -3,7 +3,7 @@ import secrets
 import pytest
 from celery import Celery
 
-from celery_dlock._core import events
+from celery_dlock._runtime import runtime
 
 
 @pytest.fixture
@@ -18,5 +18,5 @@ def app():
 def told(monkeypatch):
     """The events of this test."""
     seen = []
-    monkeypatch.setattr(events, "subscribers", [*events.subscribers, seen.append])
+    monkeypatch.setattr(runtime.events, "subscribers", [*runtime.events.subscribers, seen.append])
     return seen

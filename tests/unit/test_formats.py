@@ -1,19 +1,16 @@
 """Literal samples of what version 1 stores. A later release must still open each of them."""
 
 import json
-from dataclasses import replace
 
 import pytest
-from celery.app.task import Context
 
 from celery_dlock import BackendUnavailable, Holder, Lock
 from celery_dlock._celery.broker.messages import StoredMessage
-from celery_dlock._celery.calls.common import Call
+from celery_dlock._core.call import Call
 from celery_dlock._core.header import Header
-from celery_dlock._leases import markers as marks
+from celery_dlock._core.holders import Caller
 from celery_dlock._waitlist.waiter import WaiterInfo, read
 from celery_dlock.backends import Entry, Name, open_backend
-from tests.unit.helpers import define
 
 INFO = (
     '{"task": "charge", "id": "id-1", "host": "web", "pid": 7, "sending": "s", "attempt": [0, 0]}'
@@ -79,22 +76,22 @@ def test_a_parked_message_opens():
     assert Header.read(message.headers, "id-1") == expected
 
 
-def test_a_lingerer_s_place_opens():
+def test_a_spinning_call_s_entry_opens():
     assert read(Entry("ab", 1, ENTRY.partition(b"\n")[0] + b"\nlingering")).spins
     assert not read(Entry("ab", 1, ENTRY)).spins
 
 
 def test_what_a_later_release_wrote_is_left_alone():
     assert read(Entry("ab", 1, ENTRY.replace(b'"v": 1', b'"v": 2'))) is None
-    assert not Header.read({"dlock": {"v": 2, "id": "i", "twin": True}}, "i").twin
+    assert not Header.read({"dlock": {"v": 2, "id": "i", "twin": True}}, "i").met_duplicate
     later = {"v": 1, "id": "i", "waits": 2, "new": [1], "header": "a method's name"}
     header = Header.read({"dlock": later}, "i")
-    assert replace(header, waits=3).header() == {**later, "waits": 3}
+    assert header._replace(waits=3).as_stored() == {**later, "waits": 3}
 
 
-def test_tags_and_marks_keep_their_names(app):
-    call = Call(define(app, name="charge"), Context(id="id-1"), Header("id-1"), (), {})
-    assert (call.tag, marks.facet(call.tag, "s")) == (
+def test_tags_and_done_markers_keep_their_names():
+    call = Call(Caller("charge", "id-1"), None, ["k"], Header("id-1", "s"))
+    assert (call.tag, call.marker.facet) == (
         "c338971518898e0735c86596",
         "mark.9e3286abab6a25c7eb5d443a",
     )

@@ -60,8 +60,8 @@ def test_options_are_read_as_people_write_them(app):
         rate_limit="1/s",
         lock_owner_team="ours",
     )
-    read = task._dlock_options
-    assert (read.ttl, read.policy, read.limit, read.max_wait) == (12.5, "retry", 3, 60)
+    read = task._dlock.options
+    assert (read.ttl, read.policy.name, read.limit, read.max_wait) == (12.5, "retry", 3, 60)
     assert read.dedupe is False
 
 

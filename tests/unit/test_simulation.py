@@ -16,13 +16,15 @@ from celery.app.trace import build_tracer
 from kombu.utils import json
 
 from celery_dlock import Lock
-from celery_dlock._celery import app as site
+from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import RECEIVED
-from celery_dlock._celery.broker.publisher import publisher_of
-from celery_dlock._core import holders as identity
-from celery_dlock._leases import markers as marks
-from celery_dlock._leases.locker import Locker
+from celery_dlock._celery.calls.arrival import marker_lifetime
+from celery_dlock._core import ids
+from celery_dlock._leases.environment import Environment
 from celery_dlock._leases.renewer import Renewer
+from celery_dlock._runtime import runtime
+from celery_dlock._store import Store
+from celery_dlock._waitlist.sweep import Sweep
 from celery_dlock._waitlist.waiter import read
 from celery_dlock.backends import open_backend
 from tests.unit.helpers import define
@@ -30,12 +32,14 @@ from tests.unit.helpers import define
 TTL = 30
 
 
-class Clock(Renewer):
+class Clock:
     time = 0.0
 
     def now(self):
         return self.time
 
+
+class Threadless(Renewer):
     def _wake_by(self, moment):
         pass
 
@@ -59,13 +63,14 @@ class World:
         self.clock.sleep = self.sleep
         self.crashes, self.sweeps, self.latency = crashes, sweeps, latency
         self.backend = open_backend("memory://", {"clock": self.clock.now})
-        self.publisher = publisher_of(app)
+        self.publisher = runtime_of(app).publisher
         self.publisher.publish = self.stepped(lambda p: self.send(p.headers, p.body))
-        self.locker = Locker(Stepped(self.backend, self), lambda _: self.publisher.wake, self.clock)
-        monkeypatch.setattr(site, "overrides", [site.Site(self.locker)])
-        monkeypatch.setattr(
-            identity, "os", SimpleNamespace(urandom=self.random.randbytes, getpid=int)
-        )
+        env = Environment(Stepped(self.backend, self), self.clock, runtime.events)
+        self.renewer = Threadless(self.clock)
+        store = Store(env, self.renewer, lambda _: self.publisher.wake)
+        self.sweeper = Sweep(env, store.line, self.publisher.broker)
+        monkeypatch.setattr(runtime, "overrides", [store])
+        monkeypatch.setattr(ids, "os", SimpleNamespace(urandom=self.random.randbytes))
         self.task = define(app, lambda n: self.work(n), lock_key="k", lock_ttl=TTL, **options)
         self.trace = build_tracer(self.task.name, self.task, app=app)
         self.limit = options.get("lock_limit", 1)
@@ -100,7 +105,7 @@ class World:
             process.parent.switch()
 
     def sleep(self, seconds):
-        """Often far too long, so that some lingerers get the key and some give up."""
+        """Often far too long, so that some spinning calls get the key and some give up."""
         self.clock.time += self.random.choice([seconds, seconds, 0.03])
         self.pause()
 
@@ -131,7 +136,7 @@ class World:
 
     def receive(self, message):
         _, headers, body, redelivered = message
-        headers, token = json.loads(headers), identity.token()
+        headers, token = json.loads(headers), ids.token()
         received = (token, 0, headers, body, "application/json", "utf-8")
         route = {"exchange": "", "routing_key": "q", "redelivered": redelivered}
         request = {**headers, "properties": {RECEIVED: received}, "delivery_info": route}
@@ -142,7 +147,7 @@ class World:
         self.processes.append(process)
 
     def sweep(self):
-        process = greenlet.greenlet(lambda: self.locker.handover.sweep(self.publisher.broker))
+        process = greenlet.greenlet(lambda: self.sweeper.run())
         process.message, process.token, process.ran = None, "none", None
         self.processes.append(process)
 
@@ -151,7 +156,7 @@ class World:
         self.processes.remove(process)
         self.dead.append(process)
         self.running.discard(process)
-        self.clock.grants -= {g for g in self.clock.grants if g.owner.startswith(process.token)}
+        self.renewer.leases -= {x for x in self.renewer.leases if x.owner.startswith(process.token)}
         self.excused[process.ran] += 1
         if process.message:  # As under acks_late.
             self.send(*process.message, redelivered=True)
@@ -229,7 +234,7 @@ def test_with_no_crash_no_wake_up_is_lost_even_without_the_sweep(app, monkeypatc
         assert all(name.facet.startswith("mark.") for name, _ in world.backend.scan()), seed
 
 
-def test_waiters_run_in_the_order_they_joined_whether_they_lingered_or_parked(app, monkeypatch):
+def test_waiters_run_in_the_order_they_joined_whether_they_spun_or_parked(app, monkeypatch):
     waited = woken = 0
     for seed in range(100):
         world = World(app, monkeypatch, seed, crashes=0, sweeps=False, on_conflict="queue")
@@ -255,7 +260,7 @@ def test_every_message_ends_whoever_crashes(app, monkeypatch, policy, latency):
             may_be_skipped = policy == "coalesce" and n < 7
             assert world.state(n) == "SUCCESS" or (may_be_skipped and world.state(n) == "REVOKED")
             assert world.runs[n] <= 1 + world.excused[n], (seed, n)
-        world.clock.time += marks.lifetime(app) + 1
+        world.clock.time += marker_lifetime(app) + 1
         assert list(world.backend.scan()) == [], seed
 
 

@@ -49,4 +49,4 @@ def test_a_traceback_keeps_the_body_and_any_fault_of_ours(app, monkeypatch):
     task = define(app, fail, bind=True)
     assert 'raise ValueError("in the body")' in deliver(task).traceback
     monkeypatch.setattr(delivery, "within", None)
-    assert "in _work" in deliver(task).traceback
+    assert "in _run" in deliver(task).traceback

@@ -16,7 +16,7 @@ from celery_dlock import Lock
 from celery_dlock._celery.broker import publisher as publisher
 from celery_dlock._celery.broker import routing
 from celery_dlock._celery.broker.messages import StoredMessage
-from celery_dlock._waitlist.line import ASIDE, BrokerUnavailable
+from celery_dlock._waitlist.dispatch import ASIDE, BrokerUnavailable
 from celery_dlock._waitlist.waiter import read
 from celery_dlock.backends import Name
 from tests.support import routed

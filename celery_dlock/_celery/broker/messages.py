@@ -1,11 +1,13 @@
 """A message, byte for byte as it was received, so that it can be sent again with nothing lost."""
 
 import base64
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from kombu.utils import json
 
 from celery_dlock._celery.broker.source import Source
+from celery_dlock._celery.types import TaskRequest
 from celery_dlock._core.header import HEADER
 
 # These belong to one trip. Without "expiration" no broker drops the message in silence: the worker
@@ -17,9 +19,9 @@ _TRIP_PROPERTIES = {
     *("application_headers", "content_type", "content_encoding"),
     *("MessageDeduplicationId", "DelaySeconds", "delay_seconds"),
 }
-#: The property in which the worker's main process passes an `ReceivedMessage` to the pool. It goes as a
-#: plain tuple, which is far quicker to pickle.
-RECEIVED = "dlock_envelope"
+#: The property in which the worker's main process passes a `ReceivedMessage` to the pool. It goes
+#: as a plain tuple, which is far quicker to pickle.
+RECEIVED = "dlock_received"
 #: The field of our header that holds the `Route`.
 _ROUTE = "route"
 
@@ -75,7 +77,7 @@ class StoredMessage(NamedTuple):
     dead_letters: bool = False
 
     @classmethod
-    def of(cls, request: Any) -> "StoredMessage":
+    def of(cls, request: TaskRequest) -> "StoredMessage":
         received = ReceivedMessage.of(request.properties)
         exchange = request.delivery_info.get("exchange") or ""
         routing_key = request.delivery_info.get("routing_key") or ""
@@ -108,7 +110,7 @@ class StoredMessage(NamedTuple):
     def route(self) -> Route:
         return Route.read(self.headers) or Route(self.exchange, self.routing_key, self.queue)
 
-    def stamped(self, header: dict[str, Any]) -> "StoredMessage":
+    def with_header(self, header: Mapping[str, object]) -> "StoredMessage":
         """With another header of ours, but the same route."""
         header = {name: value for name, value in header.items() if name != _ROUTE}
         if route := Route.read(self.headers):
@@ -116,7 +118,7 @@ class StoredMessage(NamedTuple):
         return self._replace(headers={**self.headers, HEADER: header})
 
     def amended(self, **fields: object) -> "StoredMessage":
-        return self.stamped({**self.headers[HEADER], **fields})
+        return self.with_header({**self.headers[HEADER], **fields})
 
     def pack(self) -> bytes:
         """Raises `ValueError` if JSON can't hold a header or a property."""

@@ -1,13 +1,13 @@
-"""Publishes parcels to an app's broker, on connections of its own."""
+"""Publishes stored messages to an app's broker, on connections of its own."""
 
 import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from amqp.exceptions import ChannelError, FrameSyntaxError, MessageNacked
+from celery import Celery
 from kombu import Connection
 
 from celery_dlock._celery import internals
@@ -15,7 +15,7 @@ from celery_dlock._celery.broker import routing
 from celery_dlock._celery.broker.messages import StoredMessage
 from celery_dlock._celery.broker.routing import TIMEOUT
 from celery_dlock._native import Pool
-from celery_dlock._waitlist.line import BrokerUnavailable, Publish, Wake
+from celery_dlock._waitlist.dispatch import BrokerUnavailable, Wake
 from celery_dlock.backends._urls import redact, scrub
 
 #: The transport options that make another broker of the same address.
@@ -35,7 +35,7 @@ _Send = Callable[[Connection, StoredMessage], None]
 
 
 class Publisher:
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: Celery) -> None:
         self._app = app
         self._idle: Pool[Connection | None] = Pool(lambda: None)
         #: The positions in the failover list, the one that last worked first.
@@ -56,7 +56,7 @@ class Publisher:
         self._attempt(partial(routing.publish_later, seconds=seconds), message)
 
     def _attempt(self, send: _Send, message: StoredMessage) -> None:
-        if idle := self._idle.take():
+        if idle := self._idle.borrow():
             began = time.monotonic()
             try:
                 return self._send_on(idle, send, message)
@@ -75,7 +75,7 @@ class Publisher:
             if _is_refusal(error, connection):
                 raise ValueError(f"sending to {message.routing_key!r}: {reason}") from None
             raise BrokerUnavailable(f"{self.broker} is unavailable: {reason}") from None
-        self._idle.give(connection)
+        self._idle.put_back(connection)
 
     def _connect(self) -> Connection:
         """Try each address once. kombu's own failover may try one twice and another never."""
@@ -137,19 +137,3 @@ def _is_refusal(error: Exception, connection: Connection) -> bool:
         case "sqs":
             return internals.sqs_error_code(error) in _SQS_REFUSALS
     return "WRONGTYPE" in str(error)  # In Redis, the queue's name is taken by something else.
-
-
-def publisher_of(app: Any) -> Publisher:
-    if "_dlock_courier" not in app.__dict__:
-        app._dlock_courier = Publisher(app)
-    publisher: Publisher = app._dlock_courier
-    return publisher
-
-
-def find_publisher(broker: str) -> Publish | None:
-    """An entry has no credentials, so only a process with an app for its broker can publish it."""
-    for app in internals.active_apps():
-        with suppress(KeyError, ImportError):  # An app with a transport that isn't installed.
-            if app.configured and broker in publisher_of(app).names:
-                return publisher_of(app).wake
-    return None

@@ -3,6 +3,7 @@
 from typing import Any
 
 from amqp.exceptions import AccessRefused, ChannelError, NotFound
+from celery import Celery
 from kombu import Connection, Exchange, Queue, compression
 from kombu.transport import virtual
 
@@ -16,7 +17,7 @@ TIMEOUT = 5.0
 _DELAYS_MS = (100, 500, 2500)
 
 
-def publish(app: Any, connection: Connection, message: StoredMessage) -> None:
+def publish(app: Celery, connection: Connection, message: StoredMessage) -> None:
     channel = connection.default_channel
     if isinstance(channel, virtual.Channel):
         if message.exchange:
@@ -51,9 +52,9 @@ def publish_later(connection: Connection, message: StoredMessage, seconds: float
         "x-overflow": "reject-publish",  # At-least-once requires it.
     }
     channel = connection.default_channel
-    if name not in connection.declared_entities:
+    if name not in (declared := internals.declared_on(connection)):
         Queue(name, Exchange(name, "fanout"), queue_arguments=arguments).declare(channel=channel)
-        connection.declared_entities.add(name)
+        declared.add(name)
     _send(channel, _for_dead_letters(connection, message), name, message.queue)
 
 
@@ -69,12 +70,12 @@ def _send(channel: Any, message: StoredMessage, exchange: str, routing_key: str)
     )
 
 
-def _queues_on(app: Any, exchange: str) -> list[Queue]:
+def _queues_on(app: Celery, exchange: str) -> list[Queue]:
     queues = list(app.amqp.queues.values())
     return [queue for queue in queues if any(e.name == exchange for e in exchanges_of(queue))]
 
 
-def _bind_in_client(app: Any, channel: Any, message: StoredMessage) -> None:
+def _bind_in_client(app: Celery, channel: Any, message: StoredMessage) -> None:
     """For a message with no queue. kombu drops one for which it knows no binding, in silence."""
     for queue in _queues_on(app, message.exchange):
         queue(channel).declare()
@@ -84,7 +85,7 @@ def _bind_in_client(app: Any, channel: Any, message: StoredMessage) -> None:
         raise ValueError(f"exchange {message.exchange!r} has no queue for {message.routing_key!r}")
 
 
-def _leads_to_one_queue(app: Any, message: StoredMessage) -> bool:
+def _leads_to_one_queue(app: Celery, message: StoredMessage) -> bool:
     """Whether the app's settings show no other queue that the first route would reach."""
     exchange, routing_key, own = message.route
     for queue in _queues_on(app, exchange):
@@ -106,7 +107,7 @@ def _for_dead_letters(connection: Connection, message: StoredMessage) -> StoredM
         return message
     with connection.channel() as channel:
         try:
-            channel.queue_declare(key, passive=True)
+            Queue(key).queue_declare(passive=True, channel=channel)
         except ChannelError as error:
             if isinstance(error, NotFound):
                 return message._replace(headers={**message.headers, "BCC": [key]})

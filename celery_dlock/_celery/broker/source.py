@@ -1,16 +1,15 @@
 """Notes on each message which queue it came from, so that it can go back to that one."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from celery import bootsteps, signals
-from kombu import Exchange, Queue
+from celery import Celery
+from kombu import Exchange, Message, Queue
 from kombu.common import Broadcast
 
 from celery_dlock._celery import internals
-from celery_dlock._core.events import logger
+from celery_dlock._celery.types import ConnectedConsumer
 
 #: The item of a message's ``delivery_info`` that holds its `Source`, as a plain tuple.
 SOURCE = "dlock_source"
@@ -43,35 +42,29 @@ def broadcast_problem(queue: str) -> str:
     )
 
 
-class SourceStep(bootsteps.StartStopStep):
-    name = "celery_dlock.source"
-    requires = ("celery.worker.consumer.tasks:Tasks",)
-
-    def start(self, consumer: Any) -> None:
-        channel = consumer.task_consumer.channel
-        internals.watch_deliveries(channel, partial(_watcher, consumer))
+def watch(consumer: ConnectedConsumer, on_broadcast: Callable[[Celery, Queue], None]) -> None:
+    """Call it before the consumer starts to consume."""
+    watcher_for = partial(_watcher, consumer, on_broadcast)
+    internals.watch_deliveries(consumer.task_consumer.channel, watcher_for)
 
 
-@signals.worker_init.connect
-def _add_step(sender: Any, **_: Any) -> None:
-    sender.app.steps["consumer"].add(SourceStep)
-
-
-def _watcher(consumer: Any, name: str) -> Callable[[Any], None]:
+def _watcher(
+    consumer: ConnectedConsumer, on_broadcast: Callable[[Celery, Queue], None], name: str
+) -> Callable[[Message], None]:
     queue = next((q for q in consumer.task_consumer.queues if q.name == name), Queue(name))
     source = _describe(consumer.app, queue, consumer.connection.transport.driver_type)
     if source.broadcast:
-        _report_waiting_tasks(consumer.app, queue)
+        on_broadcast(consumer.app, queue)
     usual, at_limit = tuple(source), tuple(source._replace(at_eta_limit=True))
 
-    def note(message: Any) -> None:
+    def note(message: Message) -> None:
         full = internals.is_at_eta_limit(consumer)
         message.delivery_info[SOURCE] = at_limit if full else usual
 
     return note
 
 
-def _describe(app: Any, queue: Queue, driver: str) -> Source:
+def _describe(app: Celery, queue: Queue, driver: str) -> Source:
     fanout = any(exchange.type == "fanout" for exchange in exchanges_of(queue))
     broadcast = isinstance(queue, Broadcast) or (fanout and driver in _PUB_SUB)
     if driver != "amqp":
@@ -85,25 +78,3 @@ def _describe(app: Any, queue: Queue, driver: str) -> Source:
         and "x-dead-letter-routing-key" not in arguments,
         fixed_prefetch="quorum" in kinds,  # One is enough for Celery to fix it for all.
     )
-
-
-def _report_waiting_tasks(app: Any, queue: Queue) -> None:
-    for task in list(app.tasks.values()):
-        waits = hasattr(type(task), "_dlock_options") and task._dlock_options.waits
-        if waits and _is_routed_to(task, queue):
-            logger.error("task %s: %s", task.name, broadcast_problem(queue.alias or queue.name))
-
-
-def _is_routed_to(task: Any, queue: Queue) -> bool:
-    route = {}
-    with suppress(Exception):  # A router function may need a call's arguments.
-        route = internals.configured_route(task)
-    target = (
-        getattr(task, "queue", None)
-        or getattr(task, "exchange", None)
-        or route.get("queue")
-        or route.get("exchange")
-        or task.app.conf.task_default_queue
-    )
-    names = (queue.name, queue.alias, *(exchange.name for exchange in exchanges_of(queue)))
-    return getattr(target, "name", target) in names

@@ -1,17 +1,19 @@
-"""One call of a task at its lock: what a delivery and a local call have in common."""
+"""What a delivered message and a local call have in common."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
 
-from celery_dlock._celery.app import site_of
-from celery_dlock._celery.config.options import POLICIES, Options
-from celery_dlock._core.events import Event, Outcome, emit, logger
+from celery_dlock._celery.locking import Locking
+from celery_dlock._celery.types import TaskRequest
+from celery_dlock._core.call import Call
+from celery_dlock._core.events import Event, Outcome, logger
 from celery_dlock._core.header import HEADER, Header
-from celery_dlock._core.holders import Busy, Caller, info_of
-from celery_dlock._leases import markers as marks
+from celery_dlock._core.holders import Busy, Caller
+from celery_dlock._core.options import Options
+from celery_dlock._core.policies import POLICIES
+from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.lease import Lease
-from celery_dlock.backends import Claim, Name, Tenure
+from celery_dlock._runtime import runtime
 from celery_dlock.errors import (
     ConfigurationError,
     DuplicateTask,
@@ -20,7 +22,7 @@ from celery_dlock.errors import (
     TaskSkipped,
 )
 
-Body = Callable[[], Any]
+Body = Callable[[], object]
 _lease: ContextVar[Lease | None] = ContextVar("celery_dlock.lease", default=None)
 _ERRORS = {"skipped": TaskSkipped, "raised": DuplicateTask, "timed_out": LockTimeout}
 
@@ -36,7 +38,7 @@ def current_lease() -> Lease:
     raise _NoLease("there is no lease here: this is not the body of a locked task")
 
 
-def within(lease: Lease, body: Body) -> Any:
+def within(lease: Lease, body: Body) -> object:
     outer = _lease.set(lease)
     try:
         return body()
@@ -44,10 +46,53 @@ def within(lease: Lease, body: Body) -> Any:
         _lease.reset(outer)
 
 
+class Execution:
+    """Carries one call out, in this thread."""
+
+    def __init__(
+        self, locking: Locking, request: TaskRequest, header: Header, args: Args, kwargs: Kwargs
+    ) -> None:
+        self.locking, self.task, self.request = locking, locking.task, request
+        if header.fault:
+            message = "%s[%s]: ignoring what is wrong in its header %r: %s"
+            logger.warning(message, self.task.name, request.id, HEADER, header.fault)
+        options = _under(locking.options, header.on_conflict)
+        attempt = _count(request.get("replaced_task_nesting")), _count(request.retries)
+        caller, keys = Caller(self.task.name, request.id), options.keys(args, kwargs)
+        self.call = Call(caller, options, keys, header, attempt, request.parent_id)
+        self.store = locking.store
+
+    def report(self, outcome: Outcome, busy: Busy, waited: float, reason: str = "") -> None:
+        reason, caller = reason or str(busy), self.call.caller
+        event = Event("conflict", busy.key, *caller, waited, outcome, busy.holder, reason)
+        self.store.events.emit(event)
+
+    def report_outage(self, error: Exception) -> Busy:
+        busy = Busy(self.call.keys[0], outage=str(error), final=True)
+        self.store.events.emit(
+            Event("backend_error", busy.key, *self.call.caller, reason=str(busy))
+        )
+        return busy
+
+    def refusal(self, outcome: Outcome, busy: Busy, waited: float, reason: str = "") -> Exception:
+        """Report the conflict, and return the exception that ends the call."""
+        reason = reason or str(busy)
+        if outcome == "timed_out":
+            reason = f"after {waited:.1f} s, {reason}"
+        self.report(outcome, busy, waited, reason)
+        return _ERRORS[outcome](reason, busy.key, busy.holder)
+
+
+def execution_of(request: object) -> Execution | None:
+    """From when the task is called until Celery has sent ``task_postrun``."""
+    execution = runtime.calls.get(id(request))
+    return execution if isinstance(execution, Execution) else None
+
+
 def _under(options: Options, policy: str) -> Options:
     if not policy:
         return options
-    if policy.strip().lower() not in POLICIES:
+    if not any(policy.strip().lower() == known.name for known in POLICIES):
         raise ConfigurationError(
             f"the message asks for on_conflict={policy!r:.80}, which this worker does not know. "
             "Its sender probably has a newer celery-dlock: upgrade the workers first"
@@ -57,74 +102,4 @@ def _under(options: Options, policy: str) -> Options:
 
 def _count(header: object) -> int:
     """One of Celery's counters, which another client may have sent as text."""
-    return int(str(header)) if str(header).isdecimal() and len(str(header)) < 10 else 0
-
-
-class Call:
-    def __init__(
-        self,
-        task: Any,
-        request: Any,
-        header: Header,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-    ) -> None:
-        self.task, self.request, self.header = task, request, header
-        options: Options = task._dlock_options
-        if header.fault:
-            message = "%s[%s]: ignoring what is wrong in its header %r: %s"
-            logger.warning(message, task.name, request.id, HEADER, header.fault)
-        self.options = _under(options, header.on_conflict)
-        self.keys = self.options.keys(args, kwargs)
-        self.site = site_of(task._get_app())
-        self.locker = self.site.locker
-        self.caller = Caller(task.name, request.id)
-        self.attempt = [_count(request.get(n)) for n in ("replaced_task_nesting", "retries")]
-        #: It is a retry or a replacement, which carries on a call that has already begun.
-        self.continues = any(self.attempt)
-        #: The same for all deliveries of one attempt.
-        self.tag = marks.digest(f"{task.name} {request.id} {self.attempt}") if request.id else ""
-
-    def claim(self, owner: str, replacing: str = "", fair: bool = False) -> Claim:
-        last = {"last": self.keys[-1]} if len(self.keys) > 1 else {}
-        info = self.caller.info(sending=self.header.sending, attempt=self.attempt, **last)
-        options = self.options
-        return Claim(
-            owner, options.ttl, info, options.limit, options.min_hold, self.tag, replacing, fair
-        )
-
-    def own_hold(self, busy: Busy) -> Tenure | None:
-        """The minimum hold that an earlier attempt of this call has left."""
-        resting = (tenure for tenure in busy.holders if not tenure.running)
-        return next((t for t in resting if self.continues and self.has_my_id(t)), None)
-
-    def is_settled(self, busy: Busy) -> bool:
-        """Whether those who have the key run or have run. No call is skipped for any other."""
-        return bool(busy.holders) and all(self._runs(busy.key, t) for t in busy.holders)
-
-    def _runs(self, key: str, tenure: Tenure) -> bool:
-        info, inspect = info_of(tenure), self.locker.backend.inspect
-        if "rank" in info:  # The key is kept for a woken call, which may have been revoked.
-            return False
-        if tenure.renewed or not tenure.running:
-            return True
-        if "last" in info:  # It gives this key up again unless it gets all the others.
-            return any(other.owner == tenure.owner for other in inspect(Name(info["last"])))
-        # A copy of a message that is done has the key while it finds that out.
-        marker = Name(key, marks.facet(tenure.tag, info.get("sending", "")))
-        return not (tenure.tag and inspect(marker))
-
-    def has_my_id(self, tenure: Tenure) -> bool:
-        return bool(self.request.id) and info_of(tenure).get("id") == self.request.id
-
-    def tell(self, outcome: Outcome, busy: Busy, waited: float, reason: str = "") -> None:
-        reason = reason or str(busy)
-        emit(Event("conflict", busy.key, *self.caller, waited, outcome, busy.holder, reason))
-
-    def refusal(self, outcome: Outcome, busy: Busy, waited: float, reason: str = "") -> Exception:
-        """Report the conflict, and return the exception that ends the call."""
-        reason = reason or str(busy)
-        if outcome == "timed_out":
-            reason = f"after {waited:.1f} s, {reason}"
-        self.tell(outcome, busy, waited, reason)
-        return _ERRORS[outcome](reason, busy.key, busy.holder)
+    return int(text) if header and (text := str(header)).isdecimal() and len(text) < 10 else 0

@@ -1,328 +1,259 @@
-"""A message at a worker: it runs, ends with a reason, or waits."""
+"""Carries out what `decide` says about a message: asks the store, runs the body or ends it."""
 
 import os
 import sys
 import time
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from celery import states
 from celery.exceptions import Reject, TaskRevokedError
 
-from celery_dlock._celery import results
 from celery_dlock._celery.broker.messages import ReceivedMessage
-from celery_dlock._celery.calls import copies
-from celery_dlock._celery.calls.common import Body, Call, within
-from celery_dlock._celery.calls.waiting import Wait
-from celery_dlock._celery.config.options import UNSET
-from celery_dlock._conditions import reservation as reservations
-from celery_dlock._core.events import Event, Outcome, emit
+from celery_dlock._celery.calls import arrival
+from celery_dlock._celery.calls.common import Body, Execution, within
+from celery_dlock._celery.calls.waiting import Waiting
+from celery_dlock._celery.locking import Locking
+from celery_dlock._celery.results import NotStarted, SentAway
+from celery_dlock._celery.types import TaskRequest
+from celery_dlock._core import markers
+from celery_dlock._core.decide import Said, decide
+from celery_dlock._core.decisions import (
+    Acquire,
+    CheckHolders,
+    Decision,
+    Drop,
+    Fail,
+    Inspect,
+    Run,
+    Skip,
+    Wait,
+)
+from celery_dlock._core.events import Outcome
 from celery_dlock._core.header import Header
-from celery_dlock._core.holders import Busy, info_of, token
-from celery_dlock._leases import markers as marks
+from celery_dlock._core.holders import Busy
+from celery_dlock._core.options import UNSET
 from celery_dlock._leases.lease import Lease
 from celery_dlock._leases.scope import current_scope
-from celery_dlock._values import wrong
-from celery_dlock._waitlist.line import turn_to_take
+from celery_dlock._runtime import runtime
+from celery_dlock._waitlist.dispatch import waitlist_of
 from celery_dlock._waitlist.spin import PATIENCE, Spin
-from celery_dlock.backends import Name, Tenure
+from celery_dlock.backends import Name
 from celery_dlock.errors import BackendUnavailable
 
-_STARTED = time.time()
-_KEPT = object()
 #: A body that is shorter than this costs less to wait for than to park behind.
 _BRIEF = 0.015
 
 
-class Delivery(Call):
+class Delivery(Execution):
     #: It has come to an end that no copy of it should repeat.
     _ending = False
-    _outage = ""
-    #: Its policy ends it for the holders that it has met.
-    _settled = False
-    _takes = 0
-    _place: Spin | None = None
+    _tries = 0
+    _lease: Lease
+    _spin: Spin | None = None
 
-    def __init__(self, task: Any, request: Any) -> None:
+    def __init__(self, locking: Locking, request: TaskRequest) -> None:
         self.received = ReceivedMessage.of(request.properties)
         header = Header.read(self.received.headers, request.id)
-        super().__init__(task, request, header, request.args, request.kwargs)
-        #: The broker delivers a message again if it is not due within the visibility timeout.
-        self._scheduled = bool(eta := self.received.headers.get("eta"))
-        if not header.sending:
-            # On Redis a delivery tag is made when sending, and survives redelivery.
-            tag = request.properties.get("delivery_tag")
-            header.sending = marks.digest(str(eta)) if eta else str(tag or token())
-        header.sent = header.sent or self.received.received
-        self._redelivered = bool(request.delivery_info.get("redelivered"))
-        header.copied = header.copied or self._redelivered
-        if self._redelivered or _was_rejected(request):
-            header.since = 0  # It may have run since it waited.
-        if limit := _time_limit(task, request, self.site.time_limit):
-            self.locker = self.locker.within(limit)
+        super().__init__(locking, request, header, request.args, request.kwargs)
+        self.call = arrival.as_delivered(self.call, request, self.received)
+        if limit := arrival.time_limit(self.task, request):
+            self.store = self.store.within(limit, runtime.helpers)
 
-    def run(self, body: Body) -> Any:
-        copies.tell_apart(self)
-        if self.options.parks and len(self.keys) > 1:
-            remedy = f'task {self.task.name} has {len(self.keys)} keys, not one. Use "retry"'
-            raise wrong("on_conflict", self.options.policy, remedy)
-        while True:
-            try:
-                self._outage, got = "", self._attempt()
-                self._settled = isinstance(got, Busy) and self._may_end(got)
-            except BackendUnavailable as error:
-                self._outage, got = str(error), Busy(self.keys[0])
-                emit(Event("backend_error", got.key, *self.caller, reason=self._outage))
-            if isinstance(got, Lease):
-                return self._work(got, body)
-            try:
-                if (result := self._turn_away(got)) is not _KEPT:
-                    return result
-            finally:
-                self._leave_place()
+    def run(self, body: Body) -> object:
+        self.call.options.check_policy(len(self.call.keys) > 1)
+        try:
+            while True:
+                decision, busy = self._consult()
+                if isinstance(decision, Run):
+                    return self._run(body)
+                if not isinstance(decision, Wait):
+                    return self._end(decision, busy)
+                self._wait(decision, busy)
+                self._stop_spinning()
+        finally:
+            self._stop_spinning()
 
     def after_result(self, state: str | None) -> None:
         """Once Celery has stored the result, or has failed to."""
-        scope, backend = current_scope(), self.locker.backend
-        for grant in list(scope.grants.values()):
+        scope, backend, locker = current_scope(), self.store.backend, self.store.locker
+        for held in scope.held():
             # A signal cut the release short, unless the body has kept a `Lock` on this key.
-            if grant.owner.startswith(self.received.token) and not scope.has_lock_on(grant):
-                self.locker.close(grant)
+            if held.owner.startswith(self.received.token) and not scope.has_lock_on(held):
+                locker.close(held)
         if not (self._ending and isinstance(sys.exc_info()[1], Exception | None)):
             return
-        if state == states.FAILURE and _leaves_failures_to_the_broker(self.task):
-            self.locker.persist(partial(marks.clear_ending, backend, self._mark), self.options.ttl)
+        marker, options = self.call.marker, self.call.options
+        if state == states.FAILURE and arrival.leaves_failures_to_the_broker(self.task):
+            locker.persist(partial(backend.release, marker, markers.ENDING), options.ttl)
         else:
-            lifetime = marks.lifetime(self.task.app) + self.options.min_hold
-            self.locker.persist(
-                partial(marks.set_finished, backend, self._mark, lifetime), lifetime
-            )
+            lifetime = arrival.marker_lifetime(self.task.app) + options.min_hold
+            locker.persist(partial(backend.acquire, marker, markers.done(lifetime)), lifetime)
 
     def give_up(self) -> None:
-        """Free what is kept for a message that will not run: its reservation and its turn."""
-        if self.header.reserved:
-            self.locker.persist(self._end_reservation, self.options.reservation_ttl)
+        """Free what is kept for a call that will not run."""
+        for condition in self.locking.conditions:
+            condition.when_ended(self.call, self.store)
         self._pass_turn()
 
     @property
-    def _mark(self) -> Name:
-        return Name(self.keys[0], marks.facet(self.tag, self.header.sending))
-
-    @property
     def _waited(self) -> float:
-        return max(time.time() - self.header.since, 0) if self.header.since else 0.0
+        since = self.call.header.since
+        return max(time.time() - since, 0) if since else 0.0
 
-    def _attempt(self) -> Lease | Busy:
-        header, handover = self.header, self.locker.handover
-        if header.entry and self.site.can_park:
-            handover.arrived(self.keys[0], header.entry)
-            info = Wait(self).info() if self.options.policy == "coalesce" else None
-            if info and header.reason == "turn" and handover.is_superseded(self.keys[0], info):
-                header.reason = "superseded"
-        if self._is_over():
-            backend = self.locker.backend
-            return Busy(
-                self.keys[0], backend.inspect(Name(self.keys[0])), backend.inspect(self._mark)
-            )
-        in_line = self.options.parks and not (header.rank or header.warned)
-        got = self._take(header.turn, fair=in_line)
-        if isinstance(got, Busy) and not (got.marks or self._is_outrun(got)):
-            got = self._insist(got)
-        if in_line and isinstance(got, Busy) and self._is_worth_lingering(got):
-            got = self._linger() or got
-        if isinstance(got, Lease) and header.reserved:
-            try:
-                self._end_reservation()
-            except BackendUnavailable:  # It would swallow the calls that are made during the run.
-                self.locker.release(got)
-                raise
-        return got
-
-    def _insist(self, busy: Busy) -> Lease | Busy:
-        """Try again if what is in the way is this call's own, or ranks below it."""
-        header = self.header
-        if twin := self._twin(busy):
-            header.twin = header.copied = True
-            if (sending := info_of(twin).get("sending", "")) != header.sending:
-                if copies.are_separate(sending, header.sending):
-                    return busy
-                header.sending = sending  # Its mark is the one to look for.
-                got = self._take()
-                return self._insist(got) if isinstance(got, Busy) and not got.marks else got
-            # A hold with no mark: the run that left it never finished.
-            return busy if twin.running else self._take(twin.owner)
-        weaker = self.own_hold(busy) or (header.rank and turn_to_take(busy.holders, header.rank))
-        return self._take(weaker.owner) if weaker else busy
-
-    def _is_worth_lingering(self, busy: Busy) -> bool:
-        return (
-            self.options.policy == "queue"
-            and min(self.task._dlock_runs, default=0) < _BRIEF
-            and self.site.can_park
-            and not (busy.marks or self.header.copied or any(map(self.has_my_id, busy.holders)))
-            and Wait(self).can_spare(PATIENCE)
-        )
-
-    def _linger(self) -> Lease | Busy | None:
-        self.header.since = self.header.since or time.time()
-        self._place = Spin(self.locker, self.keys[0])
+    def _consult(self) -> tuple[Decision, Busy]:
+        """Ask the store until there is a decision that needs no further answer."""
+        said: Said | Busy = Said.NOTHING_YET
         try:
-            return self._place.linger(Wait(self).info(), self._take)
-        finally:
-            self.header.rank = self._place.rank
+            self._leave_the_line()
+            while True:
+                decision = self._decide(said)
+                if (answer := self._ask(decision, said)) is None:
+                    break
+                said = answer
+        except BackendUnavailable as error:
+            decision = self._decide(said := self.report_outage(error))
+        return decision, said if isinstance(said, Busy) else Busy(self.call.keys[0])
 
-    def _leave_place(self) -> None:
-        if self._place:
-            self._place.leave()
+    def _decide(self, said: Said | Busy) -> Decision:
+        decision = decide(self.call, said, self._waited)
+        self.call = self.call.with_header(decision.header)
+        return decision
 
-    def _take(self, replacing: str = "", fair: bool = False) -> Lease | Busy:
-        self._takes += 1
-        return self.locker.take(
-            self.keys,
-            self.claim(f"{self.received.token}.{self._takes}", replacing, fair),
-            self.caller,
-            max_hold=self.options.max_hold,
-            unless=self._mark.facet,
-            reenter=False,
+    def _ask(self, decision: Decision, said: Said | Busy) -> Said | Busy | None:
+        key, backend = self.call.keys[0], self.store.backend
+        match decision, said:
+            case Acquire(_, replacing, fair, final), _:
+                return self._hold(self._acquire(replacing, fair), final)
+            case Inspect(), _:
+                holders = backend.inspect(Name(key))
+                return Busy(key, holders, backend.inspect(self.call.marker), final=True)
+            case CheckHolders(), Busy() as busy:
+                return busy._replace(holders_run=self.store.locker.holders_run(busy), final=True)
+            case Wait(park=True), Busy() as busy if self._is_worth_spinning(busy):
+                return self._hold(self._start_spinning() or busy, final=True)
+        return None
+
+    def _leave_the_line(self) -> None:
+        """Remove a woken message's entry, in case the process that woke it is slow or dead."""
+        key, header, line = self.call.keys[0], self.call.header, self.store.line
+        if header.entry and self.store.can_park:
+            line.remove(key, header.entry)
+            coalesces = self.call.options.policy.coalesces and header.reason == "turn"
+            if coalesces and line.is_superseded(key, Waiting(self).info()):
+                header = header._replace(reason="superseded")
+        # Workers keep revocations in memory, so one that started later may not know of this one.
+        unheard = header.entry and header.since < runtime.started
+        if unheard and self.locking.results.state(header.id) == states.REVOKED:
+            header = header._replace(reason="revoked")
+        self.call = self.call.with_header(header)
+
+    def _acquire(self, replacing: str = "", fair: bool = False) -> Lease | Busy:
+        self._tries += 1
+        call = self.call
+        return self.store.locker.acquire(
+            call.keys,
+            call.claim(f"{self.received.token}.{self._tries}", replacing, fair),
+            call.caller,
+            max_hold=call.options.max_hold,
+            marker=call.marker.facet,
             waited=self._waited,
         )
 
-    def _twin(self, busy: Busy) -> Tenure | None:
-        twin = next((tenure for tenure in busy.holders if tenure.tag == self.tag), None)
-        if twin and self.header.from_holder and info_of(twin).get("sending") != self.header.sending:
-            return None  # It sent itself again under its own id.
-        return twin
-
-    def _is_outrun(self, busy: Busy) -> bool:
-        """Whether a later attempt of this call has the key, which shows that this one finished."""
-        attempts = (info_of(t).get("attempt", []) for t in busy.holders if self.has_my_id(t))
-        return not self.header.from_holder and any(other > self.attempt for other in attempts)
-
-    def _is_over(self) -> bool:
-        """Whether a call that has waited must not run, even if it could have the key."""
-        # Workers keep revocations in memory, so one that started later may not know of it.
-        unheard = self.header.entry and self.header.since < _STARTED
-        if unheard and results.stored_state(self.task, self.request.id) == states.REVOKED:
-            self.header.reason = "revoked"
-        ended = self.header.reason in ("superseded", "revoked")
-        return ended or (self._waited > self.options.max_wait and not self.header.twin)
-
-    def _work(self, lease: Lease, body: Body) -> Any:
-        finished, began = False, self.locker.renewer.now()
+    def _hold(self, got: Lease | Busy, final: bool) -> Said | Busy:
+        if isinstance(got, Busy):
+            return got._replace(final=final)
         try:
-            self._leave_place()
-            if self.task._dlock_track_started and not self.request.ignore_result:
+            for condition in self.locking.conditions:
+                condition.before_starting(self.call, self.store)
+        except BackendUnavailable:
+            self.store.locker.release(got)
+            raise
+        self._lease = got
+        return Said.ACQUIRED
+
+    def _is_worth_spinning(self, busy: Busy) -> bool:
+        call, header = self.call, self.call.header
+        return (
+            not (self._spin or call.options.policy.coalesces or header.rank or header.warned)
+            and min(self.locking.runs, default=0) < _BRIEF
+            and self.store.can_park
+            and not (header.copied or any(map(call.has_my_id, busy.holders)))
+            and Waiting(self).can_spare(PATIENCE)
+        )
+
+    def _start_spinning(self) -> Lease | Busy | None:
+        store, header = self.store, self.call.header
+        self.call = self.call.with_header(header._replace(since=header.since or time.time()))
+        self._spin = Spin(store.line, waitlist_of(store.backend), store.clock, self.call.keys[0])
+        try:
+            return self._spin.run(Waiting(self).info(), self._acquire)
+        finally:
+            self.call = self.call.with_header(self.call.header._replace(rank=self._spin.rank))
+
+    def _stop_spinning(self) -> None:
+        if self._spin:
+            self._spin.leave()
+
+    def _run(self, body: Body) -> object:
+        finished, began = False, self.store.clock.now()
+        try:
+            self._stop_spinning()
+            if self.locking.tracks_started and not self.request.ignore_result:
                 started = {"pid": os.getpid(), "hostname": self.request.hostname}
                 self.task.update_state(state=states.STARTED, meta=started)
-            result = within(lease, body)
+            result = within(self._lease, body)
             finished = True
             return result
         except Exception as error:
             finished = not isinstance(error, Reject)
             raise
         finally:
-            self.task._dlock_runs.append(self.locker.renewer.now() - began)
-            marked = self.header.copied or self._scheduled or self.options.min_hold > 0
-            self.locker.release(lease, self._mark_ending if finished else None, contested=marked)
+            self.locking.runs.append(self.store.clock.now() - began)
+            always = self.call.may_have_copies or self.call.options.min_hold > 0
+            mark_ending = self._mark_ending if finished else None
+            self.store.locker.release(self._lease, mark_ending, always=always)
 
-    def _mark_ending(self) -> None:
-        self._ending = True
-        marks.set_ending(self.locker.backend, self._mark, self.options.ttl)
-
-    def _turn_away(self, busy: Busy) -> Any:
-        header, options = self.header, self.options
-        if marks.is_finished(busy.marks) or self._is_outrun(busy):
+    def _wait(self, wait: Wait, busy: Busy) -> None:
+        """Raises once the message is on its way. Returns if it has to stay in this worker."""
+        if not busy.outage:
             self._pass_turn()
-            self.tell(
-                "dropped", busy, self._waited, "another delivery of this message has finished"
-            )
-            raise results.NotStarted("a copy of a message that has finished")
-        # The state under this id may be another delivery's, so nothing must be written to it.
-        if busy.marks or self._twin(busy) or (self._outage and (header.twin or self._redelivered)):
-            header.twin = header.twin or not self._outage
-            return self._wait(busy, quietly=True)
-        if header.reason == "revoked":
-            self._end("skipped", busy, "it was revoked while it waited")
-            raise results.skip(self.task, self.request, TaskRevokedError("revoked"))
-        if header.reason == "superseded":
-            return self._skip(busy, f"a later call waits for key {busy.key!r}")
-        if self._settled and not self._outage:
-            if options.policy == "raise":
-                raise self._end("raised", busy)
-            return self._skip(busy)
-        if self._waited >= options.max_wait:
-            raise self._end("timed_out", busy, self._outage)
-        return self._wait(busy, quietly=False)
+        if outcome := Waiting(self).begin(wait, busy):
+            self.report(outcome, busy, self._waited)
+            raise NotStarted(str(busy)) if wait.quietly else SentAway(str(busy))
 
-    def _may_end(self, busy: Busy) -> bool:
-        if self.options.waits or busy.marks or self._twin(busy) or self._is_patient(busy):
-            return False
-        return self.is_settled(busy)
+    def _end(self, decision: Decision, busy: Busy) -> object:
+        results, skip_result = self.locking.results, self.call.options.skip_result
+        match decision:
+            case Drop():
+                self._pass_turn()
+                reason = "another delivery of this message has finished"
+                self.report("dropped", busy, self._waited, reason)
+                raise NotStarted("a copy of a message that has finished")
+            case Fail(_, outcome):
+                raise self._refuse(outcome, busy)
+            case Skip(_, reason):
+                skipped = self._refuse("skipped", busy, reason)
+                if skip_result is not UNSET:
+                    return skip_result
+                raise results.store_skipped(self.request, skipped)
+        self._refuse("skipped", busy, "it was revoked while it waited")
+        raise results.store_skipped(self.request, TaskRevokedError("revoked"))
 
-    def _is_patient(self, busy: Busy) -> bool:
-        """Whether this is one of the calls that are never skipped."""
-        parent = self.request.parent_id
-        if parent and any(info_of(tenure).get("id") == parent for tenure in busy.holders):
-            self.header.from_holder = True  # Through `send_task`, which we don't see.
-        return self.continues or self.header.twin or self.header.from_holder
-
-    def _skip(self, busy: Busy, reason: str = "") -> Any:
-        skipped = self._end("skipped", busy, reason)
-        if self.options.skip_result is not UNSET:
-            return self.options.skip_result
-        raise results.skip(self.task, self.request, skipped)
-
-    def _end(self, outcome: Outcome, busy: Busy, reason: str = "") -> Exception:
-        if self.header.copied or self._scheduled:
-            self.locker.persist(self._mark_ending, self.options.ttl)
+    def _refuse(self, outcome: Outcome, busy: Busy, reason: str = "") -> Exception:
+        if self.call.may_have_copies:
+            self.store.locker.persist(self._mark_ending, self.call.options.ttl)
         self.give_up()
         return self.refusal(outcome, busy, self._waited, reason)
 
-    def _wait(self, busy: Busy, *, quietly: bool) -> object:
-        """Raises `Ignore` once the message is on its way; returns if the worker must keep it."""
-        self._is_patient(busy)
-        if not self._outage:
-            self._pass_turn()
-        reason = self._outage or str(busy)
-        if self._scheduled and not (quietly or self.header.shown or self.header.copied):
-            self.header.shown = results.show_waiting(self.task, self.request, reason)
-        self.header.copied = self.header.copied or self._scheduled
-        outcome = Wait(self).begin(reason, quietly=quietly, may_park=not (quietly or self._outage))
-        if outcome is None:
-            return _KEPT
-        self.tell(outcome, busy, self._waited, reason)
-        raise results.NotStarted(reason) if quietly else results.Waiting(reason)
+    def _mark_ending(self) -> None:
+        self._ending = True
+        self.store.backend.acquire(self.call.marker, markers.ending(self.call.options.ttl))
 
     def _pass_turn(self) -> None:
-        if self.header.turn:
+        if (header := self.call.header).turn:
             # Once only, or a steady stream of calls would supersede each other and none would run.
-            last_call = self.header.reason == "superseded"
+            superseded = header.reason == "superseded"
             with suppress(BackendUnavailable):  # Then the turn expires.
-                self.locker.drop(Name(self.keys[0]), self.header.turn, last_call=last_call)
-
-    def _end_reservation(self) -> None:
-        reservations.end(self.locker.backend, self.keys[0], self.request.id)
-
-
-def _leaves_failures_to_the_broker(task: Any) -> bool:
-    """Then the broker may deliver a failed call again, and it is meant to run again."""
-    acknowledges = getattr(task, "acks_on_failure", task.acks_on_failure_or_timeout)
-    return bool(task.acks_late and not acknowledges)
-
-
-def _time_limit(task: Any, request: Any, of_worker: float | None) -> float | None:
-    hard, soft = request.timelimit or (None, None)
-    limits = (hard or task.time_limit, soft or task.soft_time_limit, of_worker)
-    return min(
-        (limit for limit in limits if isinstance(limit, int | float) and limit), default=None
-    )
-
-
-def _was_rejected(request: Any) -> bool:
-    """Whether RabbitMQ's dead-letter exchange or SQS has brought the message back."""
-    deaths = request.get("x-death")
-    sqs = request.properties.get("delivery_info", {}).get("sqs_message", {})
-    return (isinstance(deaths, list) and "'rejected'" in str(deaths)) or (
-        int(sqs.get("Attributes", {}).get("ApproximateReceiveCount", 1)) > 1
-    )
+                key = self.call.keys[0]
+                self.store.line.pass_turn(key, header.turn, "last_call" if superseded else "turn")

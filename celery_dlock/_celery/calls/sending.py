@@ -1,100 +1,106 @@
-"""The sender's part: it stamps the message, and under ``dedupe_on_send`` may not send it."""
+"""The sender's part: it adds our header, and lets the task's conditions have their say."""
 
+import math
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import cached_property, partial
 from typing import Any
 
 from kombu.utils.uuid import uuid
 
-from celery_dlock._celery.app import site_of
-from celery_dlock._celery.config.options import Options
-from celery_dlock._conditions.reservation import Reservation, Terms, Timing
-from celery_dlock._core.events import Event, Outcome, emit
+from celery_dlock._celery.locking import Locking
+from celery_dlock._celery.results import unix_time
+from celery_dlock._conditions.base import Send, Timing
 from celery_dlock._core.header import HEADER, Header
-from celery_dlock._core.holders import token
-from celery_dlock._holder import Holder
+from celery_dlock._core.ids import token
+from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.scope import current_scope
-from celery_dlock.errors import ConfigurationError, DuplicateTask
+from celery_dlock._store import Store
+from celery_dlock.errors import ConfigurationError
 
-#: A call with one of these is awaited by something that must not be left hanging.
-_AWAITED = ("link", "link_error", "chain", "chord", "group_id")
+#: The keyword arguments of ``apply_async``, which Celery passes on to the broker's client.
+CeleryOptions = Mapping[str, Any]
 
 
-def stamp(task: Any, task_id: str | None, on_conflict: object, options: dict[str, Any]) -> Header:
-    """A header for a new sending. A retry brings its old one, and keeps only the policy."""
-    header = Header(task_id or uuid(), token(), time.time())
+def new_header(
+    locking: Locking, task_id: str | None, on_conflict: object, options: CeleryOptions
+) -> Header:
+    """A retry brings its old header, and keeps only the policy from it."""
+    policy = ""
     if on_conflict is not None:
         try:
-            header.on_conflict = task._dlock_options.under(on_conflict).policy
+            policy = locking.options.under(on_conflict).policy.name
         except ConfigurationError as error:
-            raise ConfigurationError(f"task {task.name}: {error}") from None
+            raise ConfigurationError(f"task {locking.task.name}: {error}") from None
     elif task_id:
-        header.on_conflict = Header.read(options.get("headers"), task_id).on_conflict
-    return header
+        policy = Header.read(options.get("headers"), task_id).on_conflict
+    return Header(task_id or uuid(), token(), time.time(), policy)
 
 
-def with_header(header: Header, options: dict[str, Any]) -> dict[str, Any]:
+def with_header(header: Header, options: CeleryOptions) -> CeleryOptions:
     # A copy, because beat uses one dict for every tick.
-    headers = {**(options.get("headers") or {}), HEADER: header.header()}
+    headers = {**(options.get("headers") or {}), HEADER: header.as_stored()}
     return {**options, "task_id": header.id, "headers": headers}
 
 
-def terms(task: Any, header: Header, has_id: bool, options: dict[str, Any]) -> Terms | None:
-    """``None`` for a call that takes no reservation."""
-    settings: Options = task._dlock_options
-    if task._get_app().conf.task_always_eager:
-        return None
-    due, expires = Timing.of(task, options)
-    lifetime = min(due + settings.reservation_ttl, expires)
-    if has_id and options.get("retries") and not (settings.waits or header.on_conflict):
-        # Its body has not ended for good. It stands in for a new call, unless it is far off.
-        far_off = due > settings.reservation_ttl
-        return Terms(lifetime, due if far_off else 0, insists=True, chosen_id=True)
-    if has_id or any(map(options.get, _AWAITED)) or (header.from_holder and not settings.waits):
-        return None
-    return Terms(lifetime, due, through_run=not settings.waits)
+class OutgoingCall:
+    """See `Outgoing`."""
 
+    def __init__(
+        self,
+        locking: Locking,
+        args: Args,
+        kwargs: Kwargs,
+        task_id: str | None,
+        on_conflict: object,
+        celery_options: CeleryOptions,
+    ) -> None:
+        self._locking, self._task = locking, locking.task
+        self.task_name, self.options = locking.task.name, locking.options
+        self.args, self.kwargs, self.celery_options = args, kwargs, celery_options
+        self.has_id, self.has_policy = bool(task_id), on_conflict is not None
+        self.header = new_header(locking, task_id, on_conflict, celery_options)
 
-def send(
-    task: Any,
-    publish: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    task_id: str | None,
-    on_conflict: object,
-    options: dict[str, Any],
-) -> Any:
-    settings: Options = task._dlock_options
-    header = stamp(task, task_id, on_conflict, options)
-    if on_conflict is not None and (chosen := settings.under(on_conflict)).parks:
-        site_of(task._get_app()).check(task.name, chosen)
-    # A step of a workflow is sent whatever its keys, so that a worker can fail it in good order.
-    keys = [] if task_id else settings.keys(args, kwargs)
-    if held := {key for _, key in current_scope().grants}:
-        header.from_holder = not held.isdisjoint(keys or _keys_if_any(settings, args, kwargs))
-    dedupes = settings.dedupe and on_conflict is None
-    its_terms = task._dlock_terms(header, bool(task_id), options) if dedupes else None
-    if not (its_terms and (keys := keys or _keys_if_any(settings, args, kwargs))):
-        return publish(**with_header(header, options))
-    header.reserved = True
-    locker = site_of(task._get_app()).locker
-    reservation = Reservation(task, settings, locker, keys[0], header.id, its_terms)
-    publish = partial(publish, **with_header(header, options))
-    if its_terms.send:
-        sent = its_terms.send(reservation, publish, args, kwargs)
-    else:
-        sent = reservation.send(publish)
-    if not isinstance(sent, Holder):
-        return sent
-    reason = f"call {sent.task_id} is pending for key {keys[0]!r}"
-    outcome: Outcome = "raised" if settings.policy == "raise" else "skipped"
-    emit(Event("conflict", keys[0], task.name, None, 0, outcome, sent, reason))
-    return task._dlock_duplicate(DuplicateTask(reason, keys[0], sent))
+    def send(self, publish: Callable[..., object]) -> object:
+        """``publish`` is Celery's ``apply_async``, which lacks only its options."""
+        if self.has_policy and (chosen := self.options.under(self.header.on_conflict)).policy.parks:
+            self.store.check(self.task_name, chosen)
+        if not self.has_id:  # A step of a workflow is sent anyway, so that a worker can fail it.
+            self.keys = self.options.keys(self.args, self.kwargs)
+        if any(held.name.key in self.keys for held in current_scope().held()):
+            self.header = self.header._replace(from_holder=True)
+        send: Send = partial(self._publish, publish)
+        for condition in reversed(self._locking.conditions):
+            send = partial(condition.when_sent, self, send)
+        return send()
 
+    @cached_property
+    def keys(self) -> list[str]:
+        try:
+            return self.options.keys(self.args, self.kwargs)
+        except ConfigurationError:
+            return []
 
-def _keys_if_any(settings: Options, args: Sequence[Any], kwargs: dict[str, Any]) -> list[str]:
-    try:
-        return settings.keys(args, kwargs)
-    except ConfigurationError:
-        return []
+    @cached_property
+    def store(self) -> Store:
+        return self._locking.store
+
+    @property
+    def is_eager(self) -> bool:
+        return bool(self._task.app.conf.task_always_eager)
+
+    @property
+    def timing(self) -> Timing:
+        options = self.celery_options
+        due = self._from_now(options.get("countdown") or options.get("eta") or 0)
+        expires = options.get("expires", self._task.expires)
+        return Timing(max(due, 0), math.inf if expires is None else self._from_now(expires))
+
+    def _from_now(self, moment: str | datetime | float) -> float:
+        if isinstance(moment, str | datetime):
+            return unix_time(moment, self._task.app.timezone) - time.time()
+        return float(moment)
+
+    def _publish(self, publish: Callable[..., object]) -> object:
+        return publish(**with_header(self.header, self.celery_options))

@@ -1,22 +1,23 @@
-"""Sends a delivery away to wait: to the waitlist if it can, else back to the broker."""
+"""Sends a message away to wait: to the line if it can, and otherwise back to the broker."""
 
 import math
 import random
 import time
 from contextlib import suppress
-from dataclasses import replace
 
-from celery.utils.time import maybe_iso8601, maybe_make_aware
-
-from celery_dlock._celery import results
+from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import ReceivedMessage, StoredMessage
-from celery_dlock._celery.broker.publisher import publisher_of
 from celery_dlock._celery.broker.source import broadcast_problem
-from celery_dlock._celery.calls.common import Call
-from celery_dlock._conditions import reservation as reservations
+from celery_dlock._celery.calls.common import Execution
+from celery_dlock._celery.results import unix_time
+from celery_dlock._conditions.base import Timing
+from celery_dlock._core.decisions import Wait
 from celery_dlock._core.events import Outcome, logger
-from celery_dlock._leases import markers as marks
-from celery_dlock._waitlist.line import LARGEST_MESSAGE, LONGEST_WAITLIST, BrokerUnavailable
+from celery_dlock._core.header import Header
+from celery_dlock._core.holders import Busy
+from celery_dlock._core.ids import digest
+from celery_dlock._waitlist.dispatch import BrokerUnavailable
+from celery_dlock._waitlist.line import LARGEST_MESSAGE, LONGEST_WAITLIST
 from celery_dlock._waitlist.waiter import WaiterInfo
 from celery_dlock.errors import BackendUnavailable
 
@@ -29,24 +30,32 @@ _LONGEST_STAY = 3600.0
 _LONGEST_TURN = 3600.0
 
 
-class Wait:
-    def __init__(self, call: Call) -> None:
-        self._call, self._passport, self._options = call, call.header, call.options
-        self._app = call.task._get_app()
-        self._source = ReceivedMessage.of(call.request.properties).source
+class Waiting:
+    def __init__(self, execution: Execution) -> None:
+        self._execution, self._request, self._store = execution, execution.request, execution.store
+        self._options, self._app = execution.call.options, execution.task.app
+        self._publisher = runtime_of(self._app).publisher
+        self._source = ReceivedMessage.of(self._request.properties).source
+
+    @property
+    def _header(self) -> Header:
+        return self._execution.call.header
+
+    @_header.setter
+    def _header(self, header: Header) -> None:
+        self._execution.call = self._execution.call.with_header(header)
 
     def info(self) -> WaiterInfo:
-        call, header, options = self._call, self._passport, self._options
-        never_skipped = call.continues or header.twin or header.from_holder
-        coalesces = options.policy == "coalesce" and not never_skipped
-        broker = publisher_of(self._app).broker
+        call, header, ttl = self._execution.call, self._header, self._options.ttl
+        broker, task_name = self._publisher.broker, self._execution.task.name
+        coalesces = self._options.policy.coalesces and not call.is_never_skipped
         return WaiterInfo(
             broker=broker,
-            task_name=call.task.name,
-            task_id=call.request.id,
-            limit=options.limit,
-            turn=max(options.ttl, min(options.ttl * 2 ** min(header.misses, 16), _LONGEST_TURN)),
-            lane=marks.digest(f"{broker} {call.task.name}") if coalesces else "",
+            task_name=task_name,
+            task_id=header.id,
+            limit=self._options.limit,
+            turn=max(ttl, min(ttl * 2 ** min(header.misses, 16), _LONGEST_TURN)),
+            group=digest(f"{broker} {task_name}") if coalesces else "",
             sent=header.sent,
         )
 
@@ -54,110 +63,104 @@ class Wait:
         """Whether the call would still be allowed to run that much later."""
         return min(self._time_left(), self._time_to_expiry()) > seconds
 
-    def begin(self, reason: str, *, quietly: bool, may_park: bool) -> Outcome | None:
+    def begin(self, wait: Wait, busy: Busy) -> Outcome | None:
         """Returns ``None``, after a pause, if the message could go nowhere."""
-        call, header = self._call, self._passport
-        header.since = header.since or time.time()
-        # Another copy may end meanwhile, and RETRY would then overwrite its state for good.
-        if not (quietly or header.shown or header.copied):
-            header.shown = results.show_waiting(call.task, call.request, reason)
+        self._show(wait, str(busy))
         if self._source.broadcast:
             self._report_broadcast()
         else:
-            message = StoredMessage.of(call.request)
+            message = StoredMessage.of(self._request)
             with suppress(BackendUnavailable):
-                if may_park and header.reserved:
-                    self._keep_reservation()
-                if may_park and self._options.parks and self._park(message):
+                if not (wait.quietly or busy.outage):
+                    self._tell_conditions(wait)
+                if wait.park and self._park(message):
                     return "parked"
             if self._send_back(message):
                 return "retrying"
-        header.waits += 1
-        call.locker.renewer.sleep(self._pause())
+        self._header = self._header.sent_back()
+        self._store.clock.sleep(self._pause())
         return None
 
+    def _show(self, wait: Wait, reason: str) -> None:
+        header, results = self._header, self._execution.locking.results
+        # Another copy may end meanwhile, and RETRY would then overwrite its state for good.
+        if not (wait.quietly or header.shown or header.copied):
+            header = header._replace(shown=results.store_waiting(self._request, reason))
+        copied = self._execution.call.may_have_copies  # From here on it has no ETA to say so.
+        self._header = header._replace(since=header.since or time.time(), copied=copied)
+
+    def _tell_conditions(self, wait: Wait) -> None:
+        due = min(_LONGEST_STAY, self._time_left()) if wait.park else LONGEST_PAUSE
+        timing = Timing(due, self._time_to_expiry())
+        for condition in self._execution.locking.conditions:
+            condition.when_waiting(self._execution.call, self._store, timing)
+
     def _report_broadcast(self) -> None:
-        if self._options.waits and not self._passport.warned:
-            self._passport.warned = True
-            name, id = self._call.caller
-            logger.error(
-                "%s[%s] must wait, but %s", name, id, broadcast_problem(self._source.queue)
-            )
+        if self._options.policy.waits and not self._header.warned:
+            self._header = self._header._replace(warned=True)
+            problem = broadcast_problem(self._source.queue)
+            logger.error("%s[%s] must wait, but %s", *self._execution.call.caller, problem)
 
     def _park(self, message: StoredMessage) -> bool:
-        call, header = self._call, self._passport
-        if not call.site.can_park:
+        if not self._store.can_park:
             return self._cannot_park("this backend holds no messages")
-        header.copied = True  # From here on, even a failure may have left an entry.
-        header.misses += bool(header.turn)
-        header.reason = header.entry = header.turn = ""
+        self._header = header = self._header.parked()
         try:
-            packed = message.stamped(replace(header, delay=0).header()).pack()
+            packed = message.with_header(header.as_stored()).pack()
         except ValueError as error:
             return self._cannot_park(f"a header or a property can't be stored ({error})")
         if len(packed) > LARGEST_MESSAGE:
             return self._cannot_park(f"it has {len(packed)} bytes, over {LARGEST_MESSAGE}")
         due = max(min(_LONGEST_STAY, self._time_left(), self._time_to_expiry()), 0)
-        if call.locker.handover.park(call.keys[0], self.info(), packed, due, header.rank or None):
+        key = self._execution.call.keys[0]
+        if self._store.line.park(key, self.info(), packed, due, header.rank):
             return True
         return self._cannot_park(f"the waitlist has {LONGEST_WAITLIST} messages")
 
     def _cannot_park(self, why: str) -> bool:
-        if not self._passport.warned:
-            self._passport.warned = True
-            name, id = self._call.caller
-            logger.warning('%s[%s] waits as under "retry", since %s', name, id, why)
+        if not self._header.warned:
+            self._header = self._header._replace(warned=True)
+            logger.warning(
+                '%s[%s] waits as under "retry", since %s', *self._execution.call.caller, why
+            )
         return False
 
     def _send_back(self, message: StoredMessage) -> bool:
-        header = self._passport
-        message = message.stamped(replace(header, waits=header.waits + 1, delay=0).header())
         try:
-            self._publish(message, self._pause())
+            self._publish(message.with_header(self._header.sent_back().as_stored()), self._pause())
         except (BrokerUnavailable, ValueError) as error:
-            header.copied = True  # It may have gone out all the same.
-            name, id = self._call.caller
-            logger.warning("%s[%s] stays in this worker, since %s", name, id, error)
+            self._header = self._header._replace(copied=True)  # It may have gone out all the same.
+            caller = self._execution.call.caller
+            logger.warning("%s[%s] stays in this worker, since %s", *caller, error)
             return False
         return True
 
     def _publish(self, message: StoredMessage, pause: float) -> None:
         """The next worker holds it for the pause, unless that would leave no room for others."""
-        publisher = publisher_of(self._app)
         if self._source.fixed_prefetch:
             try:
-                return publisher.publish_later(message, pause)
+                return self._publisher.publish_later(message, pause)
             except ValueError as error:
-                if not self._passport.waits:
-                    name, id = self._call.caller
-                    logger.warning("%s[%s] pauses in a prefetch slot: %s", name, id, error)
+                if not self._header.waits:
+                    caller = self._execution.call.caller
+                    logger.warning("%s[%s] pauses in a prefetch slot: %s", *caller, error)
         if self._source.at_eta_limit:
-            self._call.locker.renewer.sleep(_BRIEF_PAUSE)
-        return publisher.publish(message.amended(delay=pause))
-
-    def _keep_reservation(self) -> None:
-        call = self._call
-        away = min(_LONGEST_STAY, self._time_left()) if self._options.parks else LONGEST_PAUSE
-        ttl = min(away + self._options.reservation_ttl, self._time_to_expiry())
-        reservations.keep(call.locker.backend, call.keys[0], call.task.name, call.request.id, ttl)
+            self._store.clock.sleep(_BRIEF_PAUSE)
+        return self._publisher.publish(message.amended(delay=pause))
 
     def _pause(self) -> float:
         # A pause longer than the visibility timeout would multiply the message.
         visibility = self._app.conf.broker_transport_options.get("visibility_timeout", math.inf)
         longest = min(LONGEST_PAUSE, float(visibility) / 2)
-        pause = min(_FIRST_PAUSE * 2.0 ** min(self._passport.waits, 16), longest)
-        if not self._passport.twin:  # Close in on the deadline, so that the last try is before it.
+        pause = min(_FIRST_PAUSE * 2.0 ** min(self._header.waits, 16), longest)
+        if not self._header.met_duplicate:  # Make the last try before lock_max_wait has passed.
             pause = min(pause, max(self._time_left() / 2, _FIRST_PAUSE))
         return pause * random.uniform(0.5, 1)
 
     def _time_left(self) -> float:
         now = time.time()
-        return (self._passport.since or now) + self._options.max_wait - now
+        return (self._header.since or now) + self._options.max_wait - now
 
     def _time_to_expiry(self) -> float:
-        if not (expires := self._call.request.expires):
-            return math.inf
-        return (
-            float(maybe_make_aware(maybe_iso8601(expires), self._app.timezone).timestamp())
-            - time.time()
-        )
+        expires = self._request.expires
+        return unix_time(expires, self._app.timezone) - time.time() if expires else math.inf

@@ -3,27 +3,19 @@
 import difflib
 import inspect
 import math
-from dataclasses import dataclass, replace
-from typing import Any, Literal, cast, get_args
+from typing import Any, cast
 
 from celery import Task
 
+from celery_dlock._core.options import DEFAULT_TTL, UNSET, Options
+from celery_dlock._core.policies import policy_named
+from celery_dlock._keys.limits import LARGEST_LIMIT
 from celery_dlock._keys.maker import KeyMaker
-from celery_dlock._leases.locker import LARGEST_LIMIT
 from celery_dlock._values import count, seconds, switch, wrong
 from celery_dlock.errors import ConfigurationError
 
-Policy = Literal["skip", "raise", "retry", "queue", "coalesce"]
-POLICIES = get_args(Policy)
-DEFAULT_TTL = 30.0
-
-
-class _Unset:
-    def __repr__(self) -> str:
-        return "<unset>"
-
-
-UNSET: Any = _Unset()
+#: Options or other attributes of a task, by name.
+Attributes = dict[str, object]
 
 
 class Defaults:
@@ -52,45 +44,11 @@ _OF_OTHER_LIBRARIES = {
 }
 
 
-@dataclass(frozen=True)
-class Options:
-    keys: KeyMaker
-    policy: Policy
-    skip_result: Any
-    ttl: float
-    limit: int
-    min_hold: float
-    max_hold: float
-    max_wait: float
-    dedupe: bool
-    reservation_ttl: float
-
-    @property
-    def waits(self) -> bool:
-        return self.policy not in ("skip", "raise")
-
-    @property
-    def parks(self) -> bool:
-        return self.policy in ("queue", "coalesce")
-
-    def under(self, policy: object) -> "Options":
-        """For one call, which overrides the policy."""
-        options = replace(self, policy=_policy(policy))
-        options._check_policy()
-        return options
-
-    def _check_policy(self) -> None:
-        if self.parks and self.keys.several:
-            raise wrong("on_conflict", self.policy, 'it takes one key only. Use "retry"')
-        if self.policy == "coalesce" and self.limit > 1:
-            raise wrong("on_conflict", self.policy, 'it needs lock_limit=1. Use "queue"')
-
-
-def read_options(task: Any, translated: dict[str, Any]) -> Options:
+def read_options(task: Task | type[Task], translated: Attributes) -> Options:
     """From a task or its class. ``translated`` has values that stand in for attributes."""
     given = {**_attributes(task), **translated}
     try:
-        _refuse_strangers(given)
+        _refuse_unknown(given)
         values = {name: given.get(name, getattr(Defaults, name)) for name in _NAMES}
         options = _read(task, values)
         _refuse_pairs(options, values, given)
@@ -99,7 +57,7 @@ def read_options(task: Any, translated: dict[str, Any]) -> Options:
     return options
 
 
-def stray_options(task: Any) -> list[str]:
+def stray_options(task: Task | type[Task]) -> list[str]:
     """Our options on a task that lacks our base class, where they have no effect."""
     theirs = ("unique_on",) if hasattr(task, "raise_on_duplicate") else ()  # celery-singleton's.
     names = [name for name in _NAMES if name not in theirs and hasattr(task, name)]
@@ -107,10 +65,10 @@ def stray_options(task: Any) -> list[str]:
     return ["base", *names] if isinstance(base, type) and issubclass(base, Defaults) else names
 
 
-def _attributes(task: Any) -> dict[str, Any]:
+def _attributes(task: Task | type[Task]) -> Attributes:
     """What the user has set. Read statically, or a function would become a bound method."""
     classes = task.__mro__ if isinstance(task, type) else (task, *type(task).__mro__)
-    found: dict[str, Any] = {}
+    found: Attributes = {}
     for holder in reversed(classes):
         if holder not in (Defaults, Task, object):
             found.update(vars(holder))
@@ -120,7 +78,7 @@ def _attributes(task: Any) -> dict[str, Any]:
     return {name: value for name, value in found.items() if not name.startswith("_")}
 
 
-def _refuse_strangers(given: dict[str, Any]) -> None:
+def _refuse_unknown(given: Attributes) -> None:
     for name, value in given.items():
         if name in _NAMES or value is UNSET:
             continue
@@ -130,18 +88,18 @@ def _refuse_strangers(given: dict[str, Any]) -> None:
             raise wrong(name, value, f"there is no such option. Did you mean {meant[0]}?")
 
 
-def _read(task: Any, values: dict[str, Any]) -> Options:
+def _read(task: Task | type[Task], values: Attributes) -> Options:
     def bound(name: str, least: float) -> float:
         return math.inf if values[name] is None else seconds(name, values[name], least=least)
 
     if values["lock_ttl"] is not None:
         ttl = seconds("lock_ttl", values["lock_ttl"], least=0.1)
     else:
-        setting = task._get_app().conf.get("dlock_ttl")
+        setting = cast(Task, task).app.conf.get("dlock_ttl")
         ttl = DEFAULT_TTL if setting in (None, "") else seconds("dlock_ttl", setting, least=0.1)
     return Options(
         keys=KeyMaker(task.name, _signature(task), values["unique_on"], values["lock_key"]),
-        policy=_policy(values["on_conflict"]),
+        policy=policy_named(values["on_conflict"]),
         skip_result=values["skip_result"],
         ttl=ttl,
         limit=count("lock_limit", values["lock_limit"], least=1, most=LARGEST_LIMIT),
@@ -153,25 +111,17 @@ def _read(task: Any, values: dict[str, Any]) -> Options:
     )
 
 
-def _signature(task: Any) -> inspect.Signature:
+def _signature(task: Task | type[Task]) -> inspect.Signature:
     run = task.run
     if isinstance(task, type) and not isinstance(inspect.getattr_static(task, "run"), staticmethod):
         run = run.__get__(task)  # Leaves out `self`.
     return inspect.signature(run)
 
 
-def _policy(value: object) -> Policy:
-    policy = value.strip().lower() if isinstance(value, str) else value
-    if policy not in get_args(Policy):
-        raise wrong("on_conflict", value, f"use one of {', '.join(map(repr, get_args(Policy)))}")
-    return cast(Policy, policy)
-
-
-def _refuse_pairs(options: Options, values: dict[str, Any], given: dict[str, Any]) -> None:
+def _refuse_pairs(options: Options, values: Attributes, given: Attributes) -> None:
     keyed, shared = values["lock_key"] is not None, options.limit > 1
     undecided = "on_conflict" not in given
     decide = 'a conflict here is no duplicate, so give on_conflict too: "queue", "retry" or "skip"'
-    never_skips = options.policy not in ("skip", "coalesce")
     faults = [
         ("unique_on", keyed and values["unique_on"] is not None, "give it or lock_key, not both"),
         ("lock_key", keyed and undecided, decide),
@@ -179,16 +129,16 @@ def _refuse_pairs(options: Options, values: dict[str, Any], given: dict[str, Any
         ("lock_min_hold", shared and options.min_hold, "it needs lock_limit=1. Remove one of them"),
         (
             "dedupe_on_send",
-            options.dedupe and (keyed or shared or options.policy == "coalesce"),
+            options.dedupe and (keyed or shared or options.policy.coalesces),
             'it does not go with lock_key, lock_limit or "coalesce". Remove one of them',
         ),
         (
             "skip_result",
-            options.skip_result is not UNSET and never_skips,
-            f'on_conflict="{options.policy}" skips nothing. Remove one of them',
+            options.skip_result is not UNSET and not options.policy.skips,
+            f'on_conflict="{options.policy.name}" skips nothing. Remove one of them',
         ),
     ]
     for name, refused, remedy in faults:
         if refused:
             raise wrong(name, values[name], remedy)
-    options._check_policy()
+    options.check_policy(options.keys.several)

@@ -28,11 +28,6 @@ class Address(NamedTuple):
 Finder = Callable[[Settings], Address | None]
 
 
-def enlist(app: Celery, finder: Finder | None) -> None:
-    """Note that one of the app's tasks finds its store with this finder, or with our default."""
-    app.__dict__["_dlock_finders"] = {*app.__dict__.get("_dlock_finders", ()), finder}
-
-
 def prefix_of(app: Celery) -> str:
     return str(app.conf.get("dlock_prefix") or DEFAULT_PREFIX)
 
@@ -45,7 +40,6 @@ def address_of(app: Celery, finders: Collection[Finder | None] = ()) -> Address:
         )
     if url := app.conf.get("dlock_backend_url"):
         return Address(str(url), options)
-    finders = finders or app.__dict__.get("_dlock_finders", ())
     default = _agreed(app, finders) if any(finders) else _default(app)
     if default.url == "memory://":  # The options are for the store that production uses.
         return default

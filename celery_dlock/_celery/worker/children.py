@@ -1,28 +1,31 @@
-"""Under prefork, the main process stands in for its children.
+"""Under prefork, the main process looks after the leases of its children.
 
-It renews for a child that lives, whose own thread a C call may be starving. It releases for a
-child that is dead, and never before: a body can swallow SIGTERM and run on.
+It renews for a child that lives, since a C call may be keeping the child's own thread from it. It
+releases for a child that is dead, and never sooner: a body can swallow SIGTERM and run on.
 """
 
 import os
 import time
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import cast
 
-from celery.worker.state import active_requests
+from celery import Celery
+from celery.worker.request import Request
 
-from celery_dlock._celery.app import site_of
+from celery_dlock._celery import internals
 from celery_dlock._celery.broker.messages import RECEIVED, ReceivedMessage
-from celery_dlock._celery.config.options import Options
+from celery_dlock._celery.locking import locking_of
 from celery_dlock._core.events import logger
 from celery_dlock._leases.lease import RENEWALS_PER_TTL
+from celery_dlock._runtime import runtime
 from celery_dlock.backends import Backend, Name
 
 INTERVAL = 0.1
 
 
-def _is_alive(pid: int) -> bool:
+def _is_alive(request: Request) -> bool:
+    pid = cast(int, request.worker_pid)
     # Celery may take seconds to reap a child. Not every system can peek at a zombie.
     with suppress(AttributeError, ChildProcessError):
         return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
@@ -33,19 +36,21 @@ def _is_alive(pid: int) -> bool:
     return True
 
 
-class _Ward:
-    #: Celery counts it as ended, though the body may still be running.
-    doomed = False
+class _Child:
+    """A child process, while it works on one request."""
 
-    def __init__(self, request: Any) -> None:
-        self.request = request
-        self._options: Options = request.task._dlock_options
+    #: Celery counts the request as ended, though its body may still be running.
+    given_up = False
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._locking = request, locking_of(request.task)
+        self._options = self._locking.options
         self._started = time.monotonic() - INTERVAL  # At the earliest, just after the last tick.
         self._due = self._started + self._options.ttl / RENEWALS_PER_TTL
 
     @cached_property
     def _backend(self) -> Backend:
-        return site_of(self.request.app).locker.backend
+        return self._locking.store.backend
 
     def renew_if_due(self) -> bool:
         """Returns false if the child turns out to hold nothing."""
@@ -64,11 +69,11 @@ class _Ward:
             self._backend.release(name, owner)
 
     def _leases(self) -> list[tuple[Name, str]]:
-        request = self.request
+        request = self._request
         token = ReceivedMessage.of(request.request_dict["properties"]).token
         try:
             names = [Name(key) for key in self._options.keys(request.args, request.kwargs)]
-        except Exception:  # Then it failed in the child too, which took nothing.
+        except Exception:  # Then it failed in the child too, which acquired nothing.
             return []
         return [
             (name, tenure.owner)
@@ -78,52 +83,52 @@ class _Ward:
         ]
 
 
-class _Wards:
-    #: Only under prefork is a request's "pid" a child process.
-    enabled = False
+class ChildMonitor:
+    def __init__(self, app: Celery) -> None:
+        #: Only under prefork is a request's "pid" a child process.
+        self.enabled = False
+        self._children: dict[Request, _Child] = {}
 
-    def __init__(self) -> None:
-        self._by_request: dict[Any, _Ward] = {}
-
-    def doom(self, request: Any) -> None:
+    def keep_watching(self, request: Request) -> None:
+        """Celery is about to forget the request, but its child may run on."""
         if self.enabled and request.worker_pid:
-            self._watch(request).doomed = True
+            self._watch(request).given_up = True
 
-    def release_if_dead(self, request: Any) -> None:
-        if self.enabled and request.worker_pid and not _is_alive(request.worker_pid):
-            self.doom(request)
-            self._tend(request)
+    def release_if_dead(self, request: Request) -> None:
+        if self.enabled and request.worker_pid and not _is_alive(request):
+            self.keep_watching(request)
+            self._look_after(request)
 
     def tick(self) -> None:
         if not self.enabled:
             return
-        # Looked for here, so that a brief task costs nothing. Only the inner set copies atomically.
-        for reference in active_requests.data.copy():
-            if (request := reference()) and RECEIVED in request.request_dict["properties"]:
+        for request in internals.running_requests():  # Found here, so a brief task costs nothing.
+            if RECEIVED in request.request_dict["properties"]:
                 self._watch(request)
-        for request in self._by_request.copy():
-            self._tend(request)
+        for request in self._children.copy():
+            self._look_after(request)
 
-    def _watch(self, request: Any) -> _Ward:
-        return self._by_request.get(request) or self._by_request.setdefault(request, _Ward(request))
+    def _watch(self, request: Request) -> _Child:
+        return self._children.get(request) or self._children.setdefault(request, _Child(request))
 
-    def _tend(self, request: Any) -> None:
-        if (ward := self._by_request.get(request)) is None:
+    def _look_after(self, request: Request) -> None:
+        if (child := self._children.get(request)) is None:
             return
-        active = request in active_requests
+        running = internals.is_running(request)
         try:
-            if not (active or ward.doomed):
+            if not (running or child.given_up):
                 done = True
-            elif _is_alive(request.worker_pid):
-                done = not (ward.renew_if_due() or active)
+            elif _is_alive(request):
+                done = not (child.renew_if_due() or running)
             else:
-                ward.release()
+                child.release()
                 done = True
         except Exception as error:  # The other children still need their renewals.
-            logger.debug("Could not stand in for %s: %s", request, error)
+            logger.debug("Could not renew or release for %s: %s", request, error)
             return
         if done:
-            self._by_request.pop(request, None)
+            self._children.pop(request, None)
 
 
-wards = _Wards()
+def monitor_of(app: Celery) -> ChildMonitor:
+    return runtime.state_of(app, ChildMonitor)

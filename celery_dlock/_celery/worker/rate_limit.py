@@ -1,34 +1,26 @@
-"""Gives a task's ``rate_limit`` back what an attempt that did not start has taken from it."""
+"""Lets only a start use up a task's ``rate_limit``, and not an attempt that has to wait."""
 
-from typing import Any
-
+from celery.worker.consumer import Consumer
 from celery.worker.request import Request
-from celery.worker.state import active_requests, reserved_requests
 
-from celery_dlock._celery.results import NotStarted
+from celery_dlock._celery import internals
 
 
-class RefundingRequest(Request):
-    #: Set on the subclass that each task gets.
-    consumer: Any = None
-    _newest: object = None
+class RateLimit:
+    """One task's, in one worker."""
 
-    def on_accepted(self, *args: Any, **kwargs: Any) -> None:
-        type(self)._newest = self._turn = object()
-        super().on_accepted(*args, **kwargs)
+    def __init__(self, consumer: Consumer) -> None:
+        self._consumer = consumer
+        self._newest = 0
 
-    def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
-        result = super().on_failure(exc_info, *args, **kwargs)
-        error = getattr(exc_info.exception, "exc", None) or exc_info.exception
-        bucket = self.consumer.task_buckets[self.type]
-        if bucket and isinstance(error, NotStarted) and self._took_the_last_token():
-            bucket._tokens = bucket.capacity
-            self.consumer._schedule_bucket_request(bucket)
-        return result
+    def on_accepted(self, request: Request) -> None:
+        self._newest = id(request)
 
-    def _took_the_last_token(self) -> bool:
-        """If another call has had one since, a refund would let two start too close together."""
-        about_to_start = reserved_requests.data.copy() - active_requests.data.copy()
-        return self._turn is self._newest and not any(
-            (other := reference()) and other.type == self.type for reference in about_to_start
-        )
+    def refund(self, request: Request) -> None:
+        """Not if another call was let through since, or two could start too close together."""
+        if not internals.has_rate_limit(self._consumer, request.type) or self._newest != id(
+            request
+        ):
+            return
+        if not any(other.type == request.type for other in internals.requests_waiting_for_a_slot()):
+            internals.refill_rate_limit(self._consumer, request.type)

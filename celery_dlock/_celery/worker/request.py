@@ -5,19 +5,26 @@ from datetime import datetime, timedelta, timezone
 from typing import Any
 from uuid import UUID
 
+from billiard.einfo import ExceptionInfo
 from celery.exceptions import InvalidTaskError
+from celery.worker.consumer import Consumer
 from celery.worker.request import Request
+from kombu import Message
+from kombu.utils.imports import symbol_by_name
 
 from celery_dlock._celery.broker.messages import RECEIVED, Route
 from celery_dlock._celery.broker.source import SOURCE, Source
-from celery_dlock._celery.results import Skipped, Waiting
-from celery_dlock._celery.worker.children import wards
+from celery_dlock._celery.results import NotStarted, SentAway, Skipped
+from celery_dlock._celery.worker.children import monitor_of
+from celery_dlock._celery.worker.rate_limit import RateLimit
 from celery_dlock._core.header import Header
-from celery_dlock._core.holders import token
+from celery_dlock._core.ids import token
 
 
 class LockingRequest(Request):
-    def __init__(self, message: Any, *args: Any, **options: Any) -> None:
+    _dlock_rate_limit: RateLimit | None = None
+
+    def __init__(self, message: Message, *args: Any, **options: Any) -> None:
         # Under protocol 1, these are what Celery has made of the body.
         headers = options.get("headers") or message.headers
         _check(headers)
@@ -35,8 +42,8 @@ class LockingRequest(Request):
             raise InvalidTaskError(f"a header or the body is malformed: {error!r}") from error
         self._restore_route(Route.read(message.headers))
         content = (message.body, message.content_type, message.content_encoding)
-        received = {**message.headers, "eta": headers.get("eta")}
-        received = (token(), time.time(), received, *content, tuple(source))
+        as_sent = {**message.headers, "eta": headers.get("eta")}
+        received = (token(), time.time(), as_sent, *content, tuple(source))
         # Not a header, which Celery would copy into a retry.
         self.request_dict["properties"] = {**self.request_dict["properties"], RECEIVED: received}
 
@@ -44,32 +51,48 @@ class LockingRequest(Request):
         """The body and `retry` see the route of the first delivery. The transport keeps its own."""
         info = self.delivery_info
         if route and not info["exchange"] and info["routing_key"] == route.queue:
-            info.update(exchange=route.exchange, routing_key=route.routing_key)
+            info["exchange"], info["routing_key"] = route.exchange, route.routing_key
+
+    def on_accepted(self, *args: Any, **kwargs: Any) -> None:
+        if self._dlock_rate_limit:
+            self._dlock_rate_limit.on_accepted(self)
+        super().on_accepted(*args, **kwargs)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if not soft:
-            wards.doom(self)
+            monitor_of(self.task.app).keep_watching(self)
         super().on_timeout(soft, timeout)
 
     def terminate(self, *args: Any, **kwargs: Any) -> None:
-        wards.doom(self)
+        monitor_of(self.task.app).keep_watching(self)
         super().terminate(*args, **kwargs)
 
     def cancel(self, *args: Any, **kwargs: Any) -> None:
-        wards.doom(self)
+        monitor_of(self.task.app).keep_watching(self)
         super().cancel(*args, **kwargs)
 
-    def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_failure(self, exc_info: ExceptionInfo, *args: Any, **kwargs: Any) -> None:
         # Monitors read events, and Celery sends none after `Ignore`. Sent from here, ours follow
         # task-started.
         error = getattr(exc_info.exception, "exc", None) or exc_info.exception
         if isinstance(error, Skipped):
             self.send_event("task-revoked", terminated=False, signum=None, expired=False)
-        elif isinstance(error, Waiting):
+        elif isinstance(error, SentAway):
             self.send_event("task-retried", exception=str(error), traceback="")
-        else:
-            wards.release_if_dead(self)  # First, since Celery may now requeue the message.
-        return super().on_failure(exc_info, *args, **kwargs)
+        else:  # First, since Celery may now requeue the message.
+            monitor_of(self.task.app).release_if_dead(self)
+        super().on_failure(exc_info, *args, **kwargs)
+        if self._dlock_rate_limit and isinstance(error, NotStarted):
+            self._dlock_rate_limit.refund(self)
+
+
+def request_class(theirs: str | type[Request], consumer: Consumer) -> type[LockingRequest]:
+    """A task's own ``Request`` class, with our hooks added."""
+    ours: type[LockingRequest] = symbol_by_name(theirs)  # type: ignore[arg-type]
+    if "_dlock_rate_limit" not in vars(ours):  # It has been made already if the worker reconnects.
+        ours = type(ours.__name__, (LockingRequest, ours), {})
+    ours._dlock_rate_limit = RateLimit(consumer)
+    return ours
 
 
 def _check(headers: dict[str, Any]) -> None:

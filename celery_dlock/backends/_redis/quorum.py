@@ -36,7 +36,7 @@ class Quorum:
         Once a majority has replied, the other nodes get a short grace time. A node that misses it
         is late. Until a late node has caught up, only a patient call gives it the grace time.
         """
-        nodes = self._pool.take()
+        nodes = self._pool.borrow()
         poll = _Poll(nodes, call)
         while poll.may_reach(self._majority) and _before(deadline):
             poll.advance()
@@ -44,7 +44,7 @@ class Quorum:
         while any(patient or not node.late for node, _ in poll.pending) and _before(deadline):
             poll.advance()
         poll.end()
-        self._pool.give(nodes)  # Not after an interruption, which may leave a reply half read.
+        self._pool.put_back(nodes)  # Not after an interruption, which may leave a reply half read.
         if len(poll.replies) < self._majority:
             reasons = "; ".join(poll.failures)
             raise redis.ConnectionError(

@@ -56,7 +56,7 @@ class Server:
         except BaseException:
             connection.disconnect()  # Otherwise a late reply would answer the next call.
             raise
-        self._pool.give((connection, time.monotonic()))
+        self._pool.put_back((connection, time.monotonic()))
         return replies
 
     def run(self, call: Call, hurry: float | None = None, asking: bool = False) -> Reply:
@@ -77,7 +77,7 @@ class Server:
         except BaseException:
             connection.disconnect()
             raise
-        self._pool.give((connection, time.monotonic()))
+        self._pool.put_back((connection, time.monotonic()))
         return reply
 
     def each(self, command: str, keys: Sequence[bytes], *args: Part) -> list[Reply]:
@@ -94,7 +94,7 @@ class Server:
             raise redis.TimeoutError(f"the write reached {reached} of {self._replicas} replicas")
 
     def _borrow(self) -> Connection:
-        connection, used = self._pool.take()
+        connection, used = self._pool.borrow()
         if time.monotonic() - used > _IDLE:
             _drop_if_closed(connection)
         return connection

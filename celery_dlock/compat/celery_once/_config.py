@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from celery_dlock._celery.app import site_of
+from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.config.settings import Address
 from celery_dlock.backends._urls import scheme_of
 from celery_dlock.compat._stores import (
@@ -48,7 +48,7 @@ def backend_of(app: Any, config: Mapping[str, Any]) -> Any:
             raise
         kind = Redis  # That setting has replaced the class.
     if kind is Redis and (is_overruled(app.conf, url) or scheme_of(url or "") not in SCHEMES):
-        return StoreBackend(site_of(app).locker.backend)
+        return StoreBackend(runtime_of(app).store().backend)
     return kind(settings_in(config))
 
 

@@ -12,10 +12,12 @@ from typing import Any
 from celery import states
 from celery.result import EagerResult
 
-from celery_dlock._celery.config.options import UNSET
+from celery_dlock._celery.config.options import Attributes
+from celery_dlock._core.options import UNSET
 from celery_dlock._holder import Holder
+from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._values import seconds
-from celery_dlock.compat._base import Foreign, for_lease, read_expiry, stranger
+from celery_dlock.compat._base import Foreign, ForeignLocking, for_lease, read_expiry, their_holder
 from celery_dlock.compat._once import AlreadyQueued
 from celery_dlock.compat.celery_once._config import (
     backend_of,
@@ -26,7 +28,7 @@ from celery_dlock.compat.celery_once._config import (
 )
 from celery_dlock.compat.celery_once.backends.file import File
 from celery_dlock.compat.celery_once.helpers import queue_once_key
-from celery_dlock.errors import ConfigurationError, DuplicateTask
+from celery_dlock.errors import ConfigurationError
 
 __all__ = ["AlreadyQueued", "QueueOnce"]
 
@@ -37,15 +39,79 @@ def _picks_arguments(task: Any) -> bool:
     return inspect.getattr_static(task, "_get_call_args") is not QueueOnce._get_call_args
 
 
+class _Locking(ForeignLocking):
+    finder = staticmethod(find_store)
+    task: "QueueOnce"
+
+    @staticmethod
+    def translate(task: Any) -> Attributes:
+        once = mapping(f"task {task.name}: once", task.once)
+        read_expiry(f"task {task.name}: once['timeout']", once.get("timeout"))
+        if once.get("keys") is None or _picks_arguments(task):
+            return {"once": UNSET}
+        return {"once": UNSET, "unique_on": once["keys"]}
+
+    def their_key(self, args: Args, kwargs: Kwargs) -> str:
+        arguments, names = self.task._get_call_args(args, kwargs), self.task.once.get("keys")
+        if names is not None:
+            parameters = self.task._signature.parameters.values()
+            defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+            arguments = {**defaults, **arguments}
+        return queue_once_key(
+            self.task.name, arguments, [names] if isinstance(names, str) else names
+        )
+
+    def once(self, options: Mapping[str, object]) -> dict[str, Any]:
+        return {**self.task.once, **mapping(f"task {self.task.name}: once", options.get("once"))}
+
+    def patience(self) -> float:
+        settings = settings_in(self.task.once_config)
+        if not settings.get("blocking") or isinstance(self.task.once_backend, File):
+            return 0
+        timeout = settings.get("blocking_timeout", 1)
+        return math.inf if timeout is None else seconds("blocking_timeout", timeout)
+
+    def key(self, args: Args, kwargs: Kwargs) -> str:
+        return self.task.get_key(args, kwargs)
+
+    def expiry(self, options: Mapping[str, object]) -> float | None:
+        timeout = self.once(options).get("timeout", self.task.default_timeout)
+        return read_expiry(f"task {self.task.name}: timeout", timeout)
+
+    def locks_through_run(self) -> bool:
+        return not self.task.unlock_before_run()
+
+    def acquire(self, key: str, task_id: str, expiry: float | None) -> Holder | None:
+        backend = self.task.once_backend
+        if self.patience():  # `apply_async` waits instead, and notices a dead holder.
+            backend = copy.copy(backend)
+            backend.blocking = False
+        try:
+            backend.raise_or_lock(key, timeout=expiry)
+        except Exception as error:
+            # Ours, or that of celery-once itself, on which a backend may still be built.
+            if (countdown := getattr(error, "countdown", None)) is None:
+                raise
+            return their_holder(expires_in=countdown)
+        return None
+
+    def clear(self, key: str) -> None:
+        self.task.once_backend.clear_lock(key)
+
+    def on_duplicate(self, pending: Holder) -> AlreadyQueued:
+        return AlreadyQueued(pending.expires_in)
+
+
 class QueueOnce(Foreign):
     """A task that is not sent while an equal call is queued or running."""
 
     once: Mapping[str, Any] = {"graceful": False, "unlock_before_run": False}
-    _dlock_finder = staticmethod(find_store)
+    _dlock_class = _Locking
+    _dlock: _Locking
 
     @property
     def config(self) -> Any:
-        return self._get_app().conf
+        return self.app.conf
 
     @property
     def once_config(self) -> Mapping[str, Any]:
@@ -54,7 +120,7 @@ class QueueOnce(Foreign):
     @property
     def once_backend(self) -> Any:
         """Has ``raise_or_lock(key, timeout)`` and ``clear_lock(key)``, for a key from `get_key`."""
-        return backend_of(self._get_app(), self.once_config)
+        return backend_of(self.app, self.once_config)
 
     @property
     def default_timeout(self) -> Any:
@@ -68,24 +134,24 @@ class QueueOnce(Foreign):
         """The key of the call's lock in `once_backend`."""
         args, kwargs = args or (), kwargs or {}
         if _picks_arguments(self):
-            return self._dlock_their_key(args, kwargs)
+            return self._dlock.their_key(args, kwargs)
         if for_lease.get():
             with suppress(ConfigurationError):  # An argument has no stable form.
-                return self._dlock_own_options.keys(args, kwargs)[0]
+                return self._dlock.own_options.keys(args, kwargs)[0]
         try:
-            return self._dlock_their_key(args, kwargs)
+            return self._dlock.their_key(args, kwargs)
         except (TypeError, KeyError):  # celery-once has no key for this call.
-            return self._dlock_own_options.keys(args, kwargs)[0]
+            return self._dlock.own_options.keys(args, kwargs)[0]
 
     def apply_async(self, *args: Any, **options: Any) -> Any:
         """As Celery's. ``once`` overrides ``graceful`` and ``timeout`` for this call."""
-        graceful = self._dlock_once(options).get("graceful")
-        deadline = time.monotonic() + self._dlock_patience()
+        graceful = self._dlock.once(options).get("graceful")
+        deadline = time.monotonic() + self._dlock.patience()
         while isinstance(sent := super().apply_async(*args, **options), AlreadyQueued):
             if (left := deadline - time.monotonic()) > 0:
                 time.sleep(min(left, _POLL_INTERVAL))
             elif graceful:
-                return EagerResult(None, None, states.REJECTED)
+                return EagerResult(None, None, states.REJECTED)  # type: ignore[arg-type]
             else:
                 raise sent
         return sent
@@ -106,60 +172,3 @@ class QueueOnce(Foreign):
     def _siganture(self) -> inspect.Signature:
         """As celery-once 3.0.1 spells it."""
         return self._signature
-
-    @staticmethod
-    def _dlock_translate(task: Any) -> dict[str, Any]:
-        once = mapping(f"task {task.name}: once", task.once)
-        read_expiry(f"task {task.name}: once['timeout']", once.get("timeout"))
-        if once.get("keys") is None or _picks_arguments(task):
-            return {"once": UNSET}
-        return {"once": UNSET, "unique_on": once["keys"]}
-
-    def _dlock_their_key(self, args: Any, kwargs: Any) -> str:
-        arguments, names = self._get_call_args(args, kwargs), self.once.get("keys")
-        if names is not None:
-            parameters = self._signature.parameters.values()
-            defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-            arguments = {**defaults, **arguments}
-        return queue_once_key(self.name, arguments, [names] if isinstance(names, str) else names)
-
-    def _dlock_once(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        return {**self.once, **mapping(f"task {self.name}: once", options.get("once"))}
-
-    def _dlock_patience(self) -> float:
-        settings = settings_in(self.once_config)
-        if not settings.get("blocking") or isinstance(self.once_backend, File):
-            return 0
-        timeout = settings.get("blocking_timeout", 1)
-        return math.inf if timeout is None else seconds("blocking_timeout", timeout)
-
-    def _dlock_key(self, args: Any, kwargs: Any) -> str:
-        return self.get_key(args, kwargs)
-
-    def _dlock_expiry(self, options: Mapping[str, Any]) -> float | None:
-        timeout = self._dlock_once(options).get("timeout", self.default_timeout)
-        return read_expiry(f"task {self.name}: timeout", timeout)
-
-    def _dlock_through_run(self) -> bool:
-        return not self.unlock_before_run()
-
-    def _dlock_acquire(self, key: str, task_id: str, expiry: float | None) -> Holder | None:
-        backend = self.once_backend
-        if self._dlock_patience():  # `apply_async` waits instead, and notices a dead holder.
-            backend = copy.copy(backend)
-            backend.blocking = False
-        try:
-            backend.raise_or_lock(key, timeout=expiry)
-        except Exception as error:
-            # Ours, or that of celery-once itself, on which a backend may still be built.
-            if (countdown := getattr(error, "countdown", None)) is None:
-                raise
-            return stranger(expires_in=countdown)
-        return None
-
-    def _dlock_clear(self, key: str) -> None:
-        self.once_backend.clear_lock(key)
-
-    def _dlock_duplicate(self, duplicate: DuplicateTask) -> AlreadyQueued:
-        assert duplicate.holder
-        return AlreadyQueued(duplicate.holder.expires_in)

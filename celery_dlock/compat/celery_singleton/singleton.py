@@ -6,27 +6,29 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from celery_dlock._celery.app import site_of
-from celery_dlock._celery.config.options import UNSET
-from celery_dlock._celery.worker.steps import CALL
-from celery_dlock._conditions import reservation as reservations
+from celery_dlock._celery.app import runtime_of
+from celery_dlock._celery.calls.common import execution_of
+from celery_dlock._celery.config.options import Attributes
+from celery_dlock._conditions import reservation
+from celery_dlock._core.options import UNSET
 from celery_dlock._holder import Holder
+from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock.backends import Name
-from celery_dlock.compat._base import Foreign, for_lease, read_expiry, stranger
+from celery_dlock.compat._base import Foreign, ForeignLocking, for_lease, read_expiry, their_holder
 from celery_dlock.compat._send_lock import RECEIPT, is_abandoned, lease_key_in, name_of, receipt_of
 from celery_dlock.compat._singleton import DuplicateTaskError
 from celery_dlock.compat._stores import release_all
 from celery_dlock.compat.celery_singleton import util
 from celery_dlock.compat.celery_singleton.backends._choice import find_store, get_backend
 from celery_dlock.compat.celery_singleton.config import Config
-from celery_dlock.errors import ConfigurationError, DuplicateTask
+from celery_dlock.errors import ConfigurationError
 
 
 def clear_locks(app: Any) -> None:
     """Forget the queued calls of every `Singleton`. A running task keeps its lease."""
     config = Config(app)
-    store = site_of(app, [find_store]).locker.backend
-    release_all(store, config.key_prefix, reservations.FACET, RECEIPT)
+    store = runtime_of(app).store([find_store]).backend
+    release_all(store, config.key_prefix, reservation.FACET, RECEIPT)
     get_backend(config).clear(config.key_prefix)
 
 
@@ -34,16 +36,85 @@ def _overrides(task: Any, name: str) -> bool:
     return inspect.getattr_static(task, name) is not inspect.getattr_static(Singleton, name)
 
 
+class _Locking(ForeignLocking):
+    finder = staticmethod(find_store)
+    task: "Singleton"
+
+    @staticmethod
+    def translate(task: Any) -> Attributes:
+        if _overrides(task, "lock_and_run"):
+            raise ConfigurationError(
+                f"task {task.name}: lock_and_run can't be overridden, since apply_async does not "
+                "call it. Override aquire_lock or apply_async instead"
+            )
+        read_expiry(f"task {task.name}: lock_expiry", task.lock_expiry)
+        unique_on = None if task.unique_on == "" else task.unique_on
+        return {"unique_on": unique_on, "raise_on_duplicate": UNSET, "lock_expiry": UNSET}
+
+    def their_key(self, task_name: str, args: Args, kwargs: Kwargs) -> str:
+        config, names = self.task.singleton_config, self.task.unique_on
+        if names not in (None, ""):
+            bound = inspect.signature(self.task.run).bind(*args, **kwargs)
+            bound.apply_defaults()
+            given = {**kwargs, **bound.arguments}
+            args, kwargs = [], {x: given[x] for x in ([names] if isinstance(names, str) else names)}
+        options: dict[str, Any] = {"key_prefix": config.key_prefix}
+        if encoder := config.json_encoder_class:
+            options["json_encoder_class"] = encoder
+        return util.generate_lock(task_name, args, kwargs, **options)
+
+    def setting(self, name: str) -> Any:
+        own = getattr(self.task, name)
+        return getattr(self.task.singleton_config, name) if own is None else own
+
+    def key(self, args: Args, kwargs: Kwargs) -> str:
+        return self.task.generate_lock(self.task.name, args, kwargs)
+
+    def expiry(self, options: Mapping[str, object]) -> float | None:
+        return read_expiry(f"task {self.task.name}: lock_expiry", self.setting("lock_expiry"))
+
+    def acquire(self, key: str, task_id: str, expiry: float | None) -> Holder | None:
+        overridden = _overrides(self.task, "get_existing_task_id")
+        read = self.task.get_existing_task_id if overridden else self.task.singleton_backend.get
+        for _ in range(3):  # The lock may come free between the two requests.
+            if self.task.aquire_lock(key, task_id):
+                break
+            if existing := read(key):
+                return their_holder(existing.decode() if isinstance(existing, bytes) else existing)
+        return None
+
+    def clear(self, key: str) -> None:
+        self.task.singleton_backend.unlock(key)
+
+    def clear_after_run(self, key: str, args: Args, kwargs: Kwargs) -> None:
+        if _overrides(self.task, "release_lock"):
+            self.task.release_lock(task_args=args, task_kwargs=kwargs)
+        elif _overrides(self.task, "unlock"):
+            self.task.unlock(key)
+        else:
+            self.clear(key)
+
+    def free(self, key: str) -> None:
+        """End the key's reservation and its lease, whose holder learns that it has lost."""
+        for name in (Name(key, reservation.FACET), Name(key)):
+            for tenure in self.store.backend.inspect(name):
+                self.store.locker.drop(name, tenure.owner)
+
+    def on_duplicate(self, pending: Holder) -> Any:
+        return self.task.on_duplicate(str(pending.task_id))
+
+
 class Singleton(Foreign):
     """A task of which `delay` gives the queued or running call, if there is an equal one."""
 
     raise_on_duplicate: bool | None = None
     lock_expiry: Any = None
-    _dlock_finder = staticmethod(find_store)
+    _dlock_class = _Locking
+    _dlock: _Locking
 
     @cached_property
     def singleton_config(self) -> Config:
-        return Config(self._get_app())
+        return Config(self.app)
 
     @property
     def singleton_backend(self) -> Any:
@@ -53,19 +124,19 @@ class Singleton(Foreign):
         """The key of the call's lock in `singleton_backend`."""
         args, kwargs = task_args or (), task_kwargs or {}
         if self.singleton_config.json_encoder_class:  # It says which arguments are equal.
-            return self._dlock_their_key(task_name, args, kwargs)
+            return self._dlock.their_key(task_name, args, kwargs)
         if not for_lease.get():
             with suppress(TypeError, KeyError):  # celery-singleton has no key for this call.
-                return self._dlock_their_key(task_name, args, kwargs)
-        (key,) = self._dlock_own_options.keys(args, kwargs)
+                return self._dlock.their_key(task_name, args, kwargs)
+        (key,) = self._dlock.own_options.keys(args, kwargs)
         return f"{self.singleton_config.key_prefix}{task_name}{key.removeprefix(self.name)}"
 
     def aquire_lock(self, lock: str, task_id: str) -> bool:
-        return bool(self.singleton_backend.lock(lock, task_id, expiry=self._dlock_expiry({})))
+        return bool(self.singleton_backend.lock(lock, task_id, expiry=self._dlock.expiry({})))
 
     def get_existing_task_id(self, lock: str) -> str | None:
         task_id: str | None = self.singleton_backend.get(lock)
-        if task_id and is_abandoned(self._dlock_locker.backend, lock, task_id):
+        if task_id and is_abandoned(self._dlock.store.backend, lock, task_id):
             return None
         return task_id
 
@@ -75,29 +146,29 @@ class Singleton(Foreign):
             return None
         try:
             # With a policy of its own, a call is not checked for duplicates again.
-            options.update(task_id=task_id, on_conflict=self._dlock_options.policy)
+            options.update(task_id=task_id, on_conflict=self._dlock.options.policy.name)
             return super().apply_async(*args, **options)
         except BaseException:
-            self._dlock_clear(lock)
+            self._dlock.clear(lock)
             raise
 
     def release_lock(self, task_args: Any = None, task_kwargs: Any = None) -> None:
         self.unlock(self.generate_lock(self.name, task_args, task_kwargs))
-        if CALL not in self.request.__dict__:  # The call may have no receipt.
-            self._dlock_free(self._dlock_options.keys(task_args or (), task_kwargs or {})[0])
+        if not execution_of(self.request):  # The call may have no receipt.
+            self._dlock.free(self._dlock.options.keys(task_args or (), task_kwargs or {})[0])
 
     def unlock(self, lock: str) -> None:
-        store, call = self._dlock_locker.backend, self.request.__dict__.get(CALL)
+        store, running = self._dlock.store.backend, execution_of(self.request)
         receipt = receipt_of(store, lock)
         key = lease_key_in(receipt) if receipt else lock
-        if call is None or key not in call.keys:
-            self._dlock_clear(lock)
-            self._dlock_free(key)
+        if running is None or key not in running.call.keys:
+            self._dlock.clear(lock)
+            self._dlock.free(key)
             if receipt:
                 store.release(name_of(lock, RECEIPT), receipt.owner)
         # A hook that frees its own key runs after we have, when the next call may hold it.
         elif receipt is None or receipt.owner == self.request.id:
-            self._dlock_clear(lock)
+            self._dlock.clear(lock)
 
     def on_duplicate(self, existing_task_id: str) -> Any:
         """What `delay` gives for a call that it did not send."""
@@ -112,69 +183,4 @@ class Singleton(Foreign):
 
     @property
     def _raise_on_duplicate(self) -> bool:
-        return bool(self._dlock_setting("raise_on_duplicate"))
-
-    @staticmethod
-    def _dlock_translate(task: Any) -> dict[str, Any]:
-        if _overrides(task, "lock_and_run"):
-            raise ConfigurationError(
-                f"task {task.name}: lock_and_run can't be overridden, since apply_async does not "
-                "call it. Override aquire_lock or apply_async instead"
-            )
-        read_expiry(f"task {task.name}: lock_expiry", task.lock_expiry)
-        unique_on = None if task.unique_on == "" else task.unique_on
-        return {"unique_on": unique_on, "raise_on_duplicate": UNSET, "lock_expiry": UNSET}
-
-    def _dlock_their_key(self, task_name: str, args: Any, kwargs: Any) -> str:
-        config, names = self.singleton_config, self.unique_on
-        if names not in (None, ""):
-            bound = inspect.signature(self.run).bind(*args, **kwargs)
-            bound.apply_defaults()
-            given = {**kwargs, **bound.arguments}
-            args, kwargs = [], {x: given[x] for x in ([names] if isinstance(names, str) else names)}
-        options: dict[str, Any] = {"key_prefix": config.key_prefix}
-        if encoder := config.json_encoder_class:
-            options["json_encoder_class"] = encoder
-        return util.generate_lock(task_name, args, kwargs, **options)
-
-    def _dlock_setting(self, name: str) -> Any:
-        own = getattr(self, name)
-        return getattr(self.singleton_config, name) if own is None else own
-
-    def _dlock_key(self, args: Any, kwargs: Any) -> str:
-        return self.generate_lock(self.name, args, kwargs)
-
-    def _dlock_expiry(self, options: Mapping[str, Any]) -> float | None:
-        return read_expiry(f"task {self.name}: lock_expiry", self._dlock_setting("lock_expiry"))
-
-    def _dlock_acquire(self, key: str, task_id: str, expiry: float | None) -> Holder | None:
-        overridden = _overrides(self, "get_existing_task_id")
-        read = self.get_existing_task_id if overridden else self.singleton_backend.get
-        for _ in range(3):  # The lock may come free between the two requests.
-            if self.aquire_lock(key, task_id):
-                break
-            if existing := read(key):
-                return stranger(existing.decode() if isinstance(existing, bytes) else existing)
-        return None
-
-    def _dlock_clear(self, key: str) -> None:
-        self.singleton_backend.unlock(key)
-
-    def _dlock_clear_after_run(self, key: str, args: Any, kwargs: Any) -> None:
-        if _overrides(self, "release_lock"):
-            self.release_lock(task_args=args, task_kwargs=kwargs)
-        elif _overrides(self, "unlock"):
-            self.unlock(key)
-        else:
-            self._dlock_clear(key)
-
-    def _dlock_free(self, key: str) -> None:
-        """End the key's reservation and its lease, whose holder learns that it has lost."""
-        locker = self._dlock_locker
-        for name in (Name(key, reservations.FACET), Name(key)):
-            for tenure in locker.backend.inspect(name):
-                locker.drop(name, tenure.owner)
-
-    def _dlock_duplicate(self, duplicate: DuplicateTask) -> Any:
-        assert duplicate.holder
-        return self.on_duplicate(str(duplicate.holder.task_id))
+        return bool(self._dlock.setting("raise_on_duplicate"))

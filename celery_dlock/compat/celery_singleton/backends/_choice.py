@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from celery_dlock._celery.app import site_of
+from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.config.settings import Address
 from celery_dlock.backends._urls import scheme_of
 from celery_dlock.compat._stores import (
@@ -52,7 +52,7 @@ def get_backend(config: Any) -> Any:
             raise
         kind = RedisBackend  # That setting has replaced the class.
     if kind is RedisBackend and not _suits_redis_backend(config.app.conf):
-        return StoreBackend(site_of(config.app, [find_store]).locker.backend)
+        return StoreBackend(runtime_of(config.app).store([find_store]).backend)
     return shared(_build, kind, config.backend_url, config.backend_kwargs)
 
 

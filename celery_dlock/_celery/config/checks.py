@@ -1,0 +1,64 @@
+"""Looks for what would keep an app's tasks from being locked. Workers and the command both ask."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from celery import Celery, Task
+from kombu import Queue
+
+from celery_dlock._celery import internals
+from celery_dlock._celery.app import runtime_of
+from celery_dlock._celery.broker.source import broadcast_problem, exchanges_of
+from celery_dlock._celery.config.options import stray_options
+from celery_dlock._celery.config.settings import refuse_misspelt
+from celery_dlock._celery.locking import is_locked, locked_tasks
+from celery_dlock._core.events import logger
+from celery_dlock._store import Store
+
+
+def check_app(app: Celery) -> Store:
+    """Raises `ConfigurationError`, or returns the app's store."""
+    refuse_misspelt(app.conf)
+    store = runtime_of(app).store()
+    for locking in locked_tasks(app):
+        store.check(locking.task.name, locking.options)
+    return store
+
+
+def unlocked_tasks(app: Celery) -> Iterator[str]:
+    """A warning for each task that has our options and not our base class."""
+    for name, task in sorted(app.tasks.items()):
+        if not is_locked(task) and (options := stray_options(task)):
+            yield (
+                f"task {name} has {', '.join(options)}, but it is no SingletonTask and runs "
+                "unlocked. Define it with base=SingletonTask, which task_annotations can't set. "
+                "To lock a task of another package, register a subclass: app.register_task("
+                f"type('Locked', (SingletonTask, type(app.tasks[{name!r}])), {{}}))"
+            )
+
+
+def report_broadcast(app: Celery, queue: Queue) -> None:
+    """Log an error for each task that may have to wait and is routed to this broadcast queue."""
+    for locking in locked_tasks(app):
+        if locking.options.policy.waits and _is_routed_to(locking.task, queue):
+            problem = broadcast_problem(internals.known_name(queue))
+            logger.error("task %s: %s", locking.task.name, problem)
+
+
+def _is_routed_to(task: Task, queue: Queue) -> bool:
+    route = {}
+    with suppress(Exception):  # A router function may need a call's arguments.
+        route = internals.configured_route(task)
+    target = (
+        getattr(task, "queue", None)
+        or getattr(task, "exchange", None)
+        or route.get("queue")
+        or route.get("exchange")
+        or task.app.conf.task_default_queue
+    )
+    names = (
+        queue.name,
+        internals.known_name(queue),
+        *(exchange.name for exchange in exchanges_of(queue)),
+    )
+    return getattr(target, "name", target) in names

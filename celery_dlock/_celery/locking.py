@@ -1,0 +1,59 @@
+"""How one task is locked."""
+
+from collections import deque
+from functools import cached_property
+
+from celery import Celery, Task
+
+from celery_dlock._celery.app import runtime_of
+from celery_dlock._celery.config.options import Attributes, read_options
+from celery_dlock._celery.config.settings import Finder
+from celery_dlock._celery.results import Results
+from celery_dlock._conditions import CONDITIONS
+from celery_dlock._conditions.base import Condition
+from celery_dlock._core.options import Options
+from celery_dlock._store import Store
+
+
+class Locking:
+    """`compat` has a subclass for each library whose options it takes."""
+
+    #: Finds the store in another library's settings.
+    finder: Finder | None = None
+
+    def __init__(self, task: Task, tracks_started: bool) -> None:
+        self.task, self.results = task, Results(task)
+        #: Whether to store STARTED, which Celery would do before the key is acquired.
+        self.tracks_started = tracks_started
+        #: How long the last bodies took in this process.
+        self.runs: deque[float] = deque(maxlen=3)
+
+    @staticmethod
+    def translate(task: Task | type[Task]) -> Attributes:
+        """Our options, as worked out from another library's."""
+        return {}
+
+    @cached_property
+    def options(self) -> Options:
+        return read_options(self.task, self.translate(self.task))
+
+    @cached_property
+    def conditions(self) -> list[Condition]:
+        return [kind(self.results) for kind in CONDITIONS if kind.applies(self.options)]
+
+    @property
+    def store(self) -> Store:
+        return runtime_of(self.task.app).store()
+
+
+def is_locked(task: Task) -> bool:
+    return hasattr(type(task), "_dlock")
+
+
+def locking_of(task: Task) -> Locking:
+    locking: Locking = task._dlock  # type: ignore[attr-defined]
+    return locking
+
+
+def locked_tasks(app: Celery) -> list[Locking]:
+    return [locking_of(task) for _, task in sorted(app.tasks.items()) if is_locked(task)]

@@ -1,0 +1,37 @@
+"""Celery's objects as they are when they reach us.
+
+celery-types leaves some of their attributes out, and lets others be ``None``.
+"""
+
+from typing import Any
+
+from celery import Celery
+from celery.app.task import Context
+from celery.worker import WorkController
+from celery.worker.consumer import Consumer
+from kombu import Connection
+from kombu import Consumer as QueueConsumer
+
+
+class TaskRequest(Context):
+    """``task.request``, while a worker or ``apply()`` runs the task."""
+
+    id: str
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    properties: dict[str, Any]
+    delivery_info: dict[str, Any]  # type: ignore[assignment]
+    expires: str | None  # type: ignore[assignment]
+
+
+class ConnectedConsumer(Consumer):
+    app: Celery
+    connection: Connection
+    task_consumer: QueueConsumer
+
+
+class Worker(WorkController):
+    app: Celery
+    pool_cls: type
+    time_limit: float | None
+    soft_time_limit: float | None

@@ -1,0 +1,116 @@
+"""Decides what happens to a message at a worker. It reads its arguments and nothing else.
+
+arrives ──► Acquire ──► Run
+   │           │ the key is held
+   ▼           ▼
+Inspect ──► was it done already? ──► Drop
+            may it take the lease over? ──► Acquire, once more
+            is a duplicate delivery running? ──► Wait, quietly
+            was it revoked or superseded while parked? ──► Revoke, Skip
+            does its policy end it? ──► CheckHolders ──► Skip, Fail
+            has it waited too long? ──► Fail
+            otherwise ──► Wait
+"""
+
+from enum import Enum
+
+from celery_dlock._core import duplicates, markers
+from celery_dlock._core.call import Call
+from celery_dlock._core.decisions import (
+    Acquire,
+    CheckHolders,
+    Decision,
+    Drop,
+    Fail,
+    Inspect,
+    Revoke,
+    Run,
+    Skip,
+    Wait,
+)
+from celery_dlock._core.header import Header
+from celery_dlock._core.holders import Busy, info_of
+from celery_dlock.backends import Tenure
+
+
+class Said(Enum):
+    """What the store said, if it did not say `Busy`."""
+
+    NOTHING_YET = "nothing yet"
+    ACQUIRED = "acquired"
+
+
+def decide(call: Call, said: Said | Busy, waited: float) -> Decision:
+    if isinstance(said, Busy):
+        return _on_busy(call, said, waited)
+    return Run(call.header) if said is Said.ACQUIRED else _on_arrival(call, waited)
+
+
+def _on_arrival(call: Call, waited: float) -> Decision:
+    header, options = call.header, call.options
+    too_late = waited > options.max_wait and not header.met_duplicate
+    if too_late or header.reason in ("superseded", "revoked"):
+        return Inspect(header)
+    is_new = not (header.rank or header.warned)
+    return Acquire(header, replacing=header.turn, fair=options.policy.parks and is_new)
+
+
+def _on_busy(call: Call, busy: Busy, waited: float) -> Decision:
+    if markers.is_done(busy.markers) or duplicates.is_outrun(call, busy):
+        return Drop(call.header)
+    duplicate = duplicates.among(call, busy)
+    if not (busy.final or busy.markers) and (again := _try_again(call, busy, duplicate)):
+        return again
+    call = call.with_header(_noting_sender(call, busy))
+    header = call.header
+    if duplicate or busy.markers:
+        copied = header.copied or bool(duplicate)
+        return Wait(header._replace(met_duplicate=True, copied=copied), quietly=True)
+    if busy.outage and (header.met_duplicate or call.redelivered):
+        return Wait(header, quietly=True)
+    if header.reason == "revoked":
+        return Revoke(header)
+    if header.reason == "superseded":
+        return Skip(header, f"a later call waits for key {busy.key!r}")
+    return _by_policy(call, busy, waited)
+
+
+def _by_policy(call: Call, busy: Busy, waited: float) -> Decision:
+    header, policy = call.header, call.options.policy
+    may_end = not (policy.waits or call.is_never_skipped) and busy.holders
+    if may_end and busy.holders_run is None:
+        return CheckHolders(header)
+    if may_end and busy.holders_run:
+        return policy.on_conflict(header)
+    if waited >= call.options.max_wait:
+        return Fail(header, "timed_out")
+    return policy.on_conflict(header) if policy.waits and not busy.outage else Wait(header)
+
+
+def _try_again(call: Call, busy: Busy, duplicate: Tenure | None) -> Acquire | None:
+    """A second try, if the lease in the way is this call's own or a younger waiter's turn."""
+    if duplicate is None:
+        weaker = call.own_hold(busy) or _younger_turn(call.header.rank, busy)
+        return weaker and Acquire(call.header, weaker.owner, final=True)
+    header = call.header._replace(met_duplicate=True, copied=True)
+    theirs = info_of(duplicate).get("sending", "")
+    if duplicates.are_separate(theirs, header.sending):
+        return None
+    if theirs != header.sending:  # Its done marker is the one to look for.
+        return Acquire(header._replace(sending=theirs))
+    # A minimum hold with no marker: the run that left it never finished.
+    return None if duplicate.running else Acquire(header, duplicate.owner, final=True)
+
+
+def _younger_turn(rank: int, busy: Busy) -> Tenure | None:
+    """If two waiting calls have both been woken, the older one gets the key."""
+    ranked = [(info_of(tenure).get("rank", -1), tenure) for tenure in busy.holders]
+    theirs, turn = max(ranked, default=(-1, None))
+    return turn if rank and theirs >= rank else None
+
+
+def _noting_sender(call: Call, busy: Busy) -> Header:
+    """The key's holder may have sent the call with ``send_task``, which adds no header of ours."""
+    if call.parent_id and any(info_of(t).get("id") == call.parent_id for t in busy.holders):
+        return call.header._replace(from_holder=True)
+    return call.header

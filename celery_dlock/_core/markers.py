@@ -1,0 +1,28 @@
+"""The done marker, from which a copy of a message learns that it need not run.
+
+A key is released before Celery stores the result. In between, the marker says "ending", and a
+copy waits. If the process dies then, that marker expires and the copy runs.
+"""
+
+from collections.abc import Sequence
+
+from celery_dlock._core.ids import digest
+from celery_dlock.backends import Claim, Name, Tenure
+
+ENDING, DONE = "ending", "finished"
+
+
+def name_of(key: str, tag: str, sending: str) -> Name:
+    return Name(key, f"mark.{digest(f'{tag} {sending}')}")
+
+
+def is_done(markers: Sequence[Tenure]) -> bool:
+    return any(marker.owner == DONE for marker in markers)
+
+
+def ending(ttl: float) -> Claim:
+    return Claim(ENDING, ttl)
+
+
+def done(lifetime: float) -> Claim:
+    return Claim(DONE, lifetime, replacing=ENDING)

@@ -1,0 +1,51 @@
+"""A task's options, once they have been read and checked."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from celery_dlock._core.policies import Policy, policy_named
+from celery_dlock._keys.maker import Args, Kwargs
+from celery_dlock._values import wrong
+
+DEFAULT_TTL = 30.0
+
+
+class _Unset:
+    def __repr__(self) -> str:
+        return "<unset>"
+
+
+UNSET = _Unset()
+
+
+class Keys(Protocol):
+    #: Whether each call is known to have more than one key.
+    several: bool
+
+    def __call__(self, args: Args, kwargs: Kwargs) -> list[str]:
+        """The keys of one call, sorted."""
+
+
+@dataclass(frozen=True)
+class Options:
+    keys: Keys
+    policy: Policy
+    skip_result: object = UNSET
+    ttl: float = DEFAULT_TTL
+    limit: int = 1
+    min_hold: float = 0.0
+    max_hold: float = math.inf
+    max_wait: float = math.inf
+    dedupe: bool = False
+    reservation_ttl: float = 3600.0
+
+    def under(self, policy: object) -> "Options":
+        """The options of one call that overrides the policy."""
+        options = replace(self, policy=policy_named(policy))
+        options.check_policy(self.keys.several)
+        return options
+
+    def check_policy(self, several_keys: bool) -> None:
+        if objection := self.policy.objection(limit=self.limit, several_keys=several_keys):
+            raise wrong("on_conflict", self.policy.name, objection)

@@ -1,0 +1,112 @@
+"""All that a process keeps: its stores, their threads, and what it knows of each app.
+
+`runtime` is the package's only mutable global. It starts afresh after a fork, and finishes its
+work when the process exits.
+"""
+
+import atexit
+import json
+import os
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import cached_property
+from typing import TypeVar, cast
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from celery_dlock._clock import Clock
+from celery_dlock._core.events import Event, Events
+from celery_dlock._leases.environment import Environment
+from celery_dlock._leases.renewer import Renewer
+from celery_dlock._relay import Relay
+from celery_dlock._store import Store
+from celery_dlock._waitlist.dispatch import FindPublisher
+from celery_dlock.backends import Backend, open_backend
+
+App = TypeVar("App")
+T = TypeVar("T")
+_FLUSH_PATIENCE = 2.0
+
+
+class Runtime:
+    def __init__(self) -> None:
+        self.clock, self.events = Clock(), Events()
+        #: Unix time. The process has heard of no revocation from before then.
+        self.started = time.time()
+        #: Stores that stand in for all others, the last one first. For tests.
+        self.overrides: list[Store] = []
+        #: The calls that are under way, by the ``id`` of their request.
+        self.calls: dict[int, object] = {}
+        self._backends: dict[tuple[str, str, str], Backend] = {}
+        self._stores: dict[tuple[Backend, bool], Store] = {}
+        self._renewers: WeakValueDictionary[Backend, Renewer] = WeakValueDictionary()
+        self._apps: WeakKeyDictionary[object, dict[object, object]] = WeakKeyDictionary()
+        self._relays: list[Relay] = []
+
+    def store_at(
+        self,
+        url: str,
+        options: Mapping[str, object],
+        prefix: str,
+        find_publisher: FindPublisher,
+        trusted: bool = True,
+    ) -> Store:
+        """Equal addresses share one backend, and so its connections."""
+        spelt = json.dumps(dict(options), sort_keys=True, default=repr) if options else ""
+        if (address := (url, spelt, prefix)) not in self._backends:
+            self._backends.setdefault(address, open_backend(url, options, prefix))
+        if (kind := (self._backends[address], trusted)) not in self._stores:
+            self._stores.setdefault(kind, self.store_on(kind[0], find_publisher, trusted))
+        return self._stores[kind]
+
+    def store_on(self, backend: Backend, find: FindPublisher, trusted: bool = True) -> Store:
+        renewer = self._renewers.setdefault(backend, Renewer(self.clock))
+        return Store(Environment(backend, self.clock, self.events), renewer, find, trusted)
+
+    def state_of(self, app: App, kind: Callable[[App], T]) -> T:
+        """The one ``kind(app)`` of this app. It must not keep the app alive."""
+        states = self._apps.get(app) or self._apps.setdefault(app, {})
+        return cast(T, states.get(kind) or states.setdefault(kind, kind(app)))
+
+    @cached_property
+    def helpers(self) -> Executor:
+        """Threads for requests that their caller can't wait for to the end."""
+        return ThreadPoolExecutor(max_workers=1000, thread_name_prefix="celery_dlock")
+
+    def relay(self, name: str, deliver: Callable[[Event], object]) -> Relay:
+        self._relays.append(relay := Relay(name, deliver))
+        return relay
+
+    def flush_events(self) -> None:
+        """Wait, briefly, until the events so far are delivered."""
+        deadline = time.monotonic() + _FLUSH_PATIENCE
+        for delivered in filter(None, [relay.when_delivered() for relay in self._relays]):
+            delivered.wait(deadline - time.monotonic())
+
+    def release_all(self) -> None:
+        """No body will run again. The renewers do it, since I/O here would resume greenlets."""
+        for renewer in self.renewers():
+            for held in renewer.leases.copy():
+                renewer.release_later(held, 0)
+        self.finish()
+
+    def finish(self) -> None:
+        for renewer in self.renewers():
+            renewer.finish()
+        self.flush_events()
+
+    def after_fork(self) -> None:
+        """The parent's threads are gone, and its leases and queued events are its own."""
+        vars(self).pop("helpers", None)
+        for renewer in self.renewers():
+            renewer.reset()
+        for relay in self._relays:
+            relay.reset()
+
+    def renewers(self) -> list[Renewer]:
+        return list(self._renewers.values())
+
+
+runtime = Runtime()
+os.register_at_fork(after_in_child=runtime.after_fork)
+atexit.register(runtime.finish)

@@ -1,0 +1,59 @@
+"""Does what a process that died would have done, and publishes the entries that are due."""
+
+from celery_dlock._core.events import Event
+from celery_dlock._core.ids import token
+from celery_dlock._leases.environment import Environment
+from celery_dlock._waitlist.dispatch import ASIDE, waitlist_of
+from celery_dlock._waitlist.line import Line
+from celery_dlock._waitlist.waiter import Waiter
+from celery_dlock.backends import Claim, Name
+
+SWEEP_INTERVAL = 1.0
+#: How long a free key waits for the workers of another broker to wake their own message.
+_PATIENCE = 10.0
+_MOST_DUE = 200
+
+
+class Sweep:
+    def __init__(self, env: Environment, line: Line, broker: str) -> None:
+        self._env, self._line, self._broker = env, line, broker
+        self._waitlist = waitlist_of(env.backend)
+        #: By entry id: since when another broker's message has kept a free key idle.
+        self._idle_since: dict[str, float] = {}
+        self._failing: set[Name] = set()
+
+    def run(self) -> None:
+        """Look at every line, unless another worker of this broker has just done so."""
+        if not self._waitlist.names(1):
+            return
+        claim = Claim(token(), SWEEP_INTERVAL * 0.9)
+        if self._env.backend.acquire(Name(self._broker, "sweep"), claim).fence is None:
+            return
+        idle_since: dict[str, float] = {}
+        failing: set[Name] = set()
+        for name in self._waitlist.names():
+            try:
+                idle_since |= self._look_at(name)
+            except Exception as error:
+                self._waitlist.names(1)  # Raises if the whole store is away, which ends the sweep.
+                if name not in self._failing:
+                    reason = f"the sweep passes over key {name.key!r}: {error}"
+                    self._env.events.emit(Event("backend_error", name.key, reason=reason))
+                failing.add(name)
+        self._idle_since, self._failing = idle_since, failing
+
+    def _look_at(self, name: Name) -> dict[str, float]:
+        for entry in self._waitlist.due(name, _MOST_DUE):
+            self._line.dispatcher.evict(name, entry, "due")
+        if name.facet != ASIDE and (waiter := self._line.advance(name)):
+            return self._wait_for_its_workers(name, waiter)
+        return {}
+
+    def _wait_for_its_workers(self, name: Name, waiter: Waiter) -> dict[str, float]:
+        if len(self._env.backend.inspect(name)) >= waiter.info.limit:
+            return {}
+        now = self._env.clock.now()
+        since = self._idle_since.get(waiter.entry.id, now)
+        if now - since > _PATIENCE:
+            self._line.advance(name, absent=waiter.info.broker)
+        return {waiter.entry.id: since}
