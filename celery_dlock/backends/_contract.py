@@ -76,7 +76,7 @@ class Answer(NamedTuple):
 
     #: Greater than the fence of every earlier lease of the name. ``None`` if refused.
     fence: int | None
-    #: All leases of the name, if refused.
+    #: All leases of the name, if refused. Otherwise the other leases, or none: see `Capabilities`.
     holders: Sequence[Tenure] = ()
     #: The owner had a running lease already. It was extended, and keeps its fence.
     repeated: bool = False
@@ -105,6 +105,13 @@ class Capabilities:
     min_ttl: float
     #: Whether a lease excludes other processes too.
     across_processes: bool = True
+    #: Whether `Answer.holders` has the other leases when a new one is acquired beside them.
+    #: If not, a claim with a limit above 1 costs one more request.
+    lists_holders: bool = False
+    #: Whether `Waitlist.listen` hears `Waitlist.notify`. If not, a waiting `Lock` polls.
+    wake_ups: bool = False
+    #: The step of the store's clock, in seconds.
+    clock_step: float = 0.001
 
 
 class Backend(ABC):
@@ -114,6 +121,9 @@ class Backend(ABC):
     min_ttl: float = 0.1
     #: ``None`` if the store can't park messages.
     waitlist: "Waitlist | None" = None
+    _lists_holders = False
+    #: How many milliseconds the store's real time may be ahead of the time that it reports.
+    _lag = 0
 
     def __init__(self, url: str, prefix: str, *, timeout: object = 2.0) -> None:
         self._url = url
@@ -127,7 +137,13 @@ class Backend(ABC):
     @property
     def capabilities(self) -> Capabilities:
         """What the store can do. By default it follows from `waitlist` and `min_ttl`."""
-        return Capabilities(waitlist=self.waitlist is not None, min_ttl=self.min_ttl)
+        return Capabilities(
+            waitlist=self.waitlist is not None,
+            min_ttl=self.min_ttl,
+            lists_holders=self._lists_holders,
+            wake_ups=getattr(self.waitlist, "wake_ups", False),
+            clock_step=max(self._lag, 1) / 1000,
+        )
 
     @abstractmethod
     def acquire(self, name: Name, claim: Claim, also: str = "") -> Answer:

@@ -140,7 +140,7 @@ class Record:
             "hold": self._after(claim.hold) if claim.hold else 0,
         }
         self.leases, self.changed = [*others, lease], True
-        return Answer(self.fence)
+        return Answer(self.fence, [tenure(other, self.now) for other in others])
 
     def renew(self, owner: str, ttl: float) -> bool:
         if mine := self._running("owner", owner):

@@ -39,8 +39,7 @@ class Cell(NamedTuple):
 class SwapBackend(Backend):
     """A base class that applies the lease rules. A subclass only reads and writes cells."""
 
-    #: How many milliseconds the store's real time may be ahead of `Cell.now`.
-    _lag = 0
+    _lists_holders = True
 
     def __init__(self, url: str, prefix: str, *, timeout: object = 2.0) -> None:
         super().__init__(url, prefix, timeout=timeout)

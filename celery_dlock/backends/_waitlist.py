@@ -4,7 +4,8 @@ The store does not look into an entry's data, and an entry never expires.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from celery_dlock.backends._contract import Name
@@ -19,6 +20,9 @@ class Entry(NamedTuple):
 
 
 class Waitlist(ABC):
+    #: Set it if the store implements `notify` and `listen`.
+    wake_ups = False
+
     @abstractmethod
     def park(
         self, name: Name, id: str, data: bytes, *, due: float, room: int, rank: int | None = None
@@ -56,3 +60,15 @@ class Waitlist(ABC):
     @abstractmethod
     def names(self, most: int | None = None) -> list[Name]:
         """The names of all lists that have entries, or of any ``most`` of them."""
+
+    def notify(self, name: Name, id: str) -> None:
+        """End the wait of whoever listens for this entry. It does nothing if no one does."""
+        raise NotImplementedError
+
+    def listen(self, name: Name, id: str) -> AbstractContextManager[Callable[[float], object]]:
+        """Gives a function that sleeps for at most so many seconds, until the entry is notified.
+
+        A notification that comes anywhere inside the ``with`` block ends the next sleep.
+        A sleep may also end early for no reason.
+        """
+        raise NotImplementedError

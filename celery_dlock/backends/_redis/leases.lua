@@ -106,8 +106,9 @@ if operation == 'acquire' then
     since = now, expires = now + ttl, hold = hold == '0' and 0 or now + hold,
   }
   save(KEYS[1], others, fence)
-  if #also == 0 then return next_fence end
-  return cjson.encode({now = now, also = also, fence = fence})
+  table.remove(others)
+  if #also + #others == 0 then return next_fence end
+  return cjson.encode({now = now, also = also, fence = fence, holders = others})
 end
 
 -- KEYS: the record and its waitlist's order. Returns bits: 1 held, 2 waiting, 4 kept.

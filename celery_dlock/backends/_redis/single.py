@@ -26,6 +26,7 @@ class RedisBackend(RedisBase):
 
     #: Set if the options name another server or database than the URL does.
     _actual_url = ""
+    _lists_holders = True
 
     def __init__(self, url: str, prefix: str, *, timeout: object = 2.0, **options: object) -> None:
         super().__init__(url, prefix, timeout=timeout)
