@@ -7,6 +7,7 @@ validation:
   anchors: warn
 nav:
   - Start: index.md
+  - tutorial.md
   - How to:
       - how-to/choose-a-policy.md
       - how-to/run-a-beat-task-once.md
@@ -17,7 +18,9 @@ nav:
       - how-to/test-your-tasks.md
       - how-to/monitor.md
       - how-to/free-a-stuck-key.md
+      - troubleshooting.md
       - how-to/migrate.md
+      - upgrade.md
   - Stores:
       - stores/index.md
       - stores/redis.md
@@ -30,11 +33,14 @@ nav:
       - reference/api.md
       - reference/cli.md
       - reference/signals.md
+      - reference/brokers.md
       - reference/formats.md
   - Background:
+      - life-of-a-call.md
       - guarantees.md
-      - troubleshooting.md
       - fault-run.md
       - speed.md
       - comparison.md
+  - Changing the code:
       - architecture.md
+      - contributing.md

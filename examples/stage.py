@@ -82,7 +82,7 @@ def make_app(name: str) -> Celery:
 
 class _Channel(filesystem.Channel):
     def _put(self, queue: str, payload: Any, **_: Any) -> None:
-        # kombu writes in place, so a consumer can take a message that is still empty.
+        # kombu writes in place, so a consumer can read a message that is still empty.
         draft = folder() / f"{time.time_ns()}_{secrets.token_hex(4)}.{queue}.msg"
         draft.write_text(dumps(payload))
         draft.rename(Path(self.data_folder_out, draft.name))

@@ -26,7 +26,7 @@ def main() -> None:
             return int(browser.post("/shops/7/products", {"name": names}).status_code)
 
         print(f"Rolled back: HTTP {add('tea', 'tea')}, messages on the broker: {messages()}")
-        # Had the rollback left a reservation, all of these would be taken for duplicates.
+        # Had the rollback left a reservation, all of these would count as duplicates.
         for name in ("bread", "milk", "tea"):
             print(f"Committed:   HTTP {add(name)}, messages on the broker: {messages()}")
 
