@@ -1,16 +1,28 @@
 """A connection pool for each thread, with a limit on how many its greenlets use at once."""
 
+import _thread
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
-from celery_dlock._native import Pool
+from celery_dlock._native import Pool, mutex
 
 T = TypeVar("T")
 
 #: A thousand greenlets with a connection each would use up what a server allows.
 MOST = 8
+
+
+def sharer() -> tuple[int, int]:
+    """Who may share a connection that a background thread reads: the threads of a process.
+
+    Under gevent or eventlet that reader is a greenlet, which runs only in its own thread. Each
+    thread then has its own connection.
+    """
+    green = _thread.allocate_lock is not mutex
+    return os.getpid(), threading.get_native_id() if green else 0
 
 
 class Connections(Generic[T]):

@@ -5,12 +5,14 @@ import os
 import time
 from _thread import LockType
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from celery_dlock._native import mutex
 from celery_dlock.backends._contract import Capabilities, Name
-from celery_dlock.backends._swap import Cell, SwapBackend
+from celery_dlock.backends._swap import Cell, SwapBackend, digest
 from celery_dlock.backends._waitlist import Entry, Waitlist
+from celery_dlock.backends._wake_ups import Listeners, Sleep
 
 #: Turns a reading of the monotonic clock into Unix time.
 EPOCH = time.time() - time.monotonic()
@@ -78,6 +80,8 @@ class _MemoryWaitlist(Waitlist):
         self._mutex = _Mutex()
         self._last_rank = 0
         self._lists: dict[Name, dict[str, tuple[float, Entry]]] = {}
+        self._listeners = Listeners()
+        self.wake_ups = clock is time.monotonic  # A real sleep would not move another clock.
 
     def park(
         self, name: Name, id: str, data: bytes, *, due: float, room: int, rank: int | None = None
@@ -111,6 +115,12 @@ class _MemoryWaitlist(Waitlist):
 
     def names(self, most: int | None = None) -> list[Name]:
         return list(self._lists)[:most]
+
+    def notify(self, name: Name, id: str) -> None:
+        self._listeners.wake([digest(*name, id)])
+
+    def listen(self, name: Name, id: str) -> AbstractContextManager[Sleep]:
+        return self._listeners.listen(digest(*name, id))
 
     def _all(self, name: Name) -> list[tuple[float, Entry]]:
         return list(self._lists.get(name, {}).values())

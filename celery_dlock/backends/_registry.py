@@ -38,7 +38,7 @@ _BUILT_IN = (
     ),
     _Store("_sql.mysql:MySQLBackend", ("mysql", "mariadb"), "mysql", any_driver=True),
     _Store("_zookeeper.backend:ZooKeeperBackend", ("zookeeper",), "zookeeper"),
-    _Store("_consul:ConsulBackend", ("consul",), "consul"),
+    _Store("_consul.backend:ConsulBackend", ("consul",), "consul"),
 )
 
 

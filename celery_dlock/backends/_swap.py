@@ -8,20 +8,28 @@ import json
 import random
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from celery_dlock.backends._contract import Answer, Backend, Claim, Name, Released, Tenure
 from celery_dlock.backends._damage import Damage, UnreadableRecord
 from celery_dlock.backends._record import Record
 from celery_dlock.errors import BackendUnavailable
 
-T = TypeVar("T")
-
 
 def digest(*parts: str) -> str:
     """An id for any texts, which no store will refuse, shorten or confuse with another."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def attempts(backend: Backend, name: Name) -> Iterator[None]:
+    """Paces a loop that repeats a write which lost a race. Raises once the timeout has passed."""
+    deadline = time.monotonic() + backend.timeout
+    while True:
+        yield
+        if time.monotonic() > deadline:
+            raise backend.unavailable(f"other clients kept changing key {name.key!r}")
+        time.sleep(random.uniform(0, 0.002))
 
 
 class Cell(NamedTuple):
@@ -66,12 +74,7 @@ class SwapBackend(Backend):
         """Every cell under the prefix."""
 
     def acquire(self, name: Name, claim: Claim, also: str = "") -> Answer:
-        waiting = claim.fair and self._waiting(name)
-        answer = self._update(
-            name,
-            lambda record, floor: record.acquire(claim, floor=floor, waiting=waiting),
-            create=not waiting,
-        )
+        answer = self._acquire(name, claim)
         return answer._replace(also=self.inspect(Name(name.key, also))) if also else answer
 
     def renew(
@@ -96,13 +99,15 @@ class SwapBackend(Backend):
     def release(
         self, name: Name, owner: str, *, keep_hold: bool = True, unless_contested: bool = False
     ) -> Released:
-        released = self._update(
-            name,
-            lambda record, _: record.release(
-                owner, keep_hold=keep_hold, unless_contested=unless_contested
-            ),
-        )
-        return released._replace(waiting=self._waiting(name))
+        tries = attempts(self, name)
+        while True:
+            next(tries)
+            record = self._load(name, cell := self._read(name))
+            released = record.release(owner, keep_hold=keep_hold, unless_contested=unless_contested)
+            if cell is None or not record.changed:
+                return released._replace(waiting=self._waiting(name))
+            if (waiting := self._save_and_look(name, cell, record)) is not None:
+                return released._replace(waiting=waiting)
 
     def inspect(self, name: Name) -> list[Tenure]:
         return self._load(name, self._read(name)).tenures()
@@ -121,29 +126,44 @@ class SwapBackend(Backend):
                 if not self._load(name, cell).leases:
                     self._delete(name, cell)
 
+    def _acquire(self, name: Name, claim: Claim) -> Answer:
+        tries = attempts(self, name)
+        while True:
+            next(tries)
+            cell, waiting = self._read_and_look(name) if claim.fair else (self._read(name), False)
+            if cell is None:
+                if waiting:
+                    return Answer(None)
+                # Create the cell before working out the fence. Otherwise another client could
+                # acquire and release in between, unnoticed, with a higher fence than ours.
+                self._create(name)
+                if (cell := self._read(name)) is None:
+                    continue
+            record = self._load(name, cell)
+            answer = record.acquire(claim, floor=cell.floor, waiting=waiting)
+            if not record.changed or self._save(name, cell, record):
+                return answer
+
     def _renew(self, name: Name, owner: str, ttl: float) -> bool:
-        return self._update(name, lambda record, _: record.renew(owner, ttl))
+        for _ in attempts(self, name):
+            record = self._load(name, cell := self._read(name))
+            if cell is None or not record.renew(owner, ttl):
+                break
+            if self._save(name, cell, record):
+                return True
+        return False
 
     def _waiting(self, name: Name) -> bool:
         return self.waitlist is not None and bool(self.waitlist.first(name, 1))
 
-    def _update(self, name: Name, change: Callable[[Record, int], T], *, create: bool = False) -> T:
-        deadline = time.monotonic() + self.timeout
-        while True:
-            cell = self._read(name)
-            if cell is None and create:
-                # Create the cell before working out the fence. Otherwise another client could
-                # acquire and release in between, unnoticed, with a higher fence than ours.
-                self._create(name)
-                cell = self._read(name)
-            if cell is not None or not create:
-                record = self._load(name, cell)
-                result = change(record, cell.floor if cell else 0)
-                if cell is None or not record.changed or self._save(name, cell, record):
-                    return result
-            if time.monotonic() > deadline:
-                raise self.unavailable(f"other clients kept changing key {name.key!r}")
-            time.sleep(random.uniform(0, 0.002))
+    def _read_and_look(self, name: Name) -> tuple[Cell | None, bool]:
+        """The cell, and whether anyone waits. Override it to ask for both in one request."""
+        waiting = self._waiting(name)
+        return self._read(name), waiting
+
+    def _save_and_look(self, name: Name, cell: Cell, record: Record) -> bool | None:
+        """Save, and then tell whether anyone waits. ``None`` if the cell has changed."""
+        return self._waiting(name) if self._save(name, cell, record) else None
 
     def _save(self, name: Name, cell: Cell, record: Record) -> bool:
         if record.leases:

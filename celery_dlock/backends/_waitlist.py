@@ -29,7 +29,9 @@ class Waitlist(ABC):
     ) -> bool:
         """Store an entry that is due in ``due`` seconds, or overwrite the one with its id.
 
-        Without a rank it gets the store's time in microseconds, which puts it last.
+        Without a rank it goes last. It then gets a rank above 0 and below 2**53, and higher than
+        that of any entry which was parked so before, on any list: the store's time in
+        microseconds, for example.
         Returns false, and stores nothing, if the list has ``room`` entries or more.
         """
 
@@ -69,6 +71,6 @@ class Waitlist(ABC):
         """Gives a function that sleeps for at most so many seconds, until the entry is notified.
 
         A notification that comes anywhere inside the ``with`` block ends the next sleep.
-        A sleep may also end early for no reason.
+        A sleep may also end early for no reason, or raise `BackendUnavailable`.
         """
         raise NotImplementedError

@@ -35,6 +35,12 @@ def _until(condition: Callable[[], object]) -> None:
         time.sleep(0.02)
 
 
+def _duration(sleep: Callable[[float], object], seconds: float) -> float:
+    started = time.monotonic()
+    sleep(seconds)
+    return time.monotonic() - started
+
+
 def _owners(backend: Backend, name: Name = _KEY) -> list[str]:
     return [tenure.owner for tenure in backend.inspect(name)]
 
@@ -90,6 +96,12 @@ class BackendSuite(_Fixtures):
         backend.release(_KEY, "b")
         assert backend.acquire(_KEY, Claim("e", _LONG, limit=3)).fence
         assert _owners(backend) == ["a", "c", "e"]
+
+    def test_a_new_holder_is_told_of_the_others(self, backend: Backend) -> None:
+        if not backend.capabilities.lists_holders:
+            pytest.skip("the store does not declare lists_holders")
+        answers = [backend.acquire(_KEY, Claim(owner, _LONG, limit=3)) for owner in "abc"]
+        assert [[x.owner for x in answer.holders] for answer in answers] == [[], ["a"], ["a", "b"]]
 
     def test_racing_threads_never_pass_the_limit(self, backend: Backend) -> None:
         def race(owner: int) -> bool:
@@ -233,6 +245,40 @@ class WaitlistSuite(_Fixtures):
             waitlist.park(_KEY, "c", data, due=_LONG, room=9, rank=rank)
         assert [entry.id for entry in waitlist.first(_KEY, 9)] == ["c", "b"]
         assert waitlist.first(_KEY, 1) == [("c", rank, b"new")]
+
+    def test_ranks_rise_from_one_parking_to_the_next(self, waitlist: Waitlist) -> None:
+        ranks = [0]
+        for number in range(12):
+            name, id = Name(f"key{number % 3}"), f"{99 - number}"
+            waitlist.park(name, id, b"", due=_LONG, room=9)
+            ranks.append(waitlist.find(name, id)[0].rank)
+        assert [*ranks, 2**53] == sorted({*ranks, 2**53})
+
+    def test_racing_clients_lose_no_entry(self, waitlist: Waitlist) -> None:
+        def park_two_and_remove_one(number: int) -> None:
+            for id in f"a{number:02}", f"b{number:02}":
+                assert waitlist.park(_KEY, id, b"", due=0, room=99)
+            waitlist.remove(_KEY, f"a{number:02}")
+
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(park_two_and_remove_one, range(12)))
+        left = [f"b{number:02}" for number in range(12)]
+        for entries in waitlist.first(_KEY, 99), waitlist.due(_KEY, 99), waitlist.find(_KEY, ""):
+            assert sorted(entry.id for entry in entries) == left
+        assert waitlist.length(_KEY) == 12
+
+    def test_a_notification_ends_a_sleep(self, backend: Backend, waitlist: Waitlist) -> None:
+        if not backend.capabilities.wake_ups:
+            pytest.skip("the store does not declare wake_ups")
+        waitlist.notify(_KEY, "b")  # No one listens.
+        with waitlist.listen(_KEY, "a") as sleep, ThreadPoolExecutor(1) as thread:
+            waitlist.notify(_KEY, "a")
+            assert _duration(sleep, _LONG) < _LONG / 2
+            for _ in range(2):
+                _until(lambda: _duration(sleep, 0.1) > 0.04)
+                slept = thread.submit(_duration, sleep, _LONG)
+                waitlist.notify(_KEY, "a")
+                assert slept.result() < _LONG / 2
 
     def test_a_full_list_refuses(self, waitlist: Waitlist) -> None:
         parked = [waitlist.park(_KEY, id, b"", due=_LONG, room=2) for id in "abc"]

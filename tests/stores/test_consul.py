@@ -4,8 +4,9 @@ import pytest
 
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.backends._swap import digest
+from celery_dlock.backends.suite import WaitlistSuite
 from celery_dlock.errors import BackendUnavailable
-from tests.stores import unreadable
+from tests.stores import trees, unreadable, wake_ups
 from tests.support.coordinators import Consul
 from tests.support.stores import PATIENT, backend_on
 from tests.support.waiting import until
@@ -22,6 +23,16 @@ AGENT = 'agent_prefix "" { policy = "read" }\n'
 def server():
     with Consul() as server:
         yield server
+
+
+class TestWaitlist(WaitlistSuite):
+    @pytest.fixture
+    def url(self, server):
+        return server.url
+
+    @pytest.fixture
+    def options(self):
+        return PATIENT
 
 
 def backend_with(server, rules, **options):
@@ -52,7 +63,10 @@ def test_the_documented_policy_is_enough(server):
     backend = backend_with(server, KEYS + AGENT)
     assert backend.acquire(KEY, Claim("a", LONG)).fence
     assert [name for name, _ in backend.scan()] == [KEY]
-    assert backend.release(KEY, "a").held
+    assert backend.waitlist.park(KEY, "a", b"", due=0, room=9)
+    assert backend.waitlist.due(KEY, 9) == backend.waitlist.first(KEY, 9) != []
+    assert backend.release(KEY, "a") == (True, True, False)
+    wake_ups.assert_hears(backend, backend)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +89,18 @@ def test_the_token_comes_from_the_options_the_url_or_else_the_environment(server
     monkeypatch.setenv("CONSUL_HTTP_TOKEN", "wrong")
     assert open_backend(server.url, PATIENT).inspect(KEY) == []
     assert open_backend(bare, {**PATIENT, "token": f"{server.secret}\n"}).inspect(KEY) == []
+
+
+def test_a_long_waitlist_is_read_in_small_parts_and_leaves_nothing(server, monkeypatch):
+    backend = backend_on(server)
+    trees.check_a_long_list(backend.waitlist, monkeypatch)
+    assert server.call("GET", f"kv/{backend.prefix}?keys") == [f"{backend.prefix}.leases/wait/rank"]
+
+
+def test_a_damaged_entry_is_handed_over_and_can_be_removed(server):
+    backend = backend_on(server)
+    path = f"kv/{backend.prefix}.leases/wait/entries/{digest(*KEY)}/a."
+    trees.check_a_damaged_entry(backend.waitlist, lambda: server.call("PUT", path, 7))
 
 
 def test_the_datacenter_passes_through(server):

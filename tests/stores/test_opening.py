@@ -73,14 +73,22 @@ def test_a_wrong_option_is_refused_by_name(url):
 
 
 @pytest.mark.parametrize(
-    ("url", "waitlist", "across_processes"),
-    [("memory://", True, False), (URLS["mysql"], True, True), (URLS["consul"], False, True)],
+    ("url", "particular"),
+    [
+        ("memory://", {"across_processes": False, "wake_ups": True}),
+        (URLS["mysql"], {}),
+        (URLS["consul"], {"wake_ups": True, "clock_step": 1}),
+    ],
 )
-def test_a_store_states_what_it_can_do(url, waitlist, across_processes):
+def test_a_store_states_what_it_can_do(url, particular):
     backend = open_backend(url)
     backend.min_ttl = 10  # As a store that knows nothing of capabilities sets it.
-    expected = Capabilities(waitlist=waitlist, min_ttl=10, across_processes=across_processes)
+    expected = Capabilities(waitlist=True, min_ttl=10, lists_holders=True, **particular)
     assert backend.capabilities == expected
+
+
+def test_memory_with_a_clock_of_its_own_has_no_wake_ups():
+    assert not open_backend("memory://", {"clock": lambda: 0.0}).capabilities.wake_ups
 
 
 def test_a_token_that_no_header_can_carry_is_refused():

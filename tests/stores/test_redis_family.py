@@ -11,7 +11,7 @@ import redis
 
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.errors import BackendUnavailable
-from tests.stores import unreadable
+from tests.stores import unreadable, wake_ups
 from tests.support.redis_sets import (
     Cluster,
     Redlock,
@@ -64,6 +64,12 @@ def heal(proxies):
     for proxy in proxies:
         proxy.heal()
         proxy.cut()
+
+
+def test_listeners_learn_of_an_outage_and_hear_again_after_it(servers, proxies):
+    if isinstance(servers, Redlock):
+        pytest.skip("it has no waitlist")
+    wake_ups.check_an_outage(open_backend(*arguments(servers)), proxies)
 
 
 def test_a_lease_whose_reply_was_lost_is_found_again(servers, proxies):

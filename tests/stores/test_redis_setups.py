@@ -8,6 +8,7 @@ import pytest
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.backends.suite import BackendSuite, WaitlistSuite
 from celery_dlock.errors import BackendUnavailable
+from tests.stores import wake_ups
 from tests.support.redis_sets import documented_acl, limit_user
 from tests.support.servers import Redis
 
@@ -36,10 +37,32 @@ class TestTheDocumentedUser(BackendSuite, WaitlistSuite):
     @pytest.fixture
     def url(self, server):
         server.client.acl_log_reset()
-        rules = [rule for rule in documented_acl() if not rule.startswith("~")]
-        yield limit_user([server], server.url.replace("/0", "/1"), "~*", *rules)
+        rules = [rule for rule in documented_acl() if not rule.startswith(("~", "&"))]
+        yield limit_user([server], server.url.replace("/0", "/1"), "~*", "&*", *rules)
         refused = {entry["object"] for entry in server.client.acl_log()}
         assert {command for command in refused if not command.startswith("client")} == set()
+
+
+def test_the_documented_user_hears_notifications(server):
+    backend = open_backend(limit_user([server], server.url, *documented_acl()))
+    wake_ups.assert_hears(backend, backend)
+
+
+@pytest.mark.parametrize("lacking", [("&dlock:*",), ("&dlock:*", "+publish", "+subscribe")])
+def test_a_user_who_may_not_subscribe_polls(server, lacking):
+    rules = [rule for rule in documented_acl() if rule not in lacking]
+    wake_ups.assert_polls(open_backend(limit_user([server], server.url, "resetchannels", *rules)))
+
+
+@pytest.mark.parametrize("library", ["gevent", "eventlet"])
+def test_hundreds_of_greenlets_listen_on_few_connections(server, library, tmp_path_factory):
+    wake_ups.check_greenlets(library, server.url, {}, tmp_path_factory.getbasetemp() / "bytecode")
+
+
+def test_an_entry_goes_last_even_if_the_clock_has_gone_back(backend):
+    backend.waitlist.park(KEY, "b", b"", due=60, room=9, rank=2**52)
+    park(backend, KEY)
+    assert [entry.id for entry in backend.waitlist.first(KEY, 9)] == ["b", "a"]
 
 
 def test_a_user_without_info_is_told_what_was_not_checked(server, caplog):

@@ -16,8 +16,9 @@ import pytest
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.backends.suite import BackendSuite
 from celery_dlock.errors import BackendUnavailable
-from tests.stores import silence, unreadable
+from tests.stores import silence, unreadable, wake_ups
 from tests.support.certificates import certify
+from tests.support.databases import PgBouncer
 from tests.support.proxy import Proxy
 from tests.support.servers import ROOT
 from tests.support.stores import PATIENT, STORES, backend_on
@@ -204,6 +205,23 @@ def test_a_real_thread_renews_beside_greenlets(server, library, tmp_path_factory
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (0, "done\n"), done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.fixture
+def notifying(server):
+    if isinstance(server, PgBouncer) or not backend_on(server).capabilities.wake_ups:
+        pytest.skip("waiters poll")
+
+
+@pytest.mark.usefixtures("notifying")
+def test_listeners_learn_of_an_outage_and_hear_again_after_it(server, proxy):
+    wake_ups.check_an_outage(backend_on(server, proxy), [proxy])
+
+
+@pytest.mark.usefixtures("notifying")
+@pytest.mark.parametrize("library", ["gevent", "eventlet"])
+def test_hundreds_of_greenlets_listen_on_few_connections(server, library, tmp_path_factory):
+    wake_ups.check_greenlets(library, server.url, {}, tmp_path_factory.getbasetemp() / "bytecode")
 
 
 def test_tls_checks_the_servers_certificate(server, tmp_path):

@@ -11,6 +11,8 @@ from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.backends._swap import digest
 from celery_dlock.backends.suite import WaitlistSuite
 from celery_dlock.errors import BackendUnavailable
+from tests.stores import wake_ups
+from tests.support.databases import PgBouncer
 from tests.support.servers import ROOT
 from tests.support.stores import DATABASES, PATIENT, backend_on
 from tests.support.waiting import until
@@ -47,6 +49,20 @@ class TestWaitlist(WaitlistSuite):
     @pytest.fixture
     def options(self):
         return PATIENT
+
+
+def test_behind_a_pooler_listeners_poll_and_no_connection_is_left_listening(server):
+    if not isinstance(server, PgBouncer):
+        pytest.skip("no pooler")
+    wake_ups.assert_polls(backend_on(server))
+    assert [server.run("SELECT pg_listening_channels()") for _ in range(3)] == [[]] * 3
+
+
+def test_an_entry_goes_last_even_if_the_clock_has_gone_back(server):
+    waitlist = backend_on(server).waitlist
+    waitlist.park(KEY, "b", b"", due=LONG, room=9, rank=2**52)
+    waitlist.park(KEY, "a", b"", due=LONG, room=9)
+    assert [entry.id for entry in waitlist.first(KEY, 9)] == ["b", "a"]
 
 
 def test_urls_that_name_any_driver_reach_the_same_locks(server):

@@ -3,8 +3,9 @@ from kazoo.client import KazooClient
 from kazoo.security import make_digest_acl
 
 from celery_dlock.backends import Claim, Name, open_backend
+from celery_dlock.backends.suite import WaitlistSuite
 from celery_dlock.errors import BackendUnavailable
-from tests.stores import unreadable
+from tests.stores import trees, unreadable
 from tests.support.coordinators import ZooKeeper
 from tests.support.lab import Lab, outcome, value
 from tests.support.proxy import Proxy
@@ -22,6 +23,16 @@ LONG = 600
 def server():
     with ZooKeeper() as server:
         yield server
+
+
+class TestWaitlist(WaitlistSuite):
+    @pytest.fixture
+    def url(self, server):
+        return server.url
+
+    @pytest.fixture
+    def options(self):
+        return PATIENT
 
 
 @pytest.fixture
@@ -55,6 +66,18 @@ def test_a_lease_outlives_its_session_and_the_next_call_works():
         proxy.heal()
         assert backend.renew([(KEY, "a", LONG)], LONG) == [True]
         assert backend_on(server, prefix=backend.prefix).acquire(KEY, Claim("b", LONG)).holders
+
+
+def test_a_long_waitlist_is_read_in_small_parts_and_leaves_nothing(server, admin, monkeypatch):
+    backend = backend_on(server)
+    trees.check_a_long_list(backend.waitlist, monkeypatch)
+    root = f"/apps/shop/{backend.prefix}.waiters"
+    assert [admin.get_children(f"{root}/{child}") for child in admin.get_children(root)] == [[]] * 4
+
+
+def test_a_damaged_entry_is_handed_over_and_can_be_removed(server, admin):
+    waitlist = backend_on(server).waitlist
+    trees.check_a_damaged_entry(waitlist, lambda: admin.set(f"{waitlist.path(KEY)}/a", b"7"))
 
 
 def test_a_dead_server_in_the_list_is_passed_over(server):

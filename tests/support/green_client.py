@@ -14,13 +14,13 @@ else:
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
-from celery_dlock._native import Bell, start_thread
+from celery_dlock._native import WakeUp, start_thread
 from celery_dlock.backends import Claim, Name, open_backend
 
 backend = open_backend(sys.argv[2], {"timeout": 20}, secrets.token_hex(4))
 backend.acquire(Name("renewed"), Claim("a", 600))
 renewals = []
-renewed, enough, stopped = Bell(), Bell(), Bell()
+renewed, enough, stopped = WakeUp(), WakeUp(), WakeUp()
 
 
 def renew():

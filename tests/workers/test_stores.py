@@ -17,8 +17,8 @@ from tests.workers.conftest import open_lab
 
 pytestmark = pytest.mark.server
 
-WITH_WAITLIST = ["SQLite", Sentinel, Cluster, PostgreSQL, MariaDB, MySQL]
-WITHOUT_WAITLIST = [Redlock, ZooKeeper, Consul]
+WITH_WAITLIST = ["SQLite", Sentinel, Cluster, PostgreSQL, MariaDB, MySQL, ZooKeeper, Consul]
+WITHOUT_WAITLIST = [Redlock]
 
 
 @pytest.fixture(

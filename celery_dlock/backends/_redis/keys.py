@@ -33,6 +33,8 @@ class Keys:
     def __init__(self, prefix: str) -> None:
         #: What a key can start with. All roots are equally long.
         self.roots = [_encode(prefix) + b":"]
+        #: Where notifications are published.
+        self.channel = self.roots[0] + b"wake-ups"
 
     def root(self, name: Name) -> bytes:
         return self.roots[0]
@@ -79,6 +81,7 @@ class ClusterKeys(Keys):
         # Redis hashes what is in the first braces of a key, so the prefix must have none.
         quoted = quote(_encode(prefix), safe=":/")
         self.roots = [f"{quoted}:{{{bucket:x}}}:".encode() for bucket in range(_BUCKETS)]
+        self.channel = self.roots[0] + b"wake-ups"
 
     def root(self, name: Name) -> bytes:
         return self.roots[zlib.crc32(_encode(name.key)) % _BUCKETS]

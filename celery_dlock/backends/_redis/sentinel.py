@@ -70,16 +70,16 @@ class _SentinelRoute:
 
     def servers(self, *, replicas: bool) -> list[Server]:
         listed = self._sentinels.ask(self._replicas) if replicas else []
-        return [self._primary(), *(self._server_at(x[b"ip"], x[b"port"]) for x in listed)]
+        return [self.primary(), *(self._server_at(x[b"ip"], x[b"port"]) for x in listed)]
 
     def _on_primary(self, call: Callable[[Server], T]) -> T:
         try:
-            return call(self._primary())
+            return call(self.primary())
         except FAILURES:
             self._known = None
             raise
 
-    def _primary(self) -> Server:
+    def primary(self, key: bytes = b"") -> Server:
         known = self._known
         if known is None or time.monotonic() > known[1]:
             known = self._known = self._sentinels.ask(self._locate)

@@ -26,6 +26,9 @@ class Route(Protocol):
     def each(self, command: str, keys: Sequence[bytes], *args: Part) -> list[Reply]:
         """Run the command once for each key, and return the replies in that order."""
 
+    def primary(self, key: bytes) -> "Server":
+        """The server that has the key."""
+
     def servers(self, *, replicas: bool) -> "list[Server]":
         """The primaries, and the replicas too if asked for."""
 
@@ -39,6 +42,7 @@ class Server:
 
     def __init__(self, options: Options, replicas: int = 0) -> None:
         connect = connector(options)
+        self.options = options
         self.address = address_of(options)
         self._replicas = replicas
         self._timeout: float = options["socket_timeout"]
@@ -82,6 +86,9 @@ class Server:
 
     def each(self, command: str, keys: Sequence[bytes], *args: Part) -> list[Reply]:
         return self.pipeline([(command, key, *args) for key in keys])
+
+    def primary(self, key: bytes) -> "Server":
+        return self
 
     def servers(self, *, replicas: bool) -> "list[Server]":
         return [self]

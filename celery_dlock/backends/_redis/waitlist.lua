@@ -20,9 +20,13 @@ if operation == 'park' then
   redis.call('ZCARD', due)
   redis.call('ZCARD', ids)
   redis.call('HGET', data, id)
+  if rank == '' then  -- It goes last even if the clock has gone back.
+    local last = redis.call('ZRANGE', order, -1, -1, 'WITHSCORES')[2]
+    rank = digits(math.max(micros, (last or 0) + 1))
+  end
   redis.call('SADD', lists, list)
   redis.call('HSET', data, id, bytes)
-  redis.call('ZADD', order, rank == '' and digits(micros) or rank, id)
+  redis.call('ZADD', order, rank, id)
   redis.call('ZADD', due, digits(now + due_in), id)
   redis.call('ZADD', ids, 0, id)
   return 1

@@ -1,24 +1,32 @@
 """Waitlists on Redis. ``waitlist.lua`` has the other half."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from celery_dlock.backends._contract import Name
 from celery_dlock.backends._record import milliseconds
 from celery_dlock.backends._redis.base import BATCH
+from celery_dlock.backends._redis.channel import Channel
 from celery_dlock.backends._redis.keys import encode_name
 from celery_dlock.backends._redis.scripts import WAITLIST, Call, Part, Reply
+from celery_dlock.backends._swap import digest
 from celery_dlock.backends._waitlist import Entry, Waitlist
+from celery_dlock.backends._wake_ups import Sleep, WakeUps
 
 if TYPE_CHECKING:
     from celery_dlock.backends._redis.single import RedisBackend
 
 
 class RedisWaitlist(Waitlist):
+    wake_ups = True
+
     def __init__(self, backend: "RedisBackend") -> None:
         self._backend = backend
         self._keys = backend._keys
         self._damage = backend._damage
+        self._channel = Channel(backend, backend._route, self._keys.channel)
+        self._wake_ups = WakeUps(self._channel.subscribe)
 
     def park(
         self, name: Name, id: str, data: bytes, *, due: float, room: int, rank: int | None = None
@@ -58,6 +66,12 @@ class RedisWaitlist(Waitlist):
         if most and len(names) < len(encoded):  # A damaged name must not hide the others.
             names = self.names()
         return names[:most]
+
+    def notify(self, name: Name, id: str) -> None:
+        self._channel.publish(digest(*name, id))
+
+    def listen(self, name: Name, id: str) -> AbstractContextManager[Sleep]:
+        return self._wake_ups.listen(digest(*name, id))
 
     def _count(self, names: Sequence[Name]) -> list[int]:
         keys = [self._keys.record_and_order(name)[1] for name in names]

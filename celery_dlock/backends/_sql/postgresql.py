@@ -13,6 +13,7 @@ from psycopg.conninfo import make_conninfo
 from psycopg.rows import TupleRow
 
 from celery_dlock.backends._record import milliseconds
+from celery_dlock.backends._sql.notifications import NotifyingWaitlist
 from celery_dlock.backends._sql.server import ServerBackend
 from celery_dlock.backends._sql.statements import Result, Value
 from celery_dlock.errors import BackendUnavailable
@@ -92,6 +93,10 @@ class PostgreSQLBackend(ServerBackend[_Connection]):
     _no_table = "42P01"
     _rolled_back = ("40001", "40P01")
     _now = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000000 AS bigint)"
+
+    def __init__(self, url: str, prefix: str, **options: object) -> None:
+        super().__init__(url, prefix, **options)
+        self.waitlist = NotifyingWaitlist(self, self._connect)
 
     def risks(self, *, parking: bool) -> list[str]:
         risks = [

@@ -21,12 +21,16 @@ class SQLWaitlist(Waitlist):
     def park(
         self, name: Name, id: str, data: bytes, *, due: float, room: int, rank: int | None = None
     ) -> bool:
-        if self.length(name) >= room:
+        ((length, last, now),) = self._run(
+            "SELECT COUNT(*), MAX(place), {now} FROM dlock_waiters WHERE digest = :digest", name
+        ).rows
+        if length >= room:
             return False
-        place = "{now}" if rank is None else ":place"
+        if rank is None:  # It goes last even if the clock has gone back.
+            rank = max(now, last + 1) if isinstance(last, int) else now
         self._run(
             "INSERT INTO dlock_waiters (digest, id, scope, name, place, due, data) "
-            f"VALUES (:digest, :id, :scope, :name, {place}, {{now}} + :due, :data) "
+            "VALUES (:digest, :id, :scope, :name, :place, {now} + :due, :data) "
             + self._on_duplicate("digest, id", ("place", "due", "data")),
             name,
             id=id,

@@ -1,1 +1,1 @@
-"""ZooKeeper: `backend` lays out the nodes, and `client` sends the requests."""
+"""ZooKeeper: `backend` and `waitlist` lay out the nodes, and `client` sends the requests."""

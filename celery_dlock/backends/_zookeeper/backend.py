@@ -7,82 +7,66 @@ the name of its only child. Every write checks both that child and the version.
 
 import json
 import secrets
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
 from kazoo.client import KazooClient, TransactionRequest
-from kazoo.exceptions import (
-    BadVersionError,
-    KazooException,
-    NoAuthError,
-    NodeExistsError,
-    NoNodeError,
-    NotEmptyError,
-    RolledBackError,
-    RuntimeInconsistency,
-)
+from kazoo.exceptions import NotEmptyError
 from kazoo.interfaces import IAsyncResult
 from kazoo.protocol.states import ZnodeStat
 
 from celery_dlock.backends._contract import Name
-from celery_dlock.backends._record import load_json, load_name
+from celery_dlock.backends._record import Record, load_json, load_name
 from celery_dlock.backends._swap import Cell, SwapBackend, digest
-from celery_dlock.backends._zookeeper.client import Client, parse
-
-#: How many reads are sent at once. A few hundred would block in kazoo, with no timeout.
-_BATCH = 100
-#: What the steps of a transaction answer when it has lost a race.
-_LOST_RACE = (BadVersionError, NodeExistsError, NoNodeError, RolledBackError, RuntimeInconsistency)
+from celery_dlock.backends._zookeeper.client import BATCH, Client, Forbidden, failure_in, parse
+from celery_dlock.backends._zookeeper.waitlist import ZooKeeperWaitlist, length_of
 
 
 class ZooKeeperBackend(SwapBackend):
+    waitlist: ZooKeeperWaitlist
+
     def __init__(self, url: str, prefix: str, *, timeout: object = 2.0, **options: object) -> None:
         super().__init__(url, prefix, timeout=timeout)
         arguments, chroot = parse(url)
-        self._client = Client({**arguments, **options}, self.timeout)
-        self._root = f"{chroot}/{quote(prefix, safe='')}.leases"
+        stem = f"{chroot}/{quote(prefix, safe='')}"
+        self._client = Client(self, {**arguments, **options})
+        self._root = f"{stem}.leases"
+        self.waitlist = ZooKeeperWaitlist(self, self._client, self._damage, f"{stem}.waiters")
 
     def _read(self, name: Name) -> Cell | None:
-        (found,) = self._read_nodes([self._path(name)], name)
+        (found,), _ = self._read_nodes([self._path(name)], name)
         return found[1] if found else None
 
+    def _read_and_look(self, name: Name) -> tuple[Cell | None, bool]:
+        (found,), waiting = self._read_nodes([self._path(name)], name, [self.waitlist.path(name)])
+        return found[1] if found else None, waiting
+
     def _create(self, name: Name) -> None:
-        path, generation = self._path(name), secrets.token_hex(16)
-
-        def create(transaction: TransactionRequest) -> None:
-            transaction.create(path, _pack(name, generation, ""))
-            transaction.create(f"{path}/{generation}")
-
-        if not self._commit(name, create):  # Either the node is there, or its bucket is not.
-            with self._failing():
-                self._client.ask(lambda client: [client.ensure_path_async(path.rpartition("/")[0])])
-            self._commit(name, create)
+        if self._write(name, None, "") is None:  # Either the node is there, or its bucket is not.
+            bucket = self._path(name).rpartition("/")[0]
+            self._client.ask(lambda client: [client.ensure_path_async(bucket)])
+            self._write(name, None, "")
 
     def _swap(self, name: Name, cell: Cell, text: str, expires: int) -> bool:
-        path, (generation, version) = self._path(name), cell.version
-
-        def swap(transaction: TransactionRequest) -> None:
-            transaction.check(f"{path}/{generation}", 0)
-            transaction.set_data(path, _pack(name, generation, text), version)
-
-        return self._commit(name, swap)
+        return self._write(name, cell, text) is not None
 
     def _delete(self, name: Name, cell: Cell) -> bool:
-        path, (generation, version) = self._path(name), cell.version
+        return self._write(name, cell, None) is not None
 
-        def delete(transaction: TransactionRequest) -> None:
-            transaction.delete(f"{path}/{generation}")
-            transaction.delete(path, version)
-
-        return self._commit(name, delete)
+    def _save_and_look(self, name: Name, cell: Cell, record: Record) -> bool | None:
+        text = record.dump() if record.leases else None
+        return self._write(name, cell, text, [self.waitlist.path(name)])
 
     def _cells(self) -> Iterator[tuple[Name, Cell]]:
+        def read(paths: Sequence[str]) -> list[tuple[Name, Cell] | None]:
+            return self._read_nodes(paths)[0]
+
         for bucket in self._children(self._root):
             paths = self._children(bucket)
-            for start in range(0, len(paths), _BATCH):
-                batch = paths[start : start + _BATCH]
-                yield from filter(None, self._damage.read_batch(self._read_nodes, batch, None))
+            for start in range(0, len(paths), BATCH):
+                yield from filter(
+                    None, self._damage.read_batch(read, paths[start : start + BATCH], None)
+                )
 
     def _path(self, name: Name) -> str:
         # Buckets keep a list of children under the megabyte that one reply may have.
@@ -90,54 +74,61 @@ class ZooKeeperBackend(SwapBackend):
         return f"{self._root}/{node[:2]}/{node}"
 
     def _children(self, path: str) -> list[str]:
-        with self._failing():
-            _, children = self._client.ask(
-                lambda client: [client.sync_async(path), client.get_children_async(path)]
-            )
+        (children,) = self._client.read_each(KazooClient.get_children_async, [path])
         return [f"{path}/{child}" for child in children or ()]
 
     def _read_nodes(
-        self, paths: Sequence[str], name: Name | None = None
-    ) -> list[tuple[Name, Cell] | None]:
-        """The content of each node, or ``None`` if it does not exist."""
+        self, paths: Sequence[str], name: Name | None = None, lists: Sequence[str] = ()
+    ) -> tuple[list[tuple[Name, Cell] | None], bool]:
+        """The content of each node that exists, and whether any of the waitlists has entries."""
 
         def requests(client: KazooClient) -> list[IAsyncResult]:
             # Writing to the root tells the leader's time, and brings a lagging server up to date.
-            return [client.set_async(self._root, b""), *map(client.get_async, paths)]
+            now = client.set_async(self._root, b"")
+            return [now, *map(client.get_async, paths), *map(client.exists_async, lists)]
 
-        with self._failing():
-            try:
-                root, *nodes = self._client.ask(requests)
-                return [_unpack(node, root.mtime) if root and node else None for node in nodes]
-            except (ValueError, NoAuthError) as error:
-                cause = f"{str(error) or type(error).__name__} ({paths[0]})"
-                raise self._damage.error(name or "a key", cause) from None
-
-    def _commit(self, name: Name, prepare: Callable[[TransactionRequest], None]) -> bool:
-        """Run a transaction. Return false if it lost a race."""
-
-        def commit(client: KazooClient) -> list[IAsyncResult]:
-            transaction = client.transaction()
-            prepare(transaction)
-            return [transaction.commit_async()]
-
-        with self._failing():
-            (results,) = self._client.send(commit)
-        failures = [result for result in results if isinstance(result, Exception)]
-        for failure in failures:
-            if isinstance(failure, NotEmptyError):
-                raise self._damage.error(name, f"its node has a stray child ({self._path(name)})")
-            if not isinstance(failure, _LOST_RACE):
-                raise self.unavailable(failure)
-        return not failures
-
-    @contextmanager
-    def _failing(self) -> Iterator[None]:
-        """Turn the client's errors into `BackendUnavailable`."""
         try:
-            yield
-        except (KazooException, TimeoutError) as error:
-            raise self.unavailable(error) from None
+            root, *rest = self._client.ask(requests)
+            nodes, stats = rest[: len(paths)], rest[len(paths) :]
+            cells = [_unpack(node, root.mtime) if root and node else None for node in nodes]
+        except (ValueError, Forbidden) as error:
+            cause = "NoAuthError" if isinstance(error, Forbidden) else error
+            raise self._damage.error(name or "a key", f"{cause} ({paths[0]})") from None
+        return cells, any(map(length_of, stats))
+
+    def _write(
+        self, name: Name, cell: Cell | None, text: str | None, lists: Sequence[str] = ()
+    ) -> bool | None:
+        """Create, change or delete a node. Then tell whether any of the waitlists has entries.
+
+        Returns ``None`` if it lost a race.
+        """
+        results, *stats = self._client.send(
+            lambda client: [
+                self._transaction(client.transaction(), name, cell, text).commit_async(),
+                *map(client.exists_async, lists),
+            ]
+        )
+        failure = failure_in(results, self)
+        if isinstance(failure, NotEmptyError):
+            raise self._damage.error(name, f"its node has a stray child ({self._path(name)})")
+        return None if failure else any(map(length_of, stats))
+
+    def _transaction(
+        self, transaction: TransactionRequest, name: Name, cell: Cell | None, text: str | None
+    ) -> TransactionRequest:
+        path = self._path(name)
+        generation, version = cell.version if cell else (secrets.token_hex(16), 0)
+        if text is None:
+            transaction.delete(f"{path}/{generation}")
+            transaction.delete(path, version)
+        elif cell:
+            transaction.check(f"{path}/{generation}", 0)
+            transaction.set_data(path, _pack(name, generation, text), version)
+        else:
+            transaction.create(path, _pack(name, generation, text))
+            transaction.create(f"{path}/{generation}")
+        return transaction
 
 
 def _pack(name: Name, generation: str, text: str) -> bytes:

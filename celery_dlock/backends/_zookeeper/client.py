@@ -3,34 +3,56 @@
 No lease depends on a session. So a client that fails is replaced, not reconnected.
 """
 
-import _thread
 import logging
-import os
+import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, cast
 from urllib.parse import unquote
 
 from kazoo.client import KazooClient
-from kazoo.exceptions import ConnectionLoss, KazooException, NoNodeError, SessionExpiredError
+from kazoo.exceptions import (
+    BadVersionError,
+    ConnectionLoss,
+    KazooException,
+    NoAuthError,
+    NodeExistsError,
+    NoNodeError,
+    NotEmptyError,
+    RolledBackError,
+    SessionExpiredError,
+)
 from kazoo.handlers.threading import SequentialThreadingHandler
 from kazoo.hosts import collect_hosts
 from kazoo.interfaces import IAsyncResult
+from kazoo.protocol.states import Callback, WatchedEvent
 from kazoo.security import CREATOR_ALL_ACL
 
-from celery_dlock._native import mutex
+from celery_dlock.backends._connections import sharer
+from celery_dlock.backends._contract import Backend
 from celery_dlock.backends._urls import malformed
+from celery_dlock.errors import BackendUnavailable
 
 #: Starts some requests on a client, and returns their pending results.
 Requests = Callable[[KazooClient], list[IAsyncResult]]
 _Sockets = Sequence[socket.socket]
 
+#: How many reads are sent at once. A few hundred would block in kazoo, with no timeout.
+BATCH = 100
+#: What the steps of a transaction answer when it has lost a race.
+_LOST_RACE = (BadVersionError, NodeExistsError, NoNodeError, NotEmptyError)
+
 # Below this level kazoo logs every request, and with them the password.
 _log = logging.getLogger("celery_dlock.kazoo")
 _log.setLevel(logging.INFO)
+
+
+class Forbidden(BackendUnavailable):
+    """The user has no access to a node."""
 
 
 def parse(url: str) -> tuple[dict[str, object], str]:
@@ -63,7 +85,10 @@ class _Session(SequentialThreadingHandler):  # type: ignore[misc]
         self.client.add_listener(lambda _: self.settled.set())
 
     def start(self) -> None:
-        """Start no threads for watches: there are none, and kazoo would join them at exit."""
+        """Start no threads for watches, since kazoo would join them at exit."""
+
+    def dispatch_callback(self, callback: Callback) -> None:
+        callback.func(*callback.args)
 
     def spawn(self, loop: Callable[[], None]) -> object:
         def run() -> None:
@@ -95,38 +120,68 @@ class _Session(SequentialThreadingHandler):  # type: ignore[misc]
         super().spawn(stop)  # In a thread, since stopping waits for the server.
 
 
-def _user() -> tuple[int, int]:
-    """Who may share a session: the threads of a process.
-
-    Under gevent or eventlet the session's loop is a greenlet, which runs only in its own thread.
-    Each thread then has its own session.
-    """
-    green = _thread.allocate_lock is not mutex
-    return os.getpid(), threading.get_native_id() if green else 0
+def failure_in(results: Sequence[object], backend: Backend) -> Exception | None:
+    """Why a transaction lost a race, if it did. Raises if it failed for another reason."""
+    for result in results:
+        if isinstance(result, _LOST_RACE):
+            return cast(Exception, result)
+        if isinstance(result, Exception) and not isinstance(result, RolledBackError):
+            raise backend.unavailable(result)
+    return None
 
 
 class Client:
-    """Keeps the sessions. Its methods raise `KazooException` or `TimeoutError`."""
+    """Keeps the sessions. Its methods raise `BackendUnavailable`."""
 
-    def __init__(self, arguments: dict[str, object], timeout: float) -> None:
+    def __init__(self, backend: Backend, arguments: dict[str, object]) -> None:
         self._arguments = arguments
-        self._timeout = timeout
+        self._unavailable, self._timeout = backend.unavailable, backend.timeout
         self._sessions: dict[tuple[int, int], _Session] = {}
+        self._events: dict[tuple[int, int], queue.Queue[WatchedEvent]] = {}
         try:
             _Session(arguments)  # Opens nothing, but refuses a wrong option now.
         except KazooException as error:
             raise TypeError(error) from None
 
+    def send(self, requests: Requests) -> list[Any]:
+        """The results in order. A node that is missing, or is in the way, gives ``None``."""
+        with self._failing():
+            return self._send(requests)
+
     def ask(self, requests: Requests) -> list[Any]:
         """Like `send`, for requests that may be repeated if the session has gone stale."""
-        try:
-            return self.send(requests)
-        except (ConnectionLoss, SessionExpiredError):
-            return self.send(requests)
+        with self._failing():
+            try:
+                return self._send(requests)
+            except (ConnectionLoss, SessionExpiredError):
+                return self._send(requests)
 
-    def send(self, requests: Requests) -> list[Any]:
-        """The results in order, with ``None`` for a node that does not exist."""
-        session = self._sessions.get(_user()) or self._open()
+    def read_each(
+        self, read: Callable[[KazooClient, str], IAsyncResult], paths: Sequence[str]
+    ) -> list[Any]:
+        """Read nodes from a server that has caught up with the leader."""
+
+        def requests(batch: Sequence[str], client: KazooClient) -> list[IAsyncResult]:
+            return [client.sync_async("/"), *(read(client, path) for path in batch)]
+
+        batches = (paths[at : at + BATCH] for at in range(0, len(paths), BATCH))
+        return [result for batch in batches for result in self.ask(partial(requests, batch))[1:]]
+
+    def events(self) -> queue.Queue[WatchedEvent]:
+        """Where watches report. Kazoo keeps each distinct callback, so there is only one."""
+        return self._events.setdefault(sharer(), queue.Queue())
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except NoAuthError as error:
+            raise Forbidden(str(self._unavailable(error))) from None
+        except (KazooException, TimeoutError) as error:
+            raise self._unavailable(error) from None
+
+    def _send(self, requests: Requests) -> list[Any]:
+        session = self._sessions.get(sharer()) or self._open()
         try:
             self._wait(session.settled)
             if not session.client.connected:
@@ -138,19 +193,19 @@ class Client:
 
     def _open(self) -> _Session:
         new = _Session(self._arguments)
-        session = self._sessions.setdefault(_user(), new)
+        session = self._sessions.setdefault(sharer(), new)
         if session is new:
             session.client.start_async()
         return session
 
     def _discard(self, session: _Session) -> None:
         # Another thread may have replaced it already.
-        if self._sessions.get(_user()) is session and (gone := self._sessions.pop(_user(), None)):
+        if self._sessions.get(sharer()) is session and (gone := self._sessions.pop(sharer(), None)):
             gone.abandon()
 
     def _result(self, pending: IAsyncResult) -> Any:
         self._wait(pending)
-        with suppress(NoNodeError):
+        with suppress(NoNodeError, NodeExistsError, NotEmptyError):
             return pending.get()
 
     def _wait(self, event: threading.Event | IAsyncResult) -> None:

@@ -1,0 +1,66 @@
+"""Wake-ups on PostgreSQL, through LISTEN and NOTIFY."""
+
+import selectors
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+
+import psycopg
+from psycopg.rows import TupleRow
+
+from celery_dlock.backends._contract import Backend, Name
+from celery_dlock.backends._sql.base import SQLBackend
+from celery_dlock.backends._sql.waitlist import SQLWaitlist
+from celery_dlock.backends._swap import digest
+from celery_dlock.backends._wake_ups import Refused, Sleep, WakeUps
+
+_Connect = Callable[[], psycopg.Connection[TupleRow]]
+
+
+class NotifyingWaitlist(SQLWaitlist):
+    wake_ups = True
+
+    def __init__(self, backend: SQLBackend, connect: _Connect) -> None:
+        super().__init__(backend.prefix, backend._run, backend._on_duplicate, backend._damage)
+        self._channel = f"dlock_{digest(backend.prefix)[:32]}"
+        self._wake_ups = WakeUps(lambda: _Subscription(backend, connect, self._channel))
+
+    def notify(self, name: Name, id: str) -> None:
+        topic = digest(*name, id)
+        self._run("SELECT pg_notify(:channel, :topic)", channel=self._channel, topic=topic)
+
+    def listen(self, name: Name, id: str) -> AbstractContextManager[Sleep]:
+        return self._wake_ups.listen(digest(*name, id))
+
+
+class _Subscription:
+    def __init__(self, backend: Backend, connect: _Connect, channel: str) -> None:
+        self._backend = backend
+        try:
+            with ExitStack() as unless_subscribed:
+                self._connection = connection = connect()
+                unless_subscribed.callback(connection.close)
+                # A pooler makes up the process id that it tells a client. Behind one, LISTEN would
+                # stay on a connection that other clients use.
+                pid = connection.execute("SELECT pg_backend_pid()").fetchone()
+                if pid != (connection.info.backend_pid,):
+                    raise Refused
+                connection.execute(f"LISTEN {channel}")
+                unless_subscribed.pop_all()
+        except psycopg.NotSupportedError:
+            raise Refused from None
+        except (psycopg.Error, OSError) as error:
+            raise backend.unavailable(error) from None
+
+    def read(self, timeout: float) -> list[str]:
+        libpq = self._connection.pgconn
+        try:
+            with selectors.DefaultSelector() as selector:
+                selector.register(libpq.socket, selectors.EVENT_READ)
+                selector.select(timeout)
+            libpq.consume_input()
+        except (psycopg.Error, OSError) as error:
+            raise self._backend.unavailable(error) from None
+        return [each.extra.decode() for each in iter(libpq.notifies, None)]
+
+    def close(self) -> None:
+        self._connection.close()

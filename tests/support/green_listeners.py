@@ -1,0 +1,45 @@
+"""Wakes 200 greenlets that listen on one backend. Arguments: library, URL, options as JSON."""
+
+import sys
+
+if sys.argv[1] == "gevent":
+    from gevent import monkey
+
+    monkey.patch_all()
+else:
+    import eventlet
+
+    eventlet.monkey_patch()
+
+import json
+import secrets
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from celery_dlock.backends import Name, open_backend
+
+KEY, IDS = Name("job"), [f"{number:x}" for number in range(200)]
+waitlist = open_backend(sys.argv[2], json.loads(sys.argv[3]), secrets.token_hex(4)).waitlist
+asleep, told = threading.Semaphore(0), set()
+
+
+def listen(id):
+    with waitlist.listen(KEY, id) as sleep:
+        sleep(0.01)
+        asleep.release()
+        while id not in told:
+            sleep(600)
+
+
+files = len(list(Path("/dev/fd").iterdir()))
+with ThreadPoolExecutor(len(IDS)) as greenlets:
+    listeners = [greenlets.submit(listen, id) for id in IDS]
+    assert all(asleep.acquire(timeout=60) for _ in IDS)
+    assert len(list(Path("/dev/fd").iterdir())) < files + 20
+    for id in IDS:
+        told.add(id)
+        waitlist.notify(KEY, id)
+    for listener in listeners:
+        listener.result()
+print("done")
