@@ -11,6 +11,7 @@ BENCHMARKS = {
     "cycle": "cycle",
     "throughput": "tasks",
     "drain": "tasks",
+    "line": "line",
     "waiters": "growth",
     "leases": "growth",
     "sweeps": "growth",

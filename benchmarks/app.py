@@ -53,6 +53,16 @@ def flag() -> None:
     store.rpush("done", 1)
 
 
+def timed(kind: str, seconds: float) -> None:
+    started = time.monotonic()
+    time.sleep(seconds)
+    store.rpush(kind, f"{started} {time.monotonic()}")
+
+
+timed_plain = app.task(timed, name="timed_plain", ignore_result=True)
+timed_ours = app.task(
+    timed, name="timed_ours", base=SingletonTask, lock_key="line", on_conflict="queue"
+)
 empty_plain = app.task(empty, name="empty_plain", ignore_result=True)
 empty_peer = app.task(empty, name="empty_peer", ignore_result=True, base=Singleton)
 empty_ours = app.task(empty, name="empty_ours", ignore_result=True, base=SingletonTask)
@@ -78,8 +88,9 @@ def wait() -> None:
 
 
 @contextmanager
-def worker(queue: str, slots: int) -> Iterator[int]:
-    command = [sys.executable, "-m", "celery", "-q", "-A", __name__, "worker", "-l", "ERROR"]
+def worker(queue: str, slots: int, broker: str = URL) -> Iterator[int]:
+    command = [sys.executable, "-m", "celery", "-q", "-A", __name__, "-b", broker]
+    command += ["worker", "-l", "ERROR"]
     command += ["-Q", queue, "-n", queue, "-c", str(slots), "--without-mingle", "--without-gossip"]
     environment = {**os.environ, "C_FORCE_ROOT": "1", "PYTHONWARNINGS": "ignore"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:

@@ -12,6 +12,7 @@ from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls.waiting import LONGEST_PAUSE
 from celery_dlock._celery.config.checks import check_app, unlocked_tasks
 from celery_dlock._celery.locking import Locking, locked_tasks
+from celery_dlock._celery.worker.direct.copies import UNACKNOWLEDGED
 from celery_dlock._core.ids import token
 from celery_dlock._waitlist.dispatch import ASIDE
 from celery_dlock.backends import Backend, Claim, Name
@@ -46,7 +47,7 @@ def warnings(app: Celery, backend: Backend) -> Iterator[str]:
     yield from _redeliveries(app, tasks)
     yield from _unequal_limits(tasks)
     for name in sorted(lists):
-        if name.facet == ASIDE:
+        if name.facet == ASIDE and name != UNACKNOWLEDGED:
             yield f"key {name.key} has messages kept aside. See them with `dlock show`."
 
 

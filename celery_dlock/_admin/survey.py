@@ -13,6 +13,7 @@ from celery import Celery, Task
 from kombu.utils import json
 
 from celery_dlock._celery.locking import locked_tasks, locking_of
+from celery_dlock._celery.worker.direct.copies import UNACKNOWLEDGED
 from celery_dlock._conditions import reservation
 from celery_dlock._core.holders import holder_of
 from celery_dlock._holder import Holder
@@ -76,9 +77,10 @@ def summaries(backend: Backend, pattern: str) -> list[Summary]:
 
 
 def waitlists(backend: Backend, pattern: str) -> list[Name]:
+    """Without the list of messages that have left their line."""
     matches = _matcher(pattern)
     names = backend.waitlist.names() if backend.waitlist else []
-    return sorted(name for name in names if matches(name.key))
+    return sorted(name for name in names if name != UNACKNOWLEDGED and matches(name.key))
 
 
 def parked(backend: Backend, name: Name) -> list[Parked]:
@@ -125,7 +127,7 @@ def _detail(backend: Backend, key: str) -> Detail:
         holders=[holder_of(tenure) for tenure in backend.inspect(Name(key))],
         reservation=next(map(holder_of, backend.inspect(Name(key, reservation.FACET))), None),
         waiters=parked(backend, Name(key)),
-        aside=parked(backend, Name(key, ASIDE)),
+        aside=parked(backend, Name(key, ASIDE)) if key else [],
     )
 
 

@@ -13,7 +13,7 @@ from celery_dlock._celery.broker.publisher import Publisher
 from celery_dlock._celery.config.settings import Address, Finder, address_of, prefix_of
 from celery_dlock._runtime import runtime
 from celery_dlock._store import Store
-from celery_dlock._waitlist.dispatch import Publish
+from celery_dlock._waitlist.dispatch import Publish, Wake
 from celery_dlock.errors import ConfigurationError
 
 
@@ -26,11 +26,18 @@ class AppRuntime:
         self.pinned: Store | None = None
         #: The shorter of the worker's own two time limits.
         self.time_limit: float | None = None
+        #: In a worker: takes a woken message for the worker itself to start, or returns false.
+        self.start_here: Callable[[bytes, Wake], bool] | None = None
         self._by_url: dict[str, tuple[object, Store]] = {}
 
     @cached_property
     def publisher(self) -> Publisher:
         return Publisher(self._app)
+
+    def wake(self, packed: bytes, wake: Wake) -> None:
+        """A call whose key is kept for it goes by the shortest way, since the key stands idle."""
+        if not (wake.turn and self.start_here and self.start_here(packed, wake)):
+            self.publisher.wake(packed, wake)
 
     def address(self, finders: Collection[Finder] = ()) -> Address:
         return address_of(self._app, finders or self.finders)
@@ -63,7 +70,7 @@ def find_publisher(broker: str) -> Publish | None:
     for app in internals.active_apps():
         with suppress(KeyError, ImportError):  # An app with a transport that isn't installed.
             if internals.is_loaded(app) and broker in runtime_of(app).publisher.names:
-                return runtime_of(app).publisher.wake
+                return runtime_of(app).wake
     return None
 
 

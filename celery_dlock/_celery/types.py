@@ -7,10 +7,12 @@ from typing import Any
 
 from celery import Celery
 from celery.app.task import Context
+from celery.concurrency.base import BasePool
 from celery.worker import WorkController
 from celery.worker.consumer import Consumer
 from kombu import Connection
 from kombu import Consumer as QueueConsumer
+from kombu.asynchronous import Hub
 
 
 class TaskRequest(Context):
@@ -28,6 +30,9 @@ class ConnectedConsumer(Consumer):
     app: Celery
     connection: Connection
     task_consumer: QueueConsumer
+    controller: WorkController
+    pool: BasePool
+    hub: Hub | None
 
 
 class Worker(WorkController):

@@ -8,6 +8,7 @@ from pathlib import Path
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.publisher import Publisher
 from celery_dlock._celery.calls import arrival
+from celery_dlock._celery.worker.direct.sender import Sender
 from celery_dlock._waitlist.dispatch import Dispatcher
 from celery_dlock._waitlist.spin import Spin
 from tests.support import redelivery
@@ -16,6 +17,8 @@ from tests.support.tasks import make_app
 settings = json.loads(os.environ["LAB"])
 app = make_app(**settings)
 redelivery.look_every_second()
+if os.environ.get("LAB_WAKES_BY_BROKER"):  # As a worker does that reads other queues.
+    Sender.send = lambda *_: False
 
 
 def set_trap(owner, method, point):

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.server
 def test_a_worker_killed_at_any_step_loses_nothing(new_lab, name, point):
     lab = new_lab(redeliver=True)
     task, trap = lab.t.queue_brief, lab.folder / f"trap-{point}"
-    traps = {"LAB_TRAPS": "1"}
+    traps = {"LAB_TRAPS": "1", "LAB_WAKES_BY_BROKER": "1"}
     doomed = lab.start("--prefetch-multiplier=1", pool="threads", slots=2, environment=traps)
     results, labels = [lab.hold(task, name)], ["holder", "first", "second"]
     results += [lab.park(task, name, label) for label in labels[1:] if "spinning" not in point]

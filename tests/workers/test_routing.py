@@ -34,7 +34,7 @@ both_policies = pytest.mark.parametrize("policy", ["queue", "retry"])
 def start(lab, driver):
     lab.app.conf.update(routed.settings(lab.queue, driver))
     environment = {"LAB_QUEUES": driver, "CELERY_CONFIG_MODULE": "tests.support.routed"}
-    lab.start(slots=2, environment=environment)
+    lab.start(slots=2, environment={**environment, "LAB_WAKES_BY_BROKER": "1"})
     with lab.app.connection_for_write() as connection:
         for queue in lab.app.conf.task_queues:
             if not queue.auto_delete:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kombu.utils import json
 
-from celery_dlock._celery.broker.source import Source
+from celery_dlock._celery.broker.source import REDELIVERED, REJECTED, Source
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._core.header import HEADER
 
@@ -119,6 +119,14 @@ class StoredMessage(NamedTuple):
 
     def amended(self, **fields: object) -> "StoredMessage":
         return self.with_header({**self.headers[HEADER], **fields})
+
+    def as_redelivered(self) -> "StoredMessage":
+        """It may have run since it waited, so its wait begins anew."""
+        return self.amended(since=0, **{REDELIVERED: True})
+
+    def as_rejected(self) -> "StoredMessage":
+        """The worker that gets it rejects it at once."""
+        return self.amended(since=0, **{REJECTED: True})
 
     def pack(self) -> bytes:
         """Raises `ValueError` if JSON can't hold a header or a property."""

@@ -2,17 +2,22 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from celery import Celery
-from kombu import Exchange, Message, Queue
+from kombu import Consumer, Exchange, Message, Queue
 from kombu.common import Broadcast
 
 from celery_dlock._celery import internals
 from celery_dlock._celery.types import ConnectedConsumer
+from celery_dlock._core.header import HEADER
 
 #: The item of a message's ``delivery_info`` that holds its `Source`, as a plain tuple.
 SOURCE = "dlock_source"
+#: Fields of our header, for one trip: what happened to a message that no broker held at the time.
+REDELIVERED, REJECTED = "redelivered", "rejected"
+#: These do more with a rejected message than drop it: a dead-letter exchange, or a backoff.
+ACT_ON_REJECTIONS = ("amqp", "sqs")
 #: These give a fanout exchange's messages to whoever listens, and keep them in no queue.
 _PUB_SUB = ("redis", "mongodb")
 
@@ -50,21 +55,49 @@ def watch(consumer: ConnectedConsumer, on_broadcast: Callable[[Celery, Queue], N
 
 def _watcher(
     consumer: ConnectedConsumer, on_broadcast: Callable[[Celery, Queue], None], name: str
-) -> Callable[[Message], None]:
-    queue = next((q for q in consumer.task_consumer.queues if q.name == name), Queue(name))
-    source = _describe(consumer.app, queue, consumer.connection.transport.driver_type)
+) -> Callable[[Message], bool]:
+    reader = consumer.task_consumer
+    channel: Any = reader.channel
+    source = describe(consumer.app, reader, name, consumer.connection.transport.driver_type)
     if source.broadcast:
-        on_broadcast(consumer.app, queue)
+        on_broadcast(consumer.app, _queue(reader, name))
     usual, at_limit = tuple(source), tuple(source._replace(at_eta_limit=True))
 
-    def note(message: Message) -> None:
+    def note(message: Message) -> bool:
+        if _awaits_rejection(message):
+            channel.basic_reject(message.delivery_tag, requeue=False)
+            return True
         full = internals.is_at_eta_limit(consumer)
         message.delivery_info[SOURCE] = at_limit if full else usual
+        return False
 
     return note
 
 
-def _describe(app: Celery, queue: Queue, driver: str) -> Source:
+def _awaits_rejection(message: Message) -> bool:
+    """Not if the broker has brought it back after that rejection."""
+    header = message.headers.get(HEADER) if isinstance(message.headers, dict) else None
+    if not (isinstance(header, dict) and header.get(REJECTED)) or "x-death" in message.headers:
+        return False
+    attributes = message.delivery_info.get("sqs_message", {}).get("Attributes", {})
+    return str(attributes.get("ApproximateReceiveCount", 1)) == "1"
+
+
+def end_trip(headers: dict[str, Any]) -> bool:
+    """Remove the fields that were for one trip. Returns whether it counts as a redelivery."""
+    header = headers.get(HEADER)
+    if not (isinstance(header, dict) and (REDELIVERED in header or REJECTED in header)):
+        return False
+    headers[HEADER] = {k: v for k, v in header.items() if k not in (REDELIVERED, REJECTED)}
+    return bool(header.get(REDELIVERED))
+
+
+def _queue(reader: Consumer, name: str) -> Queue:
+    return next((queue for queue in reader.queues if queue.name == name), None) or Queue(name)
+
+
+def describe(app: Celery, reader: Consumer, name: str, driver: str) -> Source:
+    queue = _queue(reader, name)
     fanout = any(exchange.type == "fanout" for exchange in exchanges_of(queue))
     broadcast = isinstance(queue, Broadcast) or (fanout and driver in _PUB_SUB)
     if driver != "amqp":

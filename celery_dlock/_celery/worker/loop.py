@@ -7,10 +7,11 @@ from celery_dlock._core.events import logger
 class Loop:
     """Calls ``tick`` on a thread, since the consumer's timer stops during a warm shutdown.
 
+    A tick may return the seconds until the next one, in place of ``interval``.
     Under gevent and eventlet the thread is green: a real one would fight the hub for import locks.
     """
 
-    def __init__(self, tick: Callable[[], None], interval: float) -> None:
+    def __init__(self, tick: Callable[[], float | None], interval: float) -> None:
         self._woken = threading.Event()
         self._stopped = False
         threading.Thread(target=self._run, args=(tick, interval), daemon=True).start()
@@ -21,11 +22,12 @@ class Loop:
     def stop(self) -> None:
         self._stopped = True
 
-    def _run(self, tick: Callable[[], None], interval: float) -> None:
+    def _run(self, tick: Callable[[], float | None], interval: float) -> None:
         while not self._stopped:
+            pause = None
             try:
-                tick()
+                pause = tick()
             except Exception:
                 logger.exception("Background work failed")
-            self._woken.wait(interval)
+            self._woken.wait(pause or interval)
             self._woken.clear()

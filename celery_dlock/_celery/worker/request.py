@@ -13,9 +13,10 @@ from kombu import Message
 from kombu.utils.imports import symbol_by_name
 
 from celery_dlock._celery.broker.messages import RECEIVED, Route
-from celery_dlock._celery.broker.source import SOURCE, Source
+from celery_dlock._celery.broker.source import SOURCE, Source, end_trip
 from celery_dlock._celery.results import NotStarted, SentAway, Skipped
 from celery_dlock._celery.worker.children import monitor_of
+from celery_dlock._celery.worker.direct.message import DirectMessage
 from celery_dlock._celery.worker.rate_limit import RateLimit
 from celery_dlock._core.header import Header
 from celery_dlock._core.ids import token
@@ -25,6 +26,11 @@ class LockingRequest(Request):
     _dlock_rate_limit: RateLimit | None = None
 
     def __init__(self, message: Message, *args: Any, **options: Any) -> None:
+        redelivered = end_trip(message.headers)
+        if isinstance(message, DirectMessage):
+            message.belongs_to(self)
+            # Celery would leave these to the consumer's loop, which may be busy or have ended.
+            options.update(on_ack=message.ack_log_error, on_reject=message.reject_log_error)
         # Under protocol 1, these are what Celery has made of the body.
         headers = options.get("headers") or message.headers
         _check(headers)
@@ -40,6 +46,8 @@ class LockingRequest(Request):
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
             # Celery rejects a message for this error. Any other stops the worker, and the next.
             raise InvalidTaskError(f"a header or the body is malformed: {error!r}") from error
+        if redelivered:
+            self.delivery_info["redelivered"] = True
         self._restore_route(Route.read(message.headers))
         content = (message.body, message.content_type, message.content_encoding)
         as_sent = {**message.headers, "eta": headers.get("eta")}

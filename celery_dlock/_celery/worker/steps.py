@@ -16,6 +16,7 @@ from celery_dlock._celery.config import checks
 from celery_dlock._celery.locking import locked_tasks, locking_of
 from celery_dlock._celery.types import ConnectedConsumer, TaskRequest, Worker
 from celery_dlock._celery.worker import children
+from celery_dlock._celery.worker.direct.setup import direct_start_of
 from celery_dlock._celery.worker.loop import Loop
 from celery_dlock._core.events import Event, logger
 from celery_dlock._runtime import runtime
@@ -45,6 +46,7 @@ class Step(bootsteps.StartStopStep):
         self._of_app.pinned = self._store
         limits = (worker.time_limit, worker.soft_time_limit)
         self._of_app.time_limit = min(filter(None, limits), default=None)
+        direct_start_of(worker.app).open(worker.app, self._store)
         self._children = children.monitor_of(worker.app)
         self._loops: list[Loop] = []
         self._revoked: deque[tuple[Task, TaskRequest]] = deque()
@@ -71,6 +73,7 @@ class Step(bootsteps.StartStopStep):
 
     def _on_shutdown(self, **_: object) -> None:
         signals.task_revoked.disconnect(self._on_revoked)
+        direct_start_of(self._app).close(self._app)
         self._of_app.pinned = self._of_app.time_limit = None
         for loop in self._loops:
             loop.stop()
@@ -115,6 +118,12 @@ class ConsumerStep(bootsteps.StartStopStep):
 
     def start(self, consumer: ConnectedConsumer) -> None:
         source.watch(consumer, checks.report_broadcast)
+        direct_start_of(consumer.app).resume(consumer)
+
+    def stop(self, consumer: ConnectedConsumer) -> None:
+        direct_start_of(consumer.app).pause()
+
+    shutdown = stop
 
 
 @signals.worker_init.connect

@@ -70,6 +70,33 @@ def requests_waiting_for_a_slot() -> list[Request]:
     return [request for ref in waiting if (request := ref())]
 
 
+def is_reserved(request: Request) -> bool:
+    """Whether it runs or waits for a slot."""
+    return request in state.reserved_requests
+
+
+def count_reserved() -> int:
+    return len(state.reserved_requests)
+
+
+def count_started() -> int:
+    """Since the worker began."""
+    return state.all_total_count[0]
+
+
+def is_stopping() -> bool:
+    """True from the signal on. Celery keeps the exit code there, which may be 0."""
+    return any(
+        x is not None and x is not False for x in (state.should_stop, state.should_terminate)
+    )
+
+
+def rate_limit_allows(consumer: Consumer, task_name: str) -> bool:
+    """Whether the task's next message would go straight to the pool."""
+    bucket = None if consumer.disable_rate_limits else consumer.task_buckets[task_name]
+    return bucket is None or not (bucket.contents or bucket.expected_time(1))
+
+
 def has_rate_limit(consumer: Consumer, task_name: str) -> bool:
     return consumer.task_buckets[task_name] is not None
 
@@ -90,16 +117,18 @@ def replace_lock(signal: Signal, lock: object) -> None:
     signal.lock = lock
 
 
-def watch_deliveries(channel: Any, watcher_for: Callable[[str], Callable[[Any], None]]) -> None:
-    """Show each message to its queue's watcher first. A message doesn't name its queue."""
+def watch_deliveries(channel: Any, watcher_for: Callable[[str], Callable[[Any], object]]) -> None:
+    """Show each message to its queue's watcher first. A message doesn't name its queue.
+
+    If the watcher returns true, the message goes no further.
+    """
     consume = channel.basic_consume
 
     def basic_consume(queue: str, *args: Any, callback: Callable[[Any], Any], **rest: Any) -> Any:
         watch = watcher_for(queue)
 
         def receive(message: Any) -> Any:
-            watch(message)
-            return callback(message)
+            return None if watch(message) else callback(message)
 
         return consume(queue, *args, callback=receive, **rest)
 
