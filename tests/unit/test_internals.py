@@ -9,13 +9,17 @@ from unittest.mock import MagicMock, Mock
 import pytest
 from celery import Celery, Task
 from celery.app.task import Context
+from celery.concurrency import thread
 from celery.utils.dispatch import Signal
-from celery.worker import state
+from celery.worker import WorkController, state
 from celery.worker.consumer import Consumer
 from kombu import Connection, Exchange, Queue
+from kombu.asynchronous import Hub, set_event_loop
+from kombu.asynchronous.semaphore import LaxBoundedSemaphore
 from kombu.common import Broadcast, QoS
 
 from celery_dlock._celery import internals
+from celery_dlock._celery.internals import pools
 from tests.unit.helpers import define
 
 
@@ -121,3 +125,93 @@ def test_the_prefetch_count_shows_the_eta_limit():
     assert not internals.is_at_eta_limit(consumer)
     consumer.qos.max_prefetch = 4
     assert internals.is_at_eta_limit(consumer)
+
+
+def test_a_worker_counts_its_requests():
+    started = internals.count_started()
+    state.task_reserved(request := Mock(id="id"))
+    state.task_accepted(request)
+    assert internals.is_reserved(request)
+    assert (internals.count_reserved(), internals.count_started()) == (1, started + 1)
+    state.task_ready(request)
+    assert (internals.is_reserved(request), internals.count_reserved()) == (False, 0)
+
+
+def test_a_worker_that_will_exit_with_code_0_is_stopping(monkeypatch):
+    assert not internals.is_stopping()
+    monkeypatch.setattr(state, "should_stop", 0)
+    assert internals.is_stopping()
+    with pytest.raises(SystemExit):
+        state.maybe_shutdown()
+
+
+def test_a_rate_limit_can_be_read_without_using_it_up(app):
+    task = define(app, rate_limit="1/h")
+    consumer = Consumer(Mock(), app=app, timer=Mock(), pool=Mock(), controller=Mock())
+    assert all(internals.rate_limit_allows(consumer, task.name) for _ in range(2))
+    consumer._limit_task(Mock(), consumer.task_buckets[task.name], 1)
+    assert not internals.rate_limit_allows(consumer, task.name)
+    state.reset_state()
+
+
+def test_a_pool_is_known_by_the_module_of_its_base():
+    pool = type("Theirs", (thread.TaskPool,), {})(3)
+    assert (pools.kind_of(pool), pools.slots_of(pool)) == ("thread", 3)
+
+
+@pytest.mark.parametrize(("name", "guarded"), [("prefork", True), ("solo", False)])
+def test_only_prefork_s_requests_wait_in_the_semaphore(app, name, guarded):
+    worker = WorkController(app=app, pool_cls=name, concurrency=1, use_eventloop=True)
+    assert bool(pools.semaphore_of(worker)) is guarded
+    worker.hub.close()
+    set_event_loop(None)
+
+
+@pytest.mark.parametrize("used", [True, False])
+def test_a_child_s_slot_is_offered_before_the_semaphore_s_waiters_get_it(used):
+    semaphore, started, soon = LaxBoundedSemaphore(1), [], []
+
+    def offer():
+        return used and semaphore.acquire(started.append, "offered")
+
+    pools.offer_child_slots(semaphore, SimpleNamespace(call_soon=soon.append), lambda: True, offer)
+    for label in "first", "second":
+        semaphore.acquire(started.append, label)
+    semaphore.release()
+    soon.pop()()
+    assert (started, semaphore.value) == (["first", "offered" if used else "second"], 0)
+
+
+def test_the_event_loop_calls_back_between_events():
+    hub, calls = Hub(), []
+    pools.after_each_event(hub, lambda: calls.append(1))
+    next(hub.create_loop())
+    hub.close()
+    assert calls == [1]
+
+
+@pytest.mark.parametrize("name", ["threads", "gevent", "eventlet"])
+def test_a_pool_runs_an_offered_job_before_those_that_wait(name):
+    script = f"""
+import celery
+celery.maybe_patch_concurrency(["-P", "{name}"])
+import time
+from celery.concurrency import get_implementation
+from celery_dlock._celery.internals import pools
+
+pool, ran, offered = get_implementation("{name}")(1), [], ["offered"]
+pool.start()
+
+def submit(label):
+    pool.apply_async(lambda: time.sleep(0.05) or label, callback=ran.append)
+
+def offer():
+    return bool(offered) and not submit(offered.pop())
+
+(pools.offer_green_slots if pool.is_green else pools.offer_thread_slots)(pool, offer)
+submit("first"), submit("second")
+while len(ran) < 3:
+    time.sleep(0.01)
+assert (ran, pools.slots_of(pool)) == (["first", "offered", "second"], 1), ran
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0

@@ -6,6 +6,7 @@ from celery_dlock._celery import internals
 from celery_dlock._celery.internals import pools
 from celery_dlock._celery.types import ConnectedConsumer
 from celery_dlock._celery.worker.direct.message import DirectMessage
+from celery_dlock._celery.worker.direct.seniority import Seniority
 
 #: How long it waits for a slot if no other message does. Other workers may be idle.
 _PATIENCE = 0.05
@@ -22,6 +23,7 @@ class Schedule:
     def __init__(self, consumer: ConnectedConsumer, *, prefetches: bool, queues_up: bool) -> None:
         """If the pool ``queues_up``, a message waits for its slot there, behind one at most."""
         self._consumer, self._prefetches, self._queues_up = consumer, prefetches, queues_up
+        self._seniority = Seniority(consumer.app)
         self.waiting: list[DirectMessage] = []
         self._started: list[DirectMessage] = []
         #: The worker's count of started requests, with the last of ours.
@@ -44,7 +46,7 @@ class Schedule:
         backlog = free < offered
         if not (offered or free > 0 or (backlog and self._queues_up)):
             return None
-        message = next(filter(self._is_within_rate_limit, self.waiting), None)
+        message = next(filter(self._may_start, self.waiting), None)
         if message is None or (self._share_is_used() and self._must_yield(message, backlog)):
             return None
         self.waiting.remove(message)
@@ -67,9 +69,10 @@ class Schedule:
                 late.append(message)
         return late
 
-    def _is_within_rate_limit(self, message: DirectMessage) -> bool:
-        """Otherwise Celery would hold it back, and then put it behind the backlog."""
-        return internals.rate_limit_allows(self._consumer, message.copy.task_name)
+    def _may_start(self, message: DirectMessage) -> bool:
+        # Over its rate limit, Celery would hold it back and then put it behind the backlog.
+        allowed = internals.rate_limit_allows(self._consumer, message.copy.task_name)
+        return allowed and not self._seniority.would_overtake(message)
 
     def _share_is_used(self) -> bool:
         self._started = [message for message in self._started if message.has_slot]
