@@ -18,6 +18,7 @@ from celery_dlock.backends import Claim, Name, open_backend
 
 URL = os.environ["BENCHMARK_REDIS"]
 app = Celery("benchmarks", broker=URL, backend=URL)
+app.conf.dlock_backend_url = URL
 store = redis.Redis.from_url(URL)
 _backend = open_backend(URL)
 
