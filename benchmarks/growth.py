@@ -9,6 +9,7 @@ from benchmarks.app import URL, store
 from benchmarks.measure import Trial, compare, timed
 from celery_dlock import Lock
 from celery_dlock._core.ids import token
+from celery_dlock._core.needs import Need
 from celery_dlock._runtime import runtime
 from celery_dlock._waitlist.dispatch import Wake
 from celery_dlock._waitlist.sweep import SWEEP_INTERVAL, Sweep
@@ -32,18 +33,21 @@ class _Line:
         for key in map(str, range(keys)):
             self.backend.acquire(Name(key), Claim(self.owner, 3600))
             for _ in range(waiters):
-                self.store.line.park(key, WAITER, MESSAGE, 3600, 0)
+                self._park(key)
         return self
 
     def hand_over(self) -> None:
         """The holder leaves, the oldest is woken, and one more joins to keep the length."""
         self.backend.release(Name("0"), self.owner)
-        self.store.line.wake("0")
-        self.store.line.park("0", WAITER, MESSAGE, 3600, 0)
+        self.store.line.wake(Name("0"))
+        self._park("0")
 
     def sweep(self, broker: str = "") -> None:
         """By default as a new broker, so that this sweep is the elected one."""
         Sweep(self.store.env, self.store.line, broker or token()).run()
+
+    def _park(self, key: str) -> None:
+        self.store.line.park(WAITER._replace(id=token(), needs=(Need(key),)), MESSAGE)
 
     def _publish(self, message: bytes, wake: Wake) -> None:
         self.owner = wake.turn

@@ -2,9 +2,11 @@
 
 from celery_dlock._celery.calls.common import current_lease
 from celery_dlock._celery.task import SingletonTask
+from celery_dlock._core.declared import Rate, Shared, Slots
 from celery_dlock._holder import Holder
 from celery_dlock._leases.lease import Lease
 from celery_dlock._lock import Lock
+from celery_dlock._pause import pause, resume
 from celery_dlock.errors import (
     BackendUnavailable,
     ConfigurationError,
@@ -27,7 +29,12 @@ __all__ = [
     "LockLost",
     "LockNotHeld",
     "LockTimeout",
+    "Rate",
+    "Shared",
     "SingletonTask",
+    "Slots",
     "TaskSkipped",
     "current_lease",
+    "pause",
+    "resume",
 ]

@@ -18,14 +18,15 @@ class Holder:
     since: float
     #: Seconds until the key comes free, unless the lease is renewed.
     expires_in: float
-    #: ``"hold"`` is the rest of a ``lock_min_hold``; ``"turn"`` keeps the key for a woken waiter.
-    state: Literal["running", "hold", "turn"]
+    #: ``"shared"`` is a running reader. ``"hold"`` is the rest of a ``lock_min_hold``.
+    #: ``"turn"`` keeps the key for a woken waiter. ``"pause"`` is what `pause` leaves.
+    state: Literal["running", "shared", "hold", "turn", "pause"]
 
     def __str__(self) -> str:
-        who = self.task_name or "a Lock"
+        who = self.task_name or ("a pause" if self.state == "pause" else "a Lock")
         if self.task_id:
             who += f"[{self.task_id}]"
         if self.state == "turn":
             return f"{who}, whose turn it is"
-        rest = " (minimum hold)" if self.state == "hold" else ""
+        rest = {"hold": " (minimum hold)", "shared": " (shared)"}.get(self.state, "")
         return f"{who} on {self.host}, pid {self.pid}{rest}"

@@ -8,23 +8,25 @@ from types import TracebackType
 
 from celery import Celery
 
+from celery_dlock._blocking import BlockingWait, Try
 from celery_dlock._celery import internals
 from celery_dlock._celery.app import find_app, find_publisher, find_store, runtime_of
 from celery_dlock._celery.config.settings import prefix_of
 from celery_dlock._core.events import Event
 from celery_dlock._core.holders import Busy, Caller
 from celery_dlock._core.ids import token
+from celery_dlock._core.needs import Need
 from celery_dlock._holder import Holder
 from celery_dlock._keys.limits import LARGEST_LIMIT, check_key
-from celery_dlock._leases.lease import Lease
+from celery_dlock._leases.lease import HeldLease, Lease
 from celery_dlock._leases.scope import Acquisition, current_scope
 from celery_dlock._runtime import runtime
 from celery_dlock._store import Store
-from celery_dlock._values import count, seconds
+from celery_dlock._values import count, seconds, switch, wrong
 from celery_dlock.backends import Backend, Claim
 from celery_dlock.errors import BackendUnavailable, ConfigurationError, LockNotHeld, LockTimeout
 
-_CALLER = Caller()
+_CALLER, _FIRST = Caller(), Try()
 _TTL, _ONE = 30, 1
 
 
@@ -36,7 +38,8 @@ class Lock:
     """A re-entrant lock on one key, renewed for as long as it is held.
 
     ``backend`` is a URL or a backend, by default the current app's. ``with`` waits for ``wait``
-    seconds, or for ever, and gives the `Lease`.
+    seconds, or for ever, and gives the `Lease`. While it waits, it stands in the key's line.
+    A ``shared`` lock is a reader: see `Shared`.
     """
 
     def __init__(
@@ -47,11 +50,12 @@ class Lock:
         ttl: float | timedelta = _TTL,
         limit: int = _ONE,
         wait: float | timedelta | None = None,
+        shared: bool = False,
     ) -> None:
         self._key = check_key(key)
         # A lock is often made for one use, and checking a default again would show in its cost.
         self._ttl = _TTL if ttl is _TTL else seconds("ttl", ttl, least=0.1)
-        self._limit = 1 if limit is _ONE else count("limit", limit, least=1, most=LARGEST_LIMIT)
+        self._need = Need(self._key) if limit is _ONE and not shared else _need(key, limit, shared)
         self._wait = math.inf if wait is None else seconds("wait", wait)
         # Celery's current app is per thread, and at import time there may be none yet.
         self._app = internals.app_of_this_thread()
@@ -106,14 +110,22 @@ class Lock:
 
     def _acquire(self, patience: float) -> Lease | Busy:
         self._pid = os.getpid()
-        store, scope, info = self._store(), current_scope(), _info(self._pid)
+        store, scope, need = self._store(), current_scope(), self._need
+        if shared := need.kind == "shared":
+            store.check_waitlist("Lock(shared=True)")
+        # A reader never passes the line, or a stream of readers would starve a writer.
+        info, in_line = _info(self._pid, shared), patience > 0 or shared
 
-        def attempt(waited: float) -> Lease | Busy:
-            claim = Claim(token(), self._ttl, info, self._limit)
-            return store.locker.acquire((self._key,), claim, _CALLER, reenter=scope, waited=waited)
+        def attempt(this: Try) -> list[HeldLease] | Busy:
+            fair = in_line and not this.turn
+            claim = Claim(token(), self._ttl, info, need.limit, 0.0, "", this.turn, fair)
+            return store.locker.acquire(
+                ((need, claim),), _CALLER, reenter=scope, waited=this.waited
+            )
 
         try:
-            got = store.locker.poll(attempt, patience)
+            if isinstance(got := attempt(_FIRST), Busy):
+                got = BlockingWait(store, _CALLER, patience, lambda _: (need,)).run(attempt, got)
         except BackendUnavailable as error:
             store.events.emit(Event("backend_error", self._key, reason=str(error)))
             raise
@@ -121,10 +133,11 @@ class Lock:
             store.events.emit(
                 Event("conflict", got.key, None, None, patience, "timed_out", got.holder, str(got))
             )
-        else:
-            acquisition = Acquisition(store.locker, got, internals.running_request())
-            scope.locks.setdefault(self, []).append(acquisition)
-        return got
+            return got
+        lease = Lease(got, (need,))
+        acquisition = Acquisition(store.locker, lease, internals.running_request())
+        scope.locks.setdefault(self, []).append(acquisition)
+        return lease
 
     def _release(self) -> Exception | None:
         if self not in (scope := current_scope()).locks:
@@ -139,6 +152,15 @@ class Lock:
         return store
 
 
+def _need(key: str, limit: object, shared: object) -> Need:
+    holders = count("limit", limit, least=1, most=LARGEST_LIMIT)
+    if not switch("shared", shared):
+        return Need(check_key(key), limit=holders)
+    if holders > 1:
+        raise wrong("limit", limit, "a shared lock has no limit. Give one of the two")
+    return Need.shared(check_key(key))
+
+
 def _store_on(backend: str | Backend, app: Celery | None) -> Store:
     if isinstance(backend, str):
         return runtime_of(app or find_app(prefix_of)).store_at(backend)
@@ -148,5 +170,5 @@ def _store_on(backend: str | Backend, app: Celery | None) -> Store:
 
 
 @cache
-def _info(pid: int) -> str:
-    return _CALLER.info()
+def _info(pid: int, shared: bool) -> str:
+    return _CALLER.info(shared=True) if shared else _CALLER.info()

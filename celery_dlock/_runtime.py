@@ -20,6 +20,7 @@ from celery_dlock._leases.environment import Environment
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._relay import Relay
 from celery_dlock._store import Store
+from celery_dlock._timers import Timers
 from celery_dlock._waitlist.dispatch import FindPublisher
 from celery_dlock.backends import Backend, open_backend
 
@@ -61,12 +62,17 @@ class Runtime:
 
     def store_on(self, backend: Backend, find: FindPublisher, trusted: bool = True) -> Store:
         renewer = self._renewers.setdefault(backend, Renewer(self.clock))
-        return Store(Environment(backend, self.clock, self.events), renewer, find, trusted)
+        env = Environment(backend, self.clock, self.events, lambda *timer: self.timers.set(*timer))
+        return Store(env, renewer, find, trusted)
 
     def state_of(self, app: App, kind: Callable[[App], T]) -> T:
         """The one ``kind(app)`` of this app. It must not keep the app alive."""
         states = self._apps.get(app) or self._apps.setdefault(app, {})
         return cast(T, states.get(kind) or states.setdefault(kind, kind(app)))
+
+    @cached_property
+    def timers(self) -> Timers:
+        return Timers(self.clock)
 
     @cached_property
     def helpers(self) -> Executor:
@@ -97,7 +103,8 @@ class Runtime:
 
     def after_fork(self) -> None:
         """The parent's threads are gone, and its leases and queued events are its own."""
-        vars(self).pop("helpers", None)
+        for threads in "timers", "helpers":
+            vars(self).pop(threads, None)
         for renewer in self.renewers():
             renewer.reset()
         for relay in self._relays:

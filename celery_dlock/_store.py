@@ -47,10 +47,15 @@ class Store:
         """Refuse the options that this store can't honour."""
         try:
             self.check_ttl("lock_ttl", options.ttl)
-            if options.policy.parks and not self.can_park:
-                raise wrong("on_conflict", options.policy.name, self._why_not_park())
+            if (option := options.needs_a_line) and not self.can_park:
+                given = f"{option}={options.policy.name!r}" if option == "on_conflict" else option
+                raise ConfigurationError(f"{given}: {self._why_not_park()}")
         except ConfigurationError as error:
             raise ConfigurationError(f"task {task_name}: {error}") from None
+
+    def check_waitlist(self, feature: str) -> None:
+        if not self.capabilities.waitlist:
+            raise ConfigurationError(f"{feature}: {self._why_not_park()}")
 
     def check_ttl(self, option: str, ttl: float) -> None:
         if ttl < self.capabilities.min_ttl:
@@ -59,14 +64,14 @@ class Store:
 
     def _connect(self, backend: Backend) -> None:
         self.backend = backend
-        self.line = Line(backend, self._find_publisher, self.events)
+        self.line = Line(self.env, backend, self._find_publisher)
         self.locker = Locker(self.env, backend, self.renewer, self.line.wake)
 
     def _why_not_park(self) -> str:
         if not self.capabilities.waitlist:
             return (
-                f'{self.backend!r} has no waitlist. Use "retry", or a store that has one: '
-                "Redis, Sentinel, Cluster, PostgreSQL, MySQL or SQLite"
+                f"{self.backend!r} has no waitlist. Use another store: only Redlock has none. "
+                'Without one, a call can wait only with on_conflict="retry"'
             )
         return (
             f"parked messages would be only as durable as {self.backend!r}, which is not "

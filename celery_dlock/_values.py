@@ -17,17 +17,17 @@ def wrong(option: str, value: object, remedy: str) -> ConfigurationError:
 
 
 def seconds(option: str, value: object, *, least: float = 0.0) -> float:
-    number = value.total_seconds() if isinstance(value, timedelta) else _number(value)
-    if not least <= number <= LONGEST:
+    read = value.total_seconds() if isinstance(value, timedelta) else number(value)
+    if not least <= read <= LONGEST:
         raise wrong(option, value, f"give seconds or a timedelta, from {least:g} s to 366 days")
-    return number
+    return read
 
 
 def count(option: str, value: object, *, least: int, most: int) -> int:
-    number = _number(value)
-    if not (number.is_integer() and least <= number <= most):
+    read = number(value)
+    if not (read.is_integer() and least <= read <= most):
         raise wrong(option, value, f"give a whole number from {least} to {most}")
-    return int(number)
+    return int(read)
 
 
 def switch(option: str, value: object) -> bool:
@@ -37,7 +37,7 @@ def switch(option: str, value: object) -> bool:
         raise wrong(option, value, "give True or False") from None
 
 
-def _number(value: object) -> float:
+def number(value: object) -> float:
     """NaN, which is in no range, for what is not a number."""
     try:
         return math.nan if isinstance(value, bool) else float(value)  # type: ignore[arg-type]

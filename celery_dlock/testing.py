@@ -19,6 +19,7 @@ from celery_dlock._celery.task import SingletonTask
 from celery_dlock._clock import Clock
 from celery_dlock._core.holders import Busy, Caller
 from celery_dlock._core.ids import token
+from celery_dlock._core.needs import Need
 from celery_dlock._keys.limits import check_key
 from celery_dlock._leases.environment import Environment
 from celery_dlock._leases.lease import renew
@@ -90,7 +91,7 @@ class DlockFixture:
             for key in keys:
                 answer = self._store.backend.acquire(Name(key), claim)
                 if answer.fence is None:
-                    busy = Busy(key, answer.holders)
+                    busy = Busy(Need(key), answer.holders)
                     raise LockTimeout(str(busy), key, busy.holder)
                 held.callback(self._store.locker.drop, Name(key), claim.owner)
             return held.pop_all()

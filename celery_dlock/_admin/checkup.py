@@ -43,7 +43,7 @@ def warnings(app: Celery, backend: Backend) -> Iterator[str]:
     yield from unlocked_tasks(app)
     if not backend.capabilities.across_processes:
         yield IN_MEMORY
-    yield from backend.risks(parking=bool(lists) or any(t.options.policy.parks for t in tasks))
+    yield from backend.risks(parking=bool(lists) or any(t.options.needs_a_line for t in tasks))
     yield from _redeliveries(app, tasks)
     yield from _unequal_limits(tasks)
     for name in sorted(lists):

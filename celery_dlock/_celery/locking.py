@@ -1,6 +1,5 @@
 """How one task is locked."""
 
-from collections import deque
 from functools import cached_property
 
 from celery import Celery, Task
@@ -25,8 +24,6 @@ class Locking:
         self.task, self.results = task, Results(task)
         #: Whether to store STARTED, which Celery would do before the key is acquired.
         self.tracks_started = tracks_started
-        #: How long the last bodies took in this process.
-        self.runs: deque[float] = deque(maxlen=3)
 
     @staticmethod
     def translate(task: Task | type[Task]) -> Attributes:

@@ -13,6 +13,10 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from celery_dlock._celery import internals
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._core.events import logger
+from celery_dlock._values import LONGEST
+
+#: Celery's default visibility timeout, after which Redis and SQS deliver a message again.
+_VISIBILITY = 3600.0
 
 
 class NotStarted(Ignore):
@@ -28,10 +32,19 @@ class SentAway(NotStarted):
 
 
 class Results:
-    """One task's result backend."""
+    """One task's result backend, and how its messages are delivered."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
+
+    @property
+    def acks_late(self) -> bool:
+        return bool(self._task.acks_late)
+
+    @property
+    def marker_lifetime(self) -> float:
+        options = self._task.app.conf.broker_transport_options
+        return 2 * min(max(float(options.get("visibility_timeout") or 0), _VISIBILITY), LONGEST)
 
     def of(self, task_id: str) -> AsyncResult:
         return self._task.AsyncResult(task_id)

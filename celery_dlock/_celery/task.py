@@ -9,8 +9,8 @@ from celery.result import EagerResult
 from celery.worker.consumer import Consumer
 
 from celery_dlock._celery.app import runtime_of
-from celery_dlock._celery.broker.messages import RECEIVED
-from celery_dlock._celery.calls import sending, tracebacks
+from celery_dlock._celery.broker.messages import RECEIVED, ReceivedMessage
+from celery_dlock._celery.calls import sending, tracebacks, unreadable
 from celery_dlock._celery.calls.common import Body, current_lease, execution_of
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.calls.local import LocalCall
@@ -82,8 +82,8 @@ class SingletonTask(Defaults, Task):
         **options: Any,
     ) -> Any:
         """As Celery's. ``on_conflict`` overrides the task's policy for this call."""
-        publish = partial(super().apply_async, args, kwargs, producer=producer, shadow=shadow)
-        options.update(link=link, link_error=link_error)
+        publish = partial(super().apply_async, args, kwargs, shadow=shadow)
+        options.update(producer=producer, link=link, link_error=link_error)
         call = sending.OutgoingCall(
             self._dlock, args or (), kwargs or {}, task_id, on_conflict, options
         )
@@ -126,15 +126,21 @@ class SingletonTask(Defaults, Task):
         request = cast(TaskRequest, self.request)
         # A task that calls itself still sees the request of the outer call.
         if request.called_directly or execution_of(request):
-            return LocalCall(self._dlock, TaskRequest(), Header(""), args, kwargs).run(body)
+            return LocalCall(self._dlock, TaskRequest(), Header(""), args, kwargs).run(
+                body, args, kwargs
+            )
         execution: Delivery | LocalCall
         if RECEIVED in (request.properties or ()):
-            execution = Delivery(self._dlock, request)
+            try:
+                execution = Delivery(self._dlock, request)
+            except Exception:
+                unreadable.free_place(self.app, ReceivedMessage.of(request.properties).headers)
+                raise
         else:
             header = Header.read(request.headers, request.id)
             execution = LocalCall(self._dlock, request, header, args, kwargs)
         runtime.calls[id(request)] = execution
-        return execution.run(body)
+        return execution.run(body, args, kwargs)
 
 
 def _guard(cls: type[SingletonTask]) -> None:

@@ -2,5 +2,8 @@
 
 from celery_dlock._conditions.base import Condition
 from celery_dlock._conditions.dedupe import Dedupe
+from celery_dlock._conditions.order import Order
+from celery_dlock._conditions.rate import Rates
 
-CONDITIONS: tuple[type[Condition], ...] = (Dedupe,)
+#: `Rates` is last, so that a start is counted only when nothing else is in its way.
+CONDITIONS: tuple[type[Condition], ...] = (Dedupe, Order, Rates)

@@ -1,10 +1,11 @@
 """What a condition is told, and when. A condition knows neither Celery nor any other condition."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 from celery_dlock._core.call import Call
 from celery_dlock._core.header import Header
+from celery_dlock._core.holders import Busy
 from celery_dlock._core.options import Options
 from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._store import Store
@@ -14,10 +15,18 @@ Send = Callable[[], object]
 
 
 class Results(Protocol):
-    """One task's result backend."""
+    """One task's result backend, and how its messages are delivered."""
 
     def of(self, task_id: str) -> object:
         """The call's ``AsyncResult``."""
+
+    @property
+    def acks_late(self) -> bool:
+        """Whether a call is delivered again if its worker dies during the body."""
+
+    @property
+    def marker_lifetime(self) -> float:
+        """Longer than the broker can keep a copy of a message back."""
 
     def has_ended(self, task_id: str) -> bool: ...
 
@@ -40,13 +49,24 @@ class Outgoing(Protocol):
     args: Args
     kwargs: Kwargs
     #: The other arguments of ``apply_async``.
-    celery_options: Mapping[str, object]
+    celery_options: dict[str, Any]
     #: It is sent with the header that is here by then.
     header: Header
     #: The caller gave a task id, as Celery does for a retry and for a step of a workflow.
     has_id: bool
     #: The caller gave ``on_conflict``.
     has_policy: bool
+    #: If set, it is offered the message as it would be parked. Unless it returns true, the message
+    #: is published as usual.
+    intercept: Callable[[bytes], bool] | None
+
+    @property
+    def broker(self) -> str:
+        """The broker's name, as a waitlist entry has it."""
+
+    @property
+    def earlier(self) -> Header:
+        """The header of the attempt that this one retries or replaces. Otherwise an empty one."""
 
     @property
     def keys(self) -> list[str]:
@@ -79,8 +99,15 @@ class Condition:
     def when_waiting(self, call: Call, store: Store, timing: Timing) -> None:
         """The call leaves its worker to wait, and will be at a worker again when it is due."""
 
-    def before_starting(self, call: Call, store: Store) -> None:
-        """The call has its keys. `BackendUnavailable` releases them, and makes it wait."""
+    def may_start(self, call: Call, store: Store) -> Busy | None:
+        """The call has its leases. Return what it still lacks, and it releases them and waits."""
+        return None
 
-    def when_ended(self, call: Call, store: Store) -> None:
-        """The call will not run: it was skipped, refused, revoked or has expired."""
+    def before_starting(self, call: Call, store: Store) -> None:
+        """No condition has objected. `BackendUnavailable` still makes the call wait."""
+
+    def when_refused(self, call: Call, store: Store) -> None:
+        """The call will not run: it was skipped, refused or revoked, or has expired."""
+
+    def when_done(self, call: Call, store: Store) -> None:
+        """No delivery of this message will run any more, whether or not one has."""

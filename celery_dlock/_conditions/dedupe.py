@@ -43,7 +43,7 @@ class Dedupe(Condition):
         if call.header.reserved:
             reservation.end(store.backend, call.keys[0], call.header.id)
 
-    def when_ended(self, call: Call, store: Store) -> None:
+    def when_refused(self, call: Call, store: Store) -> None:
         end = partial(self.before_starting, call, store)
         store.locker.persist(end, call.options.reservation_ttl)
 

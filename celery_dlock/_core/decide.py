@@ -51,8 +51,8 @@ def _on_arrival(call: Call, waited: float) -> Decision:
     too_late = waited > options.max_wait and not header.met_duplicate
     if too_late or header.reason in ("superseded", "revoked"):
         return Inspect(header)
-    is_new = not (header.rank or header.warned)
-    return Acquire(header, replacing=header.turn, fair=options.policy.parks and is_new)
+    # A call that can't be parked would never get past a line that is never empty.
+    return Acquire(header, replacing=header.turn, fair=not (header.turn or header.warned))
 
 
 def _on_busy(call: Call, busy: Busy, waited: float) -> Decision:
@@ -77,21 +77,27 @@ def _on_busy(call: Call, busy: Busy, waited: float) -> Decision:
 
 def _by_policy(call: Call, busy: Busy, waited: float) -> Decision:
     header, policy = call.header, call.options.policy
-    may_end = not (policy.waits or call.is_never_skipped) and busy.holders
+    is_up_to_policy = call.is_up_to_policy(busy)
+    may_end = is_up_to_policy and not (policy.waits or call.is_never_skipped) and busy.holders
     if may_end and busy.holders_run is None:
         return CheckHolders(header)
     if may_end and busy.holders_run:
         return policy.on_conflict(header)
     if waited >= call.options.max_wait:
         return Fail(header, "timed_out")
-    return policy.on_conflict(header) if policy.waits and not busy.outage else Wait(header)
+    if busy.outage:
+        return Wait(header)
+    if not is_up_to_policy:
+        return Wait(header, park=True)
+    return policy.on_conflict(header) if policy.waits else Wait(header)
 
 
 def _try_again(call: Call, busy: Busy, duplicate: Tenure | None) -> Acquire | None:
     """A second try, if the lease in the way is this call's own or a younger waiter's turn."""
     if duplicate is None:
         weaker = call.own_hold(busy) or _younger_turn(call.header.rank, busy)
-        return weaker and Acquire(call.header, weaker.owner, final=True)
+        fair = not call.header.turn and bool(call.needs)
+        return weaker and Acquire(call.header, weaker.owner, fair, final=True)
     header = call.header._replace(met_duplicate=True, copied=True)
     theirs = info_of(duplicate).get("sending", "")
     if duplicates.are_separate(theirs, header.sending):

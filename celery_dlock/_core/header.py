@@ -8,6 +8,9 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from celery_dlock._core import needs
+from celery_dlock._core.needs import Need
+
 HEADER = "dlock"
 _FORMAT = 1
 
@@ -44,6 +47,8 @@ class Header(NamedTuple):
     delay: float = 0.0
     #: How many turns it came too late for.
     misses: int = 0
+    #: What it waits for in line, unless that is just its one key.
+    needs: tuple[Need, ...] = ()
 
     # Set as it leaves the waitlist: see `Wake`.
     reason: str = ""
@@ -77,10 +82,14 @@ class Header(NamedTuple):
                 faults.append(f"{name} can't be {value!r:.40}")
             elif name not in ("v", "id"):
                 unknown[name] = value
+        if "needs" in known:
+            known["needs"] = needs.read_needs(known["needs"])
         return cls(task_id, **known, unknown=unknown, fault=", ".join(faults))
 
     def as_stored(self) -> dict[str, object]:
         known = {name: x for name in _VALID if (x := getattr(self, _RENAMED.get(name, name)))}
+        if self.needs:
+            known["needs"] = needs.as_stored(self.needs)
         return {**self.unknown, "v": _FORMAT, "id": self.id, **known}
 
     def parked(self) -> "Header":
@@ -104,11 +113,12 @@ def _text(pattern: str) -> Callable[[object], bool]:
 _RENAMED = {"twin": "met_duplicate"}
 _SWITCHES = ("from_holder", "reserved", "twin", "copied", "shown", "warned")
 #: By a field's stored name: whether a release could have written this value.
-_VALID = {
+_VALID: dict[str, Callable[[object], bool]] = {
     **dict.fromkeys(("sending", "on_conflict", "reason", "turn"), _text("[ -~]{0,2048}")),
     **dict.fromkeys(_SWITCHES, _number(1, (bool, int))),
     **dict.fromkeys(("sent", "since"), _number(1e10)),
     **dict.fromkeys(("waits", "misses", "rank"), _number(2**53, (int,))),
     "delay": _number(60),
     "entry": _text("[0-9a-f]{0,64}"),
+    "needs": lambda value: needs.read_needs(value) is not None,
 }

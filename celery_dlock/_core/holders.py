@@ -4,8 +4,9 @@ import json
 import os
 import socket
 from collections.abc import Sequence
-from typing import NamedTuple, TypedDict, cast
+from typing import Literal, NamedTuple, TypedDict, cast
 
+from celery_dlock._core.needs import PAUSE, Need
 from celery_dlock._holder import Holder
 from celery_dlock.backends import Tenure
 
@@ -39,6 +40,10 @@ class Info(TypedDict, total=False):
     last: str
     #: The waiter's rank, if the lease is a turn.
     rank: int
+    #: It is held beside other readers.
+    shared: bool
+    #: The call may still lack another need. It renews the lease once it has them all.
+    tentative: bool
 
 
 def info_of(tenure: Tenure) -> Info:
@@ -65,14 +70,32 @@ def holder_of(tenure: Tenure) -> Holder:
         pid=info.get("pid"),
         since=tenure.since,
         expires_in=tenure.remaining,
-        state="turn" if "rank" in info else "running" if tenure.running else "hold",
+        state=_state(tenure, info),
     )
 
 
-class Busy(NamedTuple):
-    """What the store said when a call did not get its keys."""
+def _state(tenure: Tenure, info: Info) -> Literal["running", "shared", "hold", "turn", "pause"]:
+    if tenure.owner == PAUSE:
+        return "pause"
+    if "rank" in info:
+        return "turn"
+    return "shared" if info.get("shared") else "running" if tenure.running else "hold"
 
-    key: str
+
+def pause_among(holders: Sequence[Tenure]) -> Tenure | None:
+    return next((tenure for tenure in holders if tenure.owner == PAUSE), None)
+
+
+def clashes(need: Need, holders: Sequence[Tenure]) -> bool:
+    """Whether the key is paused, or held in another way. The store itself only counts holders."""
+    shared = need.kind == "shared"
+    return any(t.owner == PAUSE or info_of(t).get("shared", False) != shared for t in holders)
+
+
+class Busy(NamedTuple):
+    """What the store said when a call did not get all that it needs."""
+
+    need: Need
     holders: Sequence[Tenure] = ()
     #: The done markers of the call's message.
     markers: Sequence[Tenure] = ()
@@ -84,9 +107,19 @@ class Busy(NamedTuple):
     holders_run: bool | None = None
 
     @property
+    def key(self) -> str:
+        return self.need.key
+
+    @property
     def holder(self) -> Holder | None:
         return holder_of(self.holders[0]) if self.holders else None
 
     def __str__(self) -> str:
+        if self.outage:
+            return self.outage
+        if pause := pause_among(self.holders):
+            return f"key {self.key!r} is paused for another {pause.remaining:.1f} s"
+        if self.need.kind == "rate":
+            return f"rate {self.key!r} is used up for now"
         state = f"is held by {self.holder}" if self.holders else "is not free"
-        return self.outage or f"key {self.key!r} {state}"
+        return f"key {self.key!r} {state}"

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from celery_dlock._core.declared import DeclaredNeeds
 from celery_dlock._core.policies import Policy, policy_named
 from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._values import wrong
@@ -39,6 +40,13 @@ class Options:
     max_wait: float = math.inf
     dedupe: bool = False
     reservation_ttl: float = 3600.0
+    ordered: bool = False
+    needs: DeclaredNeeds | None = None
+
+    @property
+    def needs_a_line(self) -> str:
+        """The option that can't work without a waitlist, if there is one."""
+        return "lock_needs" if self.needs else "on_conflict" if self.policy.parks else ""
 
     def under(self, policy: object) -> "Options":
         """The options of one call that overrides the policy."""
@@ -47,5 +55,7 @@ class Options:
         return options
 
     def check_policy(self, several_keys: bool) -> None:
+        if self.ordered and self.policy.name != "queue":
+            raise wrong("on_conflict", self.policy.name, 'lock_ordered needs "queue"')
         if objection := self.policy.objection(limit=self.limit, several_keys=several_keys):
             raise wrong("on_conflict", self.policy.name, objection)

@@ -48,8 +48,16 @@ class Parameters:
 
 
 class KeyMaker:
-    def __init__(self, task_name: str, of: Signature, unique_on: object, lock_key: object) -> None:
-        self._task_name = task_name
+    def __init__(
+        self,
+        task_name: str,
+        of: Signature,
+        unique_on: object,
+        lock_key: object,
+        option: str = "lock_key",
+    ) -> None:
+        """``option`` is the name under which the user gave ``lock_key``."""
+        self._task_name, self._option = task_name, option
         self._parameters = Parameters(of)
         self._make: Callable[[Arguments], list[str]]
         #: Whether each call is known to have more than one key.
@@ -58,7 +66,10 @@ class KeyMaker:
             self._spelt_defaults = _spell_defaults(self._parameters.defaults)
             self._make = partial(self._derive, self._read_unique_on(unique_on))
         elif callable(lock_key):
-            self._make = partial(self._ask, lock_key, self._takes_names(lock_key))
+            self._function = partial(self._call, lock_key, self._takes_names(lock_key))
+            self._make = lambda arguments: _checked(self._function(arguments))
+        elif isinstance(lock_key, list | tuple) and not lock_key:  # The task has only needs.
+            self._make = lambda arguments: []
         else:
             templates = self._read_templates(lock_key)
             self.several = len(templates) > 1
@@ -70,6 +81,10 @@ class KeyMaker:
             return self._make(self._parameters.bind(args, kwargs))
         except ConfigurationError as error:
             raise ConfigurationError(f"task {self._task_name}: {error}") from None
+
+    def ask(self, args: Args, kwargs: Kwargs) -> object:
+        """What the function returns for this call, unchecked."""
+        return self._function(self._parameters.bind(args, kwargs))
 
     def _derive(self, counts: Callable[[str], bool], arguments: Arguments) -> list[str]:
         defaults, parts = self._parameters.defaults, []
@@ -95,15 +110,15 @@ class KeyMaker:
             remedy = f"an argument {fault}. Use an id, or unique_on with the other arguments"
         except (LookupError, AttributeError, TypeError, ValueError) as error:
             remedy = f"this call does not fit it ({type(error).__name__}: {error})"
-        raise wrong("lock_key", list(templates), remedy)
+        raise wrong(self._option, list(templates), remedy)
 
-    def _ask(self, function: Callable[..., Any], by_name: bool, arguments: Arguments) -> list[str]:
+    def _call(self, function: Callable[..., object], by_name: bool, arguments: Arguments) -> object:
         given = {name: plain(x) for name, x in {**self._parameters.defaults, **arguments}.items()}
         if by_name:
-            return _checked(function(**given))
+            return function(**given)
         args = [given.pop(name) for name in self._parameters.positional if name in given]
         args += given.pop(self._parameters.rest, ())
-        return _checked(function(*args, **given))
+        return function(*args, **given)
 
     def _read_unique_on(self, unique_on: object) -> Callable[[str], bool]:
         if unique_on is None:
@@ -115,12 +130,12 @@ class KeyMaker:
         return names.__contains__
 
     def _read_templates(self, lock_key: object) -> list[str]:
-        templates = _strings("lock_key", lock_key, "a template, a list of them, or a function")
+        templates = _strings(self._option, lock_key, "a template, a list of them, or a function")
         try:
             names = {name for text in _checked(templates) for name in template.names_in(text)}
         except (ValueError, ConfigurationError) as error:
-            raise wrong("lock_key", lock_key, f'{error}. Write it as "account:{{id}}"') from None
-        self._parameters.require("lock_key", lock_key, names)
+            raise wrong(self._option, lock_key, f'{error}. Write it as "account:{{id}}"') from None
+        self._parameters.require(self._option, lock_key, names)
         return templates
 
     def _takes_names(self, function: Callable[..., Any]) -> bool:
@@ -142,7 +157,7 @@ class KeyMaker:
                 wanted.bind(*parameters.positional, **only_named)
         except TypeError:
             remedy = f"it must take the task's arguments ({', '.join(named)}), without self"
-            raise wrong("lock_key", function, remedy) from None
+            raise wrong(self._option, function, remedy) from None
         return False
 
 

@@ -1,8 +1,12 @@
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from celery_dlock._clock import Clock
 from celery_dlock._core.events import Events
 from celery_dlock.backends import Backend
+
+#: Takes the timer's name, the seconds until it is due, and what to call then.
+SetTimer = Callable[[Hashable, float, Callable[[], object]], None]
 
 
 class Environment(NamedTuple):
@@ -11,3 +15,5 @@ class Environment(NamedTuple):
     backend: Backend
     clock: Clock
     events: Events
+    #: Without timers, a timed wait lasts until the next sweep.
+    set_timer: SetTimer = lambda *_: None

@@ -16,8 +16,9 @@ from typing import NamedTuple
 
 from celery_dlock._core.events import Event, Kind
 from celery_dlock._core.holders import Caller
+from celery_dlock._core.needs import Need
 from celery_dlock._leases.environment import Environment
-from celery_dlock.backends import Name
+from celery_dlock.backends._contract import LOCK
 from celery_dlock.errors import BackendUnavailable, ConfigurationError, LockLost, LockNotHeld
 
 RENEWALS_PER_TTL = 3
@@ -43,11 +44,14 @@ class HeldLease:
     depth = 1
     #: Why it is lost, if it is.
     loss = ""
+    #: Its acquisition and release are events. A call's private lease is, if it has no other.
+    is_reported = True
 
     def __init__(
-        self, env: Environment, name: Name, fence: int, holding: Holding, started: float
+        self, env: Environment, need: Need, fence: int, holding: Holding, started: float
     ) -> None:
-        self.env, self.name, self.fence, self.started = env, name, fence, started
+        self.env, self.need, self.name = env, need, need.name
+        self.fence, self.started = fence, started
         self.owner, self.caller, self.ttl, max_hold = holding
         self._ends = started + max_hold
         self._pid = os.getpid()
@@ -135,31 +139,37 @@ def renew(leases: Sequence[HeldLease], now: float) -> None:
 class Lease:
     """The right to run one body. Safe to read from any thread."""
 
-    def __init__(self, held: Sequence[HeldLease], limit: int) -> None:
+    def __init__(self, held: Sequence[HeldLease], own: Sequence[Need]) -> None:
+        """The leases on the holder's ``own`` keys come first."""
         self._held = held
-        self._limit = limit
+        self._own = own
 
     def __repr__(self) -> str:
         return f"<Lease {self.fences}>"
 
     @property
     def key(self) -> str:
-        """The key. If there are several, the first in sorted order."""
-        return self._held[0].name.key
+        """The task's own key. If it has several, or only needs, the first in sorted order."""
+        return next(iter(self.fences), self._held[0].name.key)
 
     @property
     def fences(self) -> dict[str, int]:
         """For each key, a number that is greater than that of every earlier holder."""
-        return {held.name.key: held.fence for held in self._held}
+        return {held.name.key: held.fence for held in self._held if held.name.facet == LOCK}
 
     @property
     def fence(self) -> int:
         """The fence, for a lease on one key that has one holder at a time."""
-        if len(self._held) > 1:
-            raise ConfigurationError("a lease on several keys has a fence for each: use .fences")
-        if self._limit > 1:
+        if self._own[0].facet != LOCK:
             raise ConfigurationError(
-                "with a limit above 1 a fence can't tell a stale holder from a rightful one"
+                "this task has no key of its own, and so no fence: use .fences"
+            )
+        if len(self._own) > 1:
+            raise ConfigurationError("a lease on several keys has a fence for each: use .fences")
+        if self._own[0].limit > 1:
+            raise ConfigurationError(
+                "a shared key, or a limit above 1, lets several hold the key at once. Then a fence "
+                "can't tell a stale holder from a rightful one"
             )
         return self._held[0].fence
 

@@ -1,82 +1,69 @@
 """Acquires keys in one store, and releases them."""
 
 import math
-import random
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from celery_dlock._core import markers
+from celery_dlock._core.call import Claims
 from celery_dlock._core.events import Event
-from celery_dlock._core.holders import Busy, Caller, info_of
+from celery_dlock._core.holders import Busy, Caller, clashes, info_of
+from celery_dlock._core.needs import Need
 from celery_dlock._leases.environment import Environment
 from celery_dlock._leases.lease import TAKEN_AWAY, HeldLease, Holding, Lease, parts_of
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._leases.scope import ReentryScope, current_scope
 from celery_dlock.backends import Answer, Backend, Claim, Name, Released, Tenure
+from celery_dlock.backends._contract import LOCK
 from celery_dlock.errors import BackendUnavailable, LockLost
 
 #: Leaves the marker that tells a duplicate delivery to wait for the result.
 MarkEnding = Callable[[], None]
+#: Is asked once all leases are acquired. It returns what the call still lacks, if anything.
+Admit = Callable[[list[HeldLease]], Busy | None]
 
 
 class Locker:
     def __init__(
-        self, env: Environment, backend: Backend, renewer: Renewer, wake: Callable[[str], None]
+        self, env: Environment, backend: Backend, renewer: Renewer, wake: Callable[[Name], None]
     ) -> None:
         """``backend`` is that of ``env``, or stands in for it. ``wake`` is told of a free key."""
         self._env, self._backend, self._renewer, self._wake = env, backend, renewer, wake
 
     def acquire(
         self,
-        keys: Sequence[str],
-        claim: Claim,
+        claims: Claims,
         caller: Caller,
         *,
         reenter: ReentryScope | None = None,
         max_hold: float = math.inf,
         marker: str = "",
+        admit: Admit | None = None,
         waited: float = 0.0,
-    ) -> Lease | Busy:
-        """Try once to acquire all of the keys, or none. They must be sorted.
+        wake: Callable[[Name], None] | None = None,
+    ) -> list[HeldLease] | Busy:
+        """Try once to acquire all of the leases, or none.
 
-        It fails if the first key has the done marker ``marker``. The claim's owner must be new,
-        since the release of a failed attempt can reach the store late.
+        It fails if the first key has the done marker ``marker``, or if ``admit`` objects. The
+        claims have one owner. It must be new, since a failed attempt's release can arrive late.
+        ``wake`` is told of the keys that a failed attempt leaves free, in place of their lines.
         """
-        holding = Holding(claim.owner, caller, claim.ttl, max_hold)
-        if max_hold < claim.ttl:
-            claim = claim._replace(ttl=max_hold)
-        parts: list[HeldLease] = []
-        #: The names under which the store may have a lease for this claim.
+        first = claims[0][1]
+        holding = Holding(first.owner, caller, first.ttl, max_hold)
+        #: The names under which the store may have a lease of this owner.
         asked: list[Name] = []
         try:
-            for key in keys:
-                got = self._acquire_one(
-                    key, claim, holding, reenter, "" if parts else marker, asked
-                )
-                if isinstance(got, Busy):
-                    self._undo(asked, claim.owner)
-                    return got
-                parts.append(got)
-            self._check(parts, claim.owner)
+            got = self._acquire_each(claims, holding, reenter, marker, asked)
+            if isinstance(got, list) and admit:
+                got = admit(got) or got
+            if isinstance(got, Busy):
+                self._undo(asked, first.owner, wake or self._wake)
+                return got
+            self._check(got, first.owner)
         except BaseException:
-            self._undo_later(asked, claim)
+            self._undo_later(asked, first)
             raise
-        self._keep(parts, claim.owner, waited)
-        return Lease(parts, claim.limit)
-
-    def poll(
-        self,
-        attempt: Callable[[float], Lease | Busy],
-        patience: float,
-    ) -> Lease | Busy:
-        """Repeat ``attempt``, which is told how long it has waited, until its answer is final."""
-        clock = self._env.clock
-        started, waited, pause = clock.now(), 0.0, 0.004
-        while isinstance(got := attempt(waited), Busy) and not got.final:
-            if (left := started + patience - clock.now()) <= 0:
-                break
-            clock.sleep(min(left, pause * random.uniform(0.5, 1)))
-            waited, pause = clock.now() - started, min(pause * 2, 0.1)
+        self._keep(got, first.owner, waited)
         return got
 
     def holders_run(self, busy: Busy) -> bool:
@@ -117,12 +104,12 @@ class Locker:
             return error
         else:
             if released.waiting:
-                self._wake(held.name.key)
+                self._wake(held.name)
             if not released.held:
                 held.lose(TAKEN_AWAY)
             return None
         finally:
-            if self._env.events.are_heard:
+            if self._env.events.are_heard and held.is_reported:
                 held.report("released")
 
     def abandon(self, lease: Lease) -> None:
@@ -136,7 +123,7 @@ class Locker:
         """End a lease under which no body of ours runs, with its hold, and wake the next waiter."""
         released = self._backend.release(name, owner, keep_hold=False)
         if released.waiting:
-            self._wake(name.key)
+            self._wake(name)
         return released.held
 
     def persist(self, request: Callable[[], object], patience: float) -> None:
@@ -146,27 +133,45 @@ class Locker:
         except BackendUnavailable:
             self._renewer.later(request, patience)
 
-    def _acquire_one(
+    def _acquire_each(
         self,
-        key: str,
-        claim: Claim,
+        claims: Claims,
         holding: Holding,
         reenter: ReentryScope | None,
         marker: str,
         asked: list[Name],
+    ) -> list[HeldLease] | Busy:
+        parts: list[HeldLease] = []
+        for need, claim in claims:
+            got: HeldLease | Busy | None
+            got = reenter.find(self._env.backend, need) if reenter else None
+            if got is None:
+                if holding.max_hold < claim.ttl:
+                    claim = claim._replace(ttl=holding.max_hold)
+                got = self._acquire_one(need, claim, holding, "" if parts else marker, asked)
+            if isinstance(got, Busy) and reenter:
+                got = reenter.find_among(need, got.holders) or got
+            if isinstance(got, Busy):
+                return got
+            parts.append(got)
+        return parts
+
+    def _acquire_one(
+        self, need: Need, claim: Claim, holding: Holding, marker: str, asked: list[Name]
     ) -> HeldLease | Busy:
-        if reenter and (mine := reenter.find(self._env.backend, key)):
-            return mine
-        name, started = Name(key), self._env.clock.now()
+        name, started = need.name, self._env.clock.now()
         asked.append(name)
         answer = self._ask(name, claim, marker)
         if answer.fence is None:
             asked.pop()
-            if reenter and (mine := reenter.find_among(key, answer.holders)):
-                return mine
-        elif not answer.also:
-            return HeldLease(self._env, name, answer.fence, holding, started)
-        return Busy(key, answer.holders, answer.also)
+            return Busy(need, answer.holders, answer.also)
+        if answer.also:
+            return Busy(need, (), answer.also)
+        if need.limit > 1 and clashes(
+            need, others := others_beside(self._backend, name, claim, answer)
+        ):
+            return Busy(need, others)
+        return HeldLease(self._env, need, answer.fence, holding, started)
 
     def _ask(self, name: Name, claim: Claim, also: str) -> Answer:
         try:
@@ -189,12 +194,14 @@ class Locker:
                 continue
             scope.add(held)
             self._renewer.add(held)
-            if events.are_heard:
+            held.is_reported = held.name.facet == LOCK or len(parts) == 1
+            if events.are_heard and held.is_reported:
                 events.emit(Event("acquired", held.name.key, *held.caller, waited))
 
-    def _undo(self, asked: list[Name], owner: str) -> None:
+    def _undo(self, asked: list[Name], owner: str, wake: Callable[[Name], None]) -> None:
         while asked:
-            self.drop(asked[-1], owner)
+            if self._backend.release(asked[-1], owner, keep_hold=False).waiting:
+                wake(asked[-1])
             asked.pop()
 
     def _undo_later(self, asked: Sequence[Name], claim: Claim) -> None:
@@ -208,11 +215,22 @@ class Locker:
             return False
         if tenure.renewed or not tenure.running:
             return True
+        if info.get("tentative"):
+            return False
         if "last" in info:  # It releases this key again unless it gets all of its keys.
             return any(other.owner == tenure.owner for other in inspect(Name(info["last"])))
         # A copy of a message that is done holds the key while it finds that out.
         marker = markers.name_of(key, tenure.tag, info.get("sending", ""))
         return not (tenure.tag and inspect(marker))
+
+
+def others_beside(backend: Backend, name: Name, claim: Claim, answer: Answer) -> Sequence[Tenure]:
+    """Who else holds a key that has just been acquired. Of two that clash, the later gives way."""
+    capabilities = backend.capabilities
+    # A store with no waitlist has no readers and no pauses.
+    if (capabilities.lists_holders and not answer.repeated) or not capabilities.waitlist:
+        return answer.holders
+    return [tenure for tenure in backend.inspect(name) if tenure.owner != claim.owner]
 
 
 def _release(

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Protocol
 from weakref import WeakSet
 
+from celery_dlock._core.needs import Need
 from celery_dlock._leases.lease import HeldLease, Lease, parts_of
-from celery_dlock.backends import Backend, Tenure
+from celery_dlock.backends import Backend, Name, Tenure
+from celery_dlock.errors import ConfigurationError
 
 
 class Releaser(Protocol):
@@ -33,26 +35,27 @@ class ReentryScope:
         self.ident = ident
         #: By `Lock`, oldest first.
         self.locks: dict[object, list[Acquisition]] = {}
-        self._held: dict[tuple[Backend, str], HeldLease] = {}
+        self._held: dict[tuple[Backend, Name], HeldLease] = {}
 
     def add(self, held: HeldLease) -> None:
-        self._held[held.env.backend, held.name.key] = held
+        self._held[held.env.backend, held.name] = held
 
     def discard(self, held: HeldLease) -> None:
-        if self._held.get(place := (held.env.backend, held.name.key)) is held:
+        if self._held.get(place := (held.env.backend, held.name)) is held:
             del self._held[place]
 
     def held(self) -> list[HeldLease]:
         return [held for held in self._held.values() if not held.closed]
 
-    def find(self, backend: Backend, key: str) -> HeldLease | None:
-        held = self._held.get((backend, key))
-        return held if held and not held.closed else None
+    def find(self, backend: Backend, need: Need) -> HeldLease | None:
+        held = self._held.get((backend, need.name))
+        return _serving(need, held) if held and not held.closed else None
 
-    def find_among(self, key: str, holders: Sequence[Tenure]) -> HeldLease | None:
+    def find_among(self, need: Need, holders: Sequence[Tenure]) -> HeldLease | None:
         """A lease in the same store, acquired through another spelling of its URL."""
         owners = {tenure.owner for tenure in holders}
-        return next((h for h in self.held() if h.name.key == key and h.owner in owners), None)
+        mine = (held for held in self.held() if held.name == need.name and held.owner in owners)
+        return next((_serving(need, held) for held in mine), None)
 
     def has_lock_on(self, held: HeldLease) -> bool:
         return any(held in parts_of(each.lease) for some in self.locks.values() for each in some)
@@ -71,6 +74,15 @@ class ReentryScope:
                 acquisition.locker.abandon(acquisition.lease)
 
     __del__ = abandon
+
+
+def _serving(need: Need, held: HeldLease) -> HeldLease:
+    if held.need.kind == "shared" and need.kind != "shared":
+        raise ConfigurationError(
+            f"key {need.key!r} is held as a reader here, so acquiring it in another way would "
+            "wait for ever. Release it first"
+        )
+    return held
 
 
 class _ThreadEnd:

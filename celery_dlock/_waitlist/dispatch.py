@@ -4,20 +4,23 @@ An entry is removed only after it was published, so a message can arrive twice b
 Its done marker keeps it from running twice.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from celery_dlock._core.events import logger
+from celery_dlock._core.holders import holder_of
 from celery_dlock._core.ids import token
+from celery_dlock._core.needs import UNLIMITED, Need
 from celery_dlock._waitlist.waiter import Waiter, read
 from celery_dlock.backends import Backend, Claim, Entry, Name, Waitlist
 
 #: The facet of a list whose entries hold no place in line. Each is published when it is due.
 ASIDE = "aside"
-UNLIMITED = 2**31 - 1
 #: How long one process has to publish an entry, before another may.
 _SENDING = 10.0
 _ASIDE_RETRY = 15.0
+#: How long a worker has to end an ordered call that is due, or to park it again.
+_VISIT = 300.0
 
 #: ``last_call`` is a turn that its message uses even if a newer one has parked meanwhile.
 Reason = Literal["turn", "last_call", "due", "superseded"]
@@ -53,31 +56,35 @@ class Dispatcher:
         self._backend = backend
         self.find_publisher = find_publisher
 
+    @property
+    def _waitlist(self) -> Waitlist:
+        return waitlist_of(self._backend)
+
     def evict(self, name: Name, entry: Entry, reason: Reason) -> None:
         """Publish an entry without a turn. The worker that gets it ends it or parks it again."""
-        waiter = read(entry)
+        waiter = read(entry, name.key)
         if waiter is None:
             self.set_aside(name, entry, "it can't be read")
-        elif waiter.spins:
-            waitlist_of(self._backend).remove(name, entry.id)
-        elif publish := self.find_publisher(waiter.info.broker):
-            self.send_alone(name, waiter, publish, Wake(reason, entry.id, entry.rank))
+        elif not waiter.has_message:  # Its process has stopped renewing the entry.
+            self._waitlist.remove(name, entry.id)
+            self._backend.release(name, waiter.info.id)
+        elif (publish := self.find_publisher(waiter.info.broker)) and self._may_visit(name, waiter):
+            self.send_alone(name, waiter, publish, Wake(reason, waiter.info.id, entry.rank))
 
     def send(self, name: Name, waiter: Waiter, publish: Publish, wake: Wake) -> bool:
-        """Returns whether this process has sent it."""
+        """Returns whether the waiter's turn is in use."""
         if not self.is_listed(name, waiter.entry):  # A quicker process has sent it.
             return False
         try:
             publish(waiter.message, wake)
         except ValueError as error:
-            self.set_aside(name, waiter.entry, f"it can't be published ({error})")
-            return False
-        waitlist_of(self._backend).remove(name, waiter.entry.id)
+            return not self.set_aside(name, waiter.entry, f"it can't be published ({error})")
+        self._remove(name, waiter)
         return True
 
     def send_alone(self, name: Name, waiter: Waiter, publish: Publish, wake: Wake) -> bool:
         """As `send`, but no other process sends the entry meanwhile for another reason."""
-        sender = Name(name.key, f"send.{wake.entry}")
+        sender = Name(min(need.key for need in waiter.info.needs), f"send.{wake.entry}")
         claim = Claim(token(), min(_SENDING, waiter.info.turn))
         if self._backend.acquire(sender, claim).fence is None:
             return False
@@ -87,13 +94,46 @@ class Dispatcher:
             self._backend.release(sender, claim.owner)
 
     def is_listed(self, name: Name, entry: Entry) -> bool:
-        return bool(waitlist_of(self._backend).find(name, entry.id))
+        return bool(self._waitlist.find(name, entry.id))
 
-    def set_aside(self, name: Name, entry: Entry, why: str) -> None:
-        aside, waitlist = Name(name.key, ASIDE), waitlist_of(self._backend)
-        waitlist.park(
+    def remove(self, needs: Sequence[Need], id: str, *, for_good: bool = False) -> None:
+        """Remove a waiter's entries. Unless it is ``for_good``, an ordered call keeps its place."""
+        for need in needs:
+            if need.stays and not for_good:
+                continue
+            if len(needs) == 1:
+                self._waitlist.remove(need.name, id)
+            else:
+                for entry in self._waitlist.find(need.name, id):
+                    self._waitlist.remove(need.name, entry.id)
+
+    def set_aside(self, name: Name, entry: Entry, why: str) -> bool:
+        """Returns false for an ordered call, since those behind it must not pass it."""
+        aside, waiter = Name(name.key, ASIDE), read(entry, name.key)
+        if waiter and waiter.info.stays and name != aside:
+            logger.error("Entry %s holds up the ordered key %r: %s", entry.id, name.key, why)
+            return False
+        self._waitlist.park(
             aside, entry.id, entry.data, due=_ASIDE_RETRY, room=UNLIMITED, rank=entry.rank
         )
         if name != aside:
-            waitlist.remove(name, entry.id)
+            self._waitlist.remove(name, entry.id)
+            if waiter and not waiter.info.has_one_line:
+                self._remove(name, waiter)
             logger.error("Entry %s on key %r is kept aside: %s", entry.id, name.key, why)
+        return True
+
+    def _remove(self, name: Name, waiter: Waiter) -> None:
+        if waiter.info.need_for(name):
+            self.remove(waiter.info.needs, waiter.info.id)
+        else:
+            self._waitlist.remove(name, waiter.entry.id)
+
+    def _may_visit(self, name: Name, waiter: Waiter) -> bool:
+        """An ordered call is listed while it runs, and then no copy must end it as expired."""
+        need, entry = waiter.info.need_for(name), waiter.entry
+        if not (need and need.stays):
+            return True
+        self._waitlist.park(name, entry.id, entry.data, due=_VISIT, room=UNLIMITED, rank=entry.rank)
+        holders = map(holder_of, self._backend.inspect(name))
+        return not any(h.state == "running" and h.task_id == waiter.info.task_id for h in holders)

@@ -1,4 +1,4 @@
-"""Parks messages behind a key, and hands the key from each holder to the oldest of them.
+"""Each key has one line. A holder that releases the key hands it to the oldest waiter.
 
 These hold whichever process dies between any two steps:
 
@@ -8,164 +8,146 @@ These hold whichever process dies between any two steps:
 3. **No message is lost.** Each parking has an entry id of its own, so a late removal can't remove
    a newer entry.
 4. **No one jumps the line.** A new call joins it if anyone waits. A waiter keeps its rank.
-5. **No one starves.** If two calls have both been woken, the older one gets the key. A call that
-   arrives after its turn has ended gets a turn twice as long the next time.
-6. **No entry blocks the rest.** One that can't be read or published is kept aside.
+5. **No one starves.** A waiter has the same rank in every line, so the oldest is first in all of
+   them, and no two wait for each other. If two calls have both been woken, the older one gets the
+   key. A call that arrives after its turn has ended gets a turn twice as long the next time.
+6. **No entry blocks the rest.** One that can't be read or published is kept aside, unless it is
+   an ordered call.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from enum import Enum, auto
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 
-from celery_dlock._core.events import Event, Events
-from celery_dlock._core.holders import Caller
-from celery_dlock._core.ids import token
+from celery_dlock._core.events import Event, logger
+from celery_dlock._core.needs import UNLIMITED, Need
+from celery_dlock._leases.environment import Environment
+from celery_dlock._waitlist import groups
+from celery_dlock._waitlist.advance import Advance, Stop
 from celery_dlock._waitlist.dispatch import (
-    UNLIMITED,
     BrokerUnavailable,
     Dispatcher,
     FindPublisher,
-    Publish,
     Reason,
-    Wake,
     waitlist_of,
 )
-from celery_dlock._waitlist.waiter import Waiter, WaiterInfo, read
-from celery_dlock.backends import Backend, Claim, Entry, Name, Waitlist
+from celery_dlock._waitlist.waiter import WaiterInfo
+from celery_dlock.backends import Backend, Name, Waitlist
 from celery_dlock.errors import BackendUnavailable
 
 LARGEST_MESSAGE = 256 * 1024
 LONGEST_WAITLIST = 50_000
-
-
-class _Then(Enum):
-    """What to do after dealing with one entry."""
-
-    STOP = auto()
-    #: The entry has left the line.
-    LOOK_AGAIN = auto()
-    #: Another process is waking it, and there is room for the one behind.
-    PASS_IT = auto()
+#: A timer is set for a wait that ends this soon. For a longer one, a later sweep sets it.
+TIMER_HORIZON = 5.0
+#: How many lines one release may advance before timers take over.
+_MOST_PASSES = 20
 
 
 class Line:
-    def __init__(self, backend: Backend, find_publisher: FindPublisher, events: Events) -> None:
-        self._backend, self._events = backend, events
+    def __init__(self, env: Environment, backend: Backend, find_publisher: FindPublisher) -> None:
+        """``backend`` is that of ``env``, or stands in for it."""
+        self._env, self._backend = env, backend
         self.dispatcher = Dispatcher(backend, find_publisher)
 
     @property
     def _waitlist(self) -> Waitlist:
         return waitlist_of(self._backend)
 
-    def park(self, key: str, info: WaiterInfo, message: bytes, due: float, rank: int) -> bool:
-        """Returns false if the line is full. A waiter that has a rank always gets back in."""
-        name = Name(key)
-        room = UNLIMITED if rank else LONGEST_WAITLIST
+    def park(
+        self, info: WaiterInfo, message: bytes, rank: int = 0, *, always: bool = False
+    ) -> bool:
+        """Join the line of the waiter's first need, and every line in which it stays.
+
+        Returns false if the line is full. A waiter that has a rank always gets back in.
+        """
+        room = UNLIMITED if rank or always else LONGEST_WAITLIST
         # Otherwise a steady stream of newer calls would keep a coalesce group at the back for ever.
-        ranks = [rank, *(other.entry.rank for other in self._group(name, info.group))]
+        ranks = [rank, *(other.entry.rank for _, other in groups.members(self._waitlist, info))]
         oldest = min(filter(None, ranks), default=None)
-        id, data = info.group + token(), info.wrap(message)
-        if not self._waitlist.park(name, id, data, due=due, room=room, rank=oldest):
+        # The lines in which it stays come first: it may be woken as soon as it is in the other.
+        lines = [need.name for need in info.needs if need.stays]
+        lines += [] if info.needs[0].stays else [info.needs[0].name]
+        park = partial(self._waitlist.park, id=info.id, data=info.wrap(message), due=info.due_in)
+        if not park(lines[0], room=room, rank=oldest):
             return False
-        with self._or_left_to_the_sweep(key):
-            self._evict_superseded(name, info.group)
-            self.advance(name)
+        if len(lines) > 1:
+            oldest = oldest or self.rank_of(lines[0], info.id)
+            for line in lines[1:] if oldest else ():
+                park(line, room=UNLIMITED, rank=oldest)
+        with self._or_left_to_the_sweep(lines[-1]):
+            groups.evict_superseded(self._waitlist, self.dispatcher, info)
+            self.advance(lines[-1])
         return True
 
-    def remove(self, key: str, entry: str) -> None:
-        self._waitlist.remove(Name(key), entry)
+    def rank_of(self, line: Name, id: str) -> int:
+        """0 if the waiter is no longer in that line."""
+        return next((entry.rank for entry in self._waitlist.find(line, id)), 0)
 
-    def leave(self, key: str, entry: str) -> None:
-        """Remove an entry that holds no message, and wake whoever is behind it."""
-        with self._or_left_to_the_sweep(key):
-            self.remove(key, entry)
-            self.advance(Name(key))
+    def is_first(self, line: Name, rank: int, id: str) -> bool:
+        """Whether no one in the line is older."""
+        ahead = self._waitlist.first(line, 1)
+        return not any((e.rank, e.id) < (rank, id) and not e.id.startswith(id) for e in ahead)
 
-    def is_superseded(self, key: str, info: WaiterInfo) -> bool:
-        return any(other.info.order > info.order for other in self._group(Name(key), info.group))
+    def is_empty(self, line: Name) -> bool:
+        return not self._waitlist.first(line, 1)
 
-    def wake(self, key: str, reason: Reason = "turn") -> None:
-        with self._or_left_to_the_sweep(key):
-            self.advance(Name(key), reason)
+    def is_superseded(self, info: WaiterInfo) -> bool:
+        return any(x.info.order > info.order for _, x in groups.members(self._waitlist, info))
 
-    def pass_turn(self, key: str, turn: str, reason: Reason) -> None:
-        if self._backend.release(Name(key), turn, keep_hold=False).waiting:
-            self.wake(key, reason)
+    def wake(self, line: Name, reason: Reason = "turn") -> None:
+        with self._or_left_to_the_sweep(line):
+            self.advance(line, reason)
 
-    def advance(self, name: Name, reason: Reason = "turn", absent: str = "") -> Waiter | None:
-        """Give each free slot to a waiter. Those from the broker ``absent`` are set aside.
+    def wake_later(self, line: Name, seconds: float = 0.0, *, thorough: bool = False) -> None:
+        def wake() -> None:
+            try:
+                with self._or_left_to_the_sweep(line):
+                    self.advance(line, thorough=thorough)
+            except Exception:  # The timers of other lines must still run.
+                logger.exception("Waking the line of key %r failed", line.key)
 
-        Returns the next in line if it is for a broker that this process can't reach.
-        """
-        passed: set[str] = set()
-        while entry := self._next(name, passed):
-            waiter = read(entry)
-            if waiter and waiter.spins:  # It wakes the others as it leaves.
+        self._env.set_timer((self._env.backend, line), seconds, wake)
+
+    def pass_turn(self, needs: Sequence[Need], turn: str, reason: Reason = "turn") -> set[Name]:
+        """Returns the lines that it has woken. If the store is away, the turn expires."""
+        waiting = set()
+        with suppress(BackendUnavailable):
+            release = partial(self._backend.release, owner=turn, keep_hold=False)
+            waiting = {need.name for need in needs if release(need.name).waiting}
+        for line in sorted(waiting):
+            self.wake(line, reason)
+        return waiting
+
+    def advance(
+        self, line: Name, reason: Reason = "turn", *, thorough: bool = False, absent: str = ""
+    ) -> Stop:
+        """Advance the line, and then the other lines that this changes."""
+        first = Advance(
+            self._backend, self.dispatcher, line, reason, thorough=thorough, absent=absent
+        )
+        stop, pending = self._run(line, first), first.touched - {line}
+        for _ in range(_MOST_PASSES):
+            if not pending:
                 break
-            if waiter is None or waiter.info.broker == absent:
-                why = f"no worker of {absent} takes it" if waiter else "it can't be read"
-                self.dispatcher.set_aside(name, entry, why)
-                continue
-            if not (publish := self.dispatcher.find_publisher(waiter.info.broker)):
-                return waiter
-            then = self._offer_turn(name, waiter, publish, reason)
-            if then is _Then.STOP:
-                break
-            if then is _Then.PASS_IT:
-                passed.add(entry.id)
-        return None
+            pending.remove(other := min(pending))
+            self._run(other, advance := Advance(self._backend, self.dispatcher, other, reason))
+            pending |= advance.touched - {other}
+        for other in pending:
+            self.wake_later(other)
+        return stop
 
-    def _next(self, name: Name, passed: set[str]) -> Entry | None:
-        entries = self._waitlist.first(name, len(passed) + 1)
-        return next((entry for entry in entries if entry.id not in passed), None)
-
-    def _offer_turn(self, name: Name, waiter: Waiter, publish: Publish, reason: Reason) -> _Then:
-        entry, info, _ = waiter
-        if superseded := self._evict_superseded(name, info.group):
-            return self._once_gone(name, superseded)
-        # The tag keeps two processes from giving one entry a turn each.
-        who = Caller(info.task_name, info.task_id).info(rank=entry.rank)
-        turn = Claim(token(), info.turn, who, info.limit, tag=entry.id)
-        answer = self._backend.acquire(name, turn)
-        if answer.fence is None:
-            return _Then.STOP if len(answer.holders) >= info.limit else _Then.PASS_IT
-        if not self._send(name, waiter, publish, Wake(reason, entry.id, entry.rank, turn.owner)):
-            return self._once_gone(name, [entry])
-        return _Then.STOP if info.limit == 1 else _Then.LOOK_AGAIN
-
-    def _send(self, name: Name, waiter: Waiter, publish: Publish, wake: Wake) -> bool:
-        # One in a coalesce group could be evicted meanwhile, and would be both skipped and run.
-        send = self.dispatcher.send_alone if waiter.info.group else self.dispatcher.send
-        sent = False
-        try:
-            sent = send(name, waiter, publish, wake)
-        finally:
-            if not sent:
-                self._backend.release(name, wake.turn)
-        return sent
-
-    def _once_gone(self, name: Name, entries: list[Entry]) -> _Then:
-        """An entry that is still listed is being sent by another process, which will look next."""
-        listed = any(self.dispatcher.is_listed(name, entry) for entry in entries)
-        return _Then.STOP if listed else _Then.LOOK_AGAIN
-
-    def _group(self, name: Name, group: str) -> list[Waiter]:
-        entries = self._waitlist.find(name, group) if group else ()
-        return [waiter for entry in entries if (waiter := read(entry))]
-
-    def _evict_superseded(self, name: Name, group: str) -> list[Entry]:
-        """Send off all of a coalesce group but the newest, and return them."""
-        waiters = self._group(name, group)
-        newest = max((waiter.info.order for waiter in waiters), default=(0.0, ""))
-        superseded = [waiter.entry for waiter in waiters if waiter.info.order < newest]
-        for entry in superseded:
-            self.dispatcher.evict(name, entry, "superseded")
-        return superseded
+    def _run(self, line: Name, advance: Advance) -> Stop:
+        stop = advance.run()
+        if stop.unfinished:
+            self.wake_later(line, thorough=True)
+        elif stop.lack and stop.lack.timed and stop.lack.seconds <= TIMER_HORIZON:
+            self.wake_later(line, stop.lack.seconds + 0.001)  # The store counts milliseconds.
+        return stop
 
     @contextmanager
-    def _or_left_to_the_sweep(self, key: str) -> Iterator[None]:
+    def _or_left_to_the_sweep(self, line: Name) -> Iterator[None]:
         try:
             yield
         except (BackendUnavailable, BrokerUnavailable) as error:
             reason = f"a hand-over is left to the sweep: {error}"
-            self._events.emit(Event("backend_error", key, reason=reason))
+            self._env.events.emit(Event("backend_error", line.key, reason=reason))

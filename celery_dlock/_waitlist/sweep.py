@@ -5,6 +5,7 @@ from celery_dlock._core.ids import token
 from celery_dlock._leases.environment import Environment
 from celery_dlock._waitlist.dispatch import ASIDE, waitlist_of
 from celery_dlock._waitlist.line import Line
+from celery_dlock._waitlist.needs import lack_of
 from celery_dlock._waitlist.waiter import Waiter
 from celery_dlock.backends import Claim, Name
 
@@ -15,7 +16,7 @@ _MOST_DUE = 200
 
 
 class Sweep:
-    def __init__(self, env: Environment, line: Line, broker: str) -> None:
+    def __init__(self, env: Environment, line: Line, broker: str = "") -> None:
         self._env, self._line, self._broker = env, line, broker
         self._waitlist = waitlist_of(env.backend)
         #: By entry id: since when another broker's message has kept a free key idle.
@@ -42,15 +43,19 @@ class Sweep:
                 failing.add(name)
         self._idle_since, self._failing = idle_since, failing
 
+    def look_at(self, name: Name) -> None:
+        """One line only, for a process that waits in it and can't count on a worker's sweep."""
+        self._idle_since = self._look_at(name)
+
     def _look_at(self, name: Name) -> dict[str, float]:
         for entry in self._waitlist.due(name, _MOST_DUE):
             self._line.dispatcher.evict(name, entry, "due")
-        if name.facet != ASIDE and (waiter := self._line.advance(name)):
+        if name.facet != ASIDE and (waiter := self._line.advance(name, thorough=True).foreign):
             return self._wait_for_its_workers(name, waiter)
         return {}
 
     def _wait_for_its_workers(self, name: Name, waiter: Waiter) -> dict[str, float]:
-        if len(self._env.backend.inspect(name)) >= waiter.info.limit:
+        if any(lack_of(self._env.backend, need, waiter) for need in waiter.info.needs):
             return {}
         now = self._env.clock.now()
         since = self._idle_since.get(waiter.entry.id, now)

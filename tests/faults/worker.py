@@ -10,7 +10,7 @@ from celery import signals
 from kombu.transport.redis import Channel
 
 from celery_dlock._celery.app import runtime_of
-from celery_dlock._celery.calls import arrival
+from celery_dlock._celery.results import Results
 from tests.faults import clock, sabotage
 from tests.faults.app import app, journal, settings
 from tests.faults.taps import around
@@ -18,7 +18,7 @@ from tests.support import redelivery
 
 faulthandler.register(signal.SIGUSR2)
 redelivery.look_every_second()
-arrival.marker_lifetime = lambda app: settings["mark_lifetime"]
+Results.marker_lifetime = settings["mark_lifetime"]
 if settings["sabotage"]:
     sabotage.BUILDS[settings["sabotage"]](runtime_of(app).store())
 

@@ -41,7 +41,7 @@ def pause(task):
 class World:
     #: The worker's pool, as far as the package can tell.
     pool = "solo"
-    #: How long each body takes. The default is too long for a waiter to spin.
+    #: How long each body takes.
     body_seconds = 0.02
 
     def __init__(self, clock):
@@ -145,11 +145,6 @@ class World:
         assert self.store.memory.waitlist.names()
         self.step(words(f"{task.name}[{run.id}] {show(args)} is parked", **options))
         return run
-
-    def warm_up(self, task):
-        """Let the worker learn how long the task's body takes."""
-        with self.trace.muted():
-            self.run(task)
 
     def finish(self, run, *, recorded=True):
         self.step(f"{run.id} finishes" + ("" if recorded else " (not recorded)"))

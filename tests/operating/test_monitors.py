@@ -70,7 +70,7 @@ def taken(lab, task, name):
     key = Name(task.keys_for(name)[0])
     assert lab.backend.acquire(key, Claim("test", 600)).fence
     yield
-    runtime_of(lab.app).store().drop(key, "test")
+    runtime_of(lab.app).store().locker.drop(key, "test")
 
 
 def test_flower_shows_a_skipped_call_as_revoked(lab, flower):

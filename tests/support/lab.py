@@ -11,7 +11,7 @@ import celery
 import pytest
 
 from celery_dlock._celery.app import runtime_of
-from celery_dlock._waitlist.waiter import SPINNING
+from celery_dlock._waitlist.waiter import NO_MESSAGE
 from celery_dlock.backends import Name
 from tests.support.reaper import spawn
 from tests.support.servers import ROOT
@@ -152,7 +152,7 @@ class Lab:
 
     def waiting(self, task, name):
         entries = self.backend.waitlist.first(Name(task.keys_for(name)[0]), 1000)
-        return sum(not entry.data.endswith(SPINNING) for entry in entries)
+        return sum(not entry.data.endswith(NO_MESSAGE) for entry in entries)
 
     @property
     def backend(self):

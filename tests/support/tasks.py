@@ -13,12 +13,13 @@ from types import SimpleNamespace
 from celery import Celery
 from celery.exceptions import Reject
 
-from celery_dlock import Lock, SingletonTask, current_lease
+from celery_dlock import Lock, Rate, Shared, SingletonTask, Slots, current_lease
 
 LATE = {"acks_late": True, "reject_on_worker_lost": True}
 BY_NAME = {"unique_on": "name"}
 QUEUE = {"lock_key": "res:{name}", "on_conflict": "queue"}
 RETRY = {"lock_key": "res:{name}", "on_conflict": "retry"}
+PARKING = ("queue", "coalesce")
 
 #: Tasks with the same body, by their options.
 OPTIONS = {
@@ -36,6 +37,21 @@ OPTIONS = {
     "retry_impatient": {**RETRY, "lock_max_wait": 1},
     "transfer": {"lock_key": ["res:{name}", "res:{other}"], "on_conflict": "retry"},
     "queue": {**QUEUE, "max_retries": 0},
+    "queue_both": {**QUEUE, "lock_key": ["res:{name}", "res:{other}"]},
+    "ordered": {**QUEUE, "lock_ordered": True, "lock_ttl": 2},
+    "ordered_late": {**QUEUE, **LATE, "lock_ordered": True, "lock_ttl": 2},
+    "ordered_limited": {**QUEUE, "acks_late": True, "lock_ordered": True, "time_limit": 1},
+    "ordered_at_a_rate": {
+        **QUEUE,
+        "lock_ordered": True,
+        "lock_needs": [Rate("api:{name}", "20/s")],
+    },
+    "reader": {"lock_key": [], "lock_needs": [Shared("res:{name}")], "lock_ttl": 600},
+    "one_of_two": {**QUEUE, "lock_needs": [Slots("db:{other}", 2)]},
+    "by_plan": {"lock_key": [], "lock_needs": lambda name, **_: [Slots(f"res:{name}", len(name))]},
+    "five_a_second": {"lock_key": [], "lock_needs": [Rate("api:{name}", "5/s", burst=2)]},
+    "hourly": {**BY_NAME, "lock_needs": [Slots("db:{other}", 1), Rate("api:{other}", "1/h")]},
+    "tenant": {"lock_key": [], "lock_needs": [Slots("db:{other}", 1), Rate("api:{name}", "1/h")]},
     "queue_brief": {**QUEUE, **LATE, "lock_ttl": 2},
     "queue_two": {**QUEUE, "lock_limit": 2},
     "queue_impatient": {**QUEUE, "lock_max_wait": 1},
@@ -135,6 +151,10 @@ def make_app(config, folder, parking=True):
             assert lease.fence == task.lease.fence
         task(name, "inner")
 
+    def retry_later(task, name, gate, seconds):
+        if not task.request.retries:
+            raise task.retry(countdown=seconds)
+
     def fail_once(task, name, gate, seconds):
         if not (failed := folder / f"failed-{name}").exists():
             failed.touch()
@@ -148,6 +168,7 @@ def make_app(config, folder, parking=True):
         pass_gate(gate)
 
     kinds = (
+        retry_later,
         fail_once,
         fork,
         spin,
@@ -191,7 +212,7 @@ def make_app(config, folder, parking=True):
     tasks = {
         name: define(work, name, **locked, **options)
         for name, options in OPTIONS.items()
-        if parking or options.get("on_conflict") not in ("queue", "coalesce")
+        if parking or not ("lock_needs" in options or options.get("on_conflict") in PARKING)
     }
     again = {"autoretry_for": [ValueError], "default_retry_delay": 0}
     tasks["autoretry"] = define(autoretry, "autoretry", **locked, **again)

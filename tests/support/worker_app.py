@@ -7,10 +7,9 @@ from pathlib import Path
 
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.publisher import Publisher
-from celery_dlock._celery.calls import arrival
+from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.worker.direct.sender import Sender
 from celery_dlock._waitlist.dispatch import Dispatcher
-from celery_dlock._waitlist.spin import Spin
 from tests.support import redelivery
 from tests.support.tasks import make_app
 
@@ -43,9 +42,8 @@ def set_trap(owner, method, point):
 
 if os.environ.get("LAB_TRAPS"):
     backend = runtime_of(app).store().backend
-    set_trap(Spin, "run", "spinning")
     set_trap(backend.waitlist, "park", "parking")
     set_trap(backend, "release", "releasing")
     set_trap(Publisher, "publish", "publishing")
     set_trap(Dispatcher, "send", "removing")
-    set_trap(arrival, "marker_lifetime", "marking")
+    set_trap(Delivery, "_leave_marker", "marking")

@@ -11,7 +11,8 @@ def app():
     app = Celery("unit", broker="memory://", backend="cache+memory://")
     app.conf.dlock_prefix = secrets.token_hex(4)
     app.finalize()  # So that a task is bound as it is defined.
-    return app
+    yield app
+    app.close()  # Or a later test's waiters could be published through it.
 
 
 @pytest.fixture

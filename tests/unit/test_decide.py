@@ -17,6 +17,7 @@ from celery_dlock._core.decisions import (
 )
 from celery_dlock._core.header import Header
 from celery_dlock._core.holders import Busy, Caller
+from celery_dlock._core.needs import Need
 from celery_dlock._core.options import Options
 from celery_dlock._core.policies import policy_named
 from celery_dlock.backends import Tenure
@@ -36,21 +37,20 @@ def lease(id="other", tag="", running=True, owner="owner", **info):
 
 
 def held(*holders, **facts):
-    return Busy("k", holders or [lease()], **facts)
+    return Busy(Need("k"), holders or [lease()], **facts)
 
 
 def same_message(sending="sending", **facts):
     return held(lease("id", call().tag, sending=sending, **facts))
 
 
-RUNNING, AWAY = held(holders_run=True), Busy("k", outage="away", final=True)
-NEW, ENDING = Said.NOTHING_YET, Busy("k", markers=[lease(owner="ending")])
+RUNNING, AWAY = held(holders_run=True), Busy(Need("k"), outage="away", final=True)
+NEW, ENDING = Said.NOTHING_YET, Busy(Need("k"), markers=[lease(owner="ending")])
 RETRY, QUEUED = call(attempt=(0, 1)), call("queue", WOKEN)
 OWN_HOLD = held(lease("id", running=False, attempt=[0, 0]))
 
 TABLE = {
-    "a new call tries the key": (call(), NEW, 0, Acquire(H)),
-    "a call that could park passes no one": (call("queue"), NEW, 0, Acquire(H, fair=True)),
+    "a new call tries the key": (call(), NEW, 0, Acquire(H, fair=True)),
     "a woken call uses its turn": (QUEUED, NEW, 1, Acquire(WOKEN, "turn")),
     "a call past its wait does not try": (call("queue"), NEW, 61, Inspect(H)),
     "the key lets it run": (call(), Said.ACQUIRED, 0, Run(H)),
@@ -62,6 +62,8 @@ TABLE = {
     "queue": (call("queue"), held(), 0, Wait(H, park=True)),
     "coalesce": (call("coalesce"), held(), 0, Wait(H, park=True)),
     "lock_max_wait": (call("queue"), held(), 60, Fail(H, "timed_out")),
+    "a need is waited for": (call(), Busy(Need.rate("api")), 0, Wait(H, park=True)),
+    "and so is a pause": (call("raise"), held(lease(owner="pause")), 0, Wait(H, park=True)),
     # Calls that are never skipped.
     "a holder that may not run": (call(), held(holders_run=False), 0, Wait(H)),
     "a retry": (RETRY, RUNNING, 0, Wait(H)),
@@ -73,7 +75,7 @@ TABLE = {
     # Duplicate deliveries.
     "the original runs": (call("queue"), same_message(), 99, Wait(DUPLICATE, quietly=True)),
     "it is ending": (call(), ENDING, 0, Wait(H._replace(met_duplicate=True), quietly=True)),
-    "it is done": (call(), Busy("k", markers=[lease(owner="finished")]), 0, Drop(H)),
+    "it is done": (call(), Busy(Need("k"), markers=[lease(owner="finished")]), 0, Drop(H)),
     "its retry runs": (call(), held(lease("id", attempt=[0, 1])), 0, Drop(H)),
     "it was sent apart": (call(), same_message("a"), 0, Acquire(DUPLICATE._replace(sending="a"))),
     "it died": (call(), same_message(running=False), 0, Acquire(DUPLICATE, "owner", final=True)),
@@ -94,4 +96,4 @@ def test_a_call_s_fate(call, said, waited, decision):
 def test_a_call_that_ended_while_it_was_parked_never_tries_the_key(reason, ending):
     parked = call("coalesce", WOKEN._replace(reason=reason))
     assert type(decide(parked, NEW, 0)) is Inspect
-    assert type(decide(parked, Busy("k", final=True), 0)) is ending
+    assert type(decide(parked, Busy(Need("k"), final=True), 0)) is ending

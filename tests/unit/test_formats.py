@@ -9,6 +9,7 @@ from celery_dlock._celery.broker.messages import StoredMessage
 from celery_dlock._core.call import Call
 from celery_dlock._core.header import Header
 from celery_dlock._core.holders import Caller
+from celery_dlock._core.needs import Need
 from celery_dlock._waitlist.waiter import WaiterInfo, read
 from celery_dlock.backends import Entry, Name, open_backend
 
@@ -67,18 +68,19 @@ def test_a_lease_from_a_later_release_is_not_taken_for_a_free_key(stored):
 
 
 def test_a_parked_message_opens():
-    _, info, packed = read(Entry("ab", 1, ENTRY))
+    _, info, packed = read(Entry("ab", 1, ENTRY), "k")
     message = StoredMessage.unpack(packed)
-    assert info == WaiterInfo("redis://db:6379/0", "charge", "id-1", 1, 30.0, "", 1.5)
+    stored = ("redis://db:6379/0", "charge", "id-1", 1, 30.0, "", 1.5)
+    assert info == WaiterInfo(*stored, id="ab", needs=(Need("k"),))
     assert (message.body, message.routing_key) == (b"[[7], {}, {}]", "celery")
     assert message.properties == {"priority": 3}
     expected = Header("id-1", "s", 1.5, copied=True, since=2.5, shown=True)
     assert Header.read(message.headers, "id-1") == expected
 
 
-def test_a_spinning_call_s_entry_opens():
-    assert read(Entry("ab", 1, ENTRY.partition(b"\n")[0] + b"\nlingering")).spins
-    assert not read(Entry("ab", 1, ENTRY)).spins
+def test_an_entry_with_no_message_opens():
+    assert not read(Entry("ab", 1, ENTRY.partition(b"\n")[0] + b"\nlingering")).has_message
+    assert read(Entry("ab", 1, ENTRY)).has_message
 
 
 def test_what_a_later_release_wrote_is_left_alone():

@@ -26,12 +26,12 @@ from tests.unit.helpers import define
         ({"lock_key": "k:{}", "on_conflict": "skip"}, "'' is no parameter"),
         ({"lock_key": "k:{a", "on_conflict": "skip"}, "Write it as"),
         ({"lock_key": "{a!r}", "on_conflict": "skip"}, "!r is not the same"),
-        ({"lock_key": [], "on_conflict": "skip"}, "0 keys"),
+        ({"lock_key": [], "on_conflict": "skip"}, "give lock_needs too"),
         ({"lock_key": lambda: "k", "on_conflict": "skip"}, "must take the task's arguments"),
         ({"lock_key": "k"}, "give on_conflict too"),
         ({"lock_limit": 2}, "give on_conflict too"),
         ({"lock_key": "k", "unique_on": [], "on_conflict": "skip"}, "not both"),
-        ({"lock_key": ["k", "l"], "on_conflict": "queue"}, "one key only"),
+        ({"lock_key": ["k", "l"], "on_conflict": "coalesce"}, "one key only"),
         ({"lock_limit": 2, "on_conflict": "coalesce"}, "needs lock_limit=1"),
         ({"lock_limit": 2, "lock_min_hold": 1, "on_conflict": "skip"}, "needs lock_limit=1"),
         ({"dedupe_on_send": True, "on_conflict": "coalesce"}, "does not go with"),
@@ -86,7 +86,7 @@ def test_a_task_written_as_a_class_is_read_too(app):
 
 def test_a_policy_for_one_call_is_checked_as_it_is_sent(app):
     task = define(app, lock_key=["k", "l"], on_conflict="retry")
-    for policy in "later", "queue":
+    for policy in "later", "coalesce":
         with pytest.raises(ConfigurationError, match=f"on_conflict='{policy}'"):
             task.apply_async(on_conflict=policy)
 

@@ -60,6 +60,7 @@ def test_a_task_that_raises_leaves_no_lock(app, caplog, base):
 
 
 def test_a_task_that_returns_keeps_its_lock_with_one_warning(app, caplog):
+    caplog.set_level("WARNING")
     lock = Lock("k")
     define(app, lambda: lock.acquire()).apply()
     assert define(app, lambda: 1 / 0).apply().failed()

@@ -15,10 +15,8 @@ import pytest
 from celery.app.trace import build_tracer
 from kombu.utils import json
 
-from celery_dlock import Lock
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import RECEIVED
-from celery_dlock._celery.calls.arrival import marker_lifetime
 from celery_dlock._core import ids
 from celery_dlock._leases.environment import Environment
 from celery_dlock._leases.renewer import Renewer
@@ -60,7 +58,6 @@ class Stepped:
 class World:
     def __init__(self, app, monkeypatch, seed, *, crashes, sweeps, latency=0, **options):
         self.app, self.random, self.clock = app, random.Random(seed), Clock()
-        self.clock.sleep = self.sleep
         self.crashes, self.sweeps, self.latency = crashes, sweeps, latency
         self.backend = open_backend("memory://", {"clock": self.clock.now})
         self.publisher = runtime_of(app).publisher
@@ -103,11 +100,6 @@ class World:
             raise greenlet.GreenletExit
         if process.parent:
             process.parent.switch()
-
-    def sleep(self, seconds):
-        """Often far too long, so that some spinning calls get the key and some give up."""
-        self.clock.time += self.random.choice([seconds, seconds, 0.03])
-        self.pause()
 
     def work(self, n):
         process = greenlet.getcurrent()
@@ -234,8 +226,8 @@ def test_with_no_crash_no_wake_up_is_lost_even_without_the_sweep(app, monkeypatc
         assert all(name.facet.startswith("mark.") for name, _ in world.backend.scan()), seed
 
 
-def test_waiters_run_in_the_order_they_joined_whether_they_spun_or_parked(app, monkeypatch):
-    waited = woken = 0
+def test_waiters_run_in_the_order_they_joined(app, monkeypatch):
+    waited = 0
     for seed in range(100):
         world = World(app, monkeypatch, seed, crashes=0, sweeps=False, on_conflict="queue")
         for n in range(8):
@@ -243,8 +235,8 @@ def test_waiters_run_in_the_order_they_joined_whether_they_spun_or_parked(app, m
         world.settle()
         ranks = [world.ranks[world.id(n)] for n in world.order if world.id(n) in world.ranks]
         assert ranks == sorted(ranks), seed
-        waited, woken = waited + len(ranks), woken + world.published - 8
-    assert 50 < woken < waited - 50  # Both ways were taken.
+        waited += len(ranks)
+    assert waited > 100
 
 
 @pytest.mark.parametrize("latency", [0, 3 * TTL])
@@ -260,7 +252,7 @@ def test_every_message_ends_whoever_crashes(app, monkeypatch, policy, latency):
             may_be_skipped = policy == "coalesce" and n < 7
             assert world.state(n) == "SUCCESS" or (may_be_skipped and world.state(n) == "REVOKED")
             assert world.runs[n] <= 1 + world.excused[n], (seed, n)
-        world.clock.time += marker_lifetime(app) + 1
+        world.clock.time += world.task._dlock.results.marker_lifetime + 1
         assert list(world.backend.scan()) == [], seed
 
 
@@ -276,23 +268,3 @@ def test_a_waiter_behind_a_slow_broker_is_not_starved_by_new_arrivals(app, monke
         world.drain()
         assert sorted(world.order) == list(range(100)), seed
         assert world.published <= 3 * 100, seed
-
-
-@pytest.mark.parametrize(("seconds", "spins"), [(0.005, True), (0.05, False)])
-def test_only_a_brief_task_lingers_and_not_for_long(app, monkeypatch, seconds, spins):
-    world = World(app, monkeypatch, 0, crashes=0, sweeps=False, on_conflict="queue")
-
-    def pass_time(seconds):
-        world.clock.time += seconds
-
-    world.clock.sleep, world.work = pass_time, lambda n: pass_time(seconds)
-    world.call(0)
-    world.settle()
-    with Lock("k"):
-        arrived = world.clock.time
-        world.call(1)
-        world.settle()
-        assert world.clock.time - arrived == pytest.approx(0.1 * spins, abs=0.002)
-        assert world.state(1) == "RETRY"
-    world.settle()
-    assert world.state(1) == "SUCCESS"

@@ -15,8 +15,6 @@ pytestmark = pytest.mark.server
 @pytest.mark.parametrize(
     "point",
     [
-        "before-spinning",
-        "after-spinning",
         "before-parking",
         "after-parking",
         "before-releasing",
@@ -33,8 +31,8 @@ def test_a_worker_killed_at_any_step_loses_nothing(new_lab, name, point):
     traps = {"LAB_TRAPS": "1", "LAB_WAKES_BY_BROKER": "1"}
     doomed = lab.start("--prefetch-multiplier=1", pool="threads", slots=2, environment=traps)
     results, labels = [lab.hold(task, name)], ["holder", "first", "second"]
-    results += [lab.park(task, name, label) for label in labels[1:] if "spinning" not in point]
-    if point.endswith(("spinning", "parking")):
+    results += [lab.park(task, name, label) for label in labels[1:]]
+    if point.endswith("parking"):
         trap.touch()
         labels[len(results) :] = ["last"]
         results.append(task.delay(name, "last"))

@@ -1,6 +1,6 @@
 """Reads what Celery and the broker say about a message that has reached the pool."""
 
-from celery import Celery, Task
+from celery import Task
 
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import ReceivedMessage
@@ -8,10 +8,6 @@ from celery_dlock._celery.types import TaskRequest
 from celery_dlock._core import duplicates
 from celery_dlock._core.call import Call
 from celery_dlock._core.ids import digest, token
-from celery_dlock._values import LONGEST
-
-#: Celery's default visibility timeout, after which Redis and SQS deliver a message again.
-_VISIBILITY = 3600.0
 
 
 def as_delivered(call: Call, request: TaskRequest, received: ReceivedMessage) -> Call:
@@ -47,12 +43,6 @@ def leaves_failures_to_the_broker(task: Task) -> bool:
     """Then the broker may deliver a failed call again, and it is meant to run again."""
     acknowledges = getattr(task, "acks_on_failure", task.acks_on_failure_or_timeout)
     return bool(task.acks_late and not acknowledges)
-
-
-def marker_lifetime(app: Celery) -> float:
-    """Longer than the broker can keep a copy of a message back."""
-    visibility = float(app.conf.broker_transport_options.get("visibility_timeout") or 0)
-    return 2 * min(max(visibility, _VISIBILITY), LONGEST)
 
 
 def _was_rejected(request: TaskRequest) -> bool:

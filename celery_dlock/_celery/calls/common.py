@@ -9,10 +9,11 @@ from celery_dlock._core.call import Call
 from celery_dlock._core.events import Event, Outcome, logger
 from celery_dlock._core.header import HEADER, Header
 from celery_dlock._core.holders import Busy, Caller
+from celery_dlock._core.needs import Need
 from celery_dlock._core.options import Options
 from celery_dlock._core.policies import POLICIES
 from celery_dlock._keys.maker import Args, Kwargs
-from celery_dlock._leases.lease import Lease
+from celery_dlock._leases.lease import HeldLease, Lease, renew
 from celery_dlock._runtime import runtime
 from celery_dlock.errors import (
     ConfigurationError,
@@ -62,13 +63,35 @@ class Execution:
         self.call = Call(caller, options, keys, header, attempt, request.parent_id)
         self.store = locking.store
 
+    def find_needs(self, args: Args, kwargs: Kwargs) -> None:
+        """Only where the call is to run, since ``lock_needs`` may be a function."""
+        options, keys = self.call.options, self.call.keys
+        try:
+            options.check_policy(len(keys) > 1)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"task {self.task.name}: {error}") from None
+        if options.needs:
+            self.call = self.call._replace(needs=options.needs.of_call(args, kwargs, keys))
+
+    def admit(self, leases: list[HeldLease]) -> Busy | None:
+        """Once the call has its leases, ask its conditions."""
+        call, store, conditions = self.call, self.store, self.locking.conditions
+        for condition in conditions:
+            if busy := condition.may_start(call, store):
+                return busy
+        for condition in conditions:
+            condition.before_starting(call, store)
+        if call.needs and (call.keys or len(leases) > 1):  # They are tentative until renewed.
+            renew(leases, store.clock.now())
+        return None
+
     def report(self, outcome: Outcome, busy: Busy, waited: float, reason: str = "") -> None:
         reason, caller = reason or str(busy), self.call.caller
         event = Event("conflict", busy.key, *caller, waited, outcome, busy.holder, reason)
         self.store.events.emit(event)
 
     def report_outage(self, error: Exception) -> Busy:
-        busy = Busy(self.call.keys[0], outage=str(error), final=True)
+        busy = Busy(Need(self.call.key), outage=str(error), final=True)
         self.store.events.emit(
             Event("backend_error", busy.key, *self.call.caller, reason=str(busy))
         )

@@ -3,14 +3,14 @@
 import os
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import partial
 
 from celery import states
 from celery.exceptions import Reject, TaskRevokedError
 
 from celery_dlock._celery.broker.messages import ReceivedMessage
-from celery_dlock._celery.calls import arrival
+from celery_dlock._celery.calls import arrival, holdings
 from celery_dlock._celery.calls.common import Body, Execution, within
 from celery_dlock._celery.calls.waiting import Waiting
 from celery_dlock._celery.locking import Locking
@@ -32,37 +32,40 @@ from celery_dlock._core.decisions import (
 from celery_dlock._core.events import Outcome
 from celery_dlock._core.header import Header
 from celery_dlock._core.holders import Busy
+from celery_dlock._core.needs import Need
 from celery_dlock._core.options import UNSET
+from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.lease import Lease
 from celery_dlock._leases.scope import current_scope
 from celery_dlock._runtime import runtime
-from celery_dlock._waitlist.dispatch import waitlist_of
-from celery_dlock._waitlist.spin import PATIENCE, Spin
+from celery_dlock._waitlist.dispatch import Reason
 from celery_dlock.backends import Name
 from celery_dlock.errors import BackendUnavailable
-
-#: A body that is shorter than this costs less to wait for than to park behind.
-_BRIEF = 0.015
 
 
 class Delivery(Execution):
     #: It has come to an end that no copy of it should repeat.
     _ending = False
+    #: The broker is to deliver it again, and then it runs again.
+    _requeued = False
+    _gave_up = False
     _tries = 0
-    _lease: Lease
-    _spin: Spin | None = None
+    _lease: Lease | None = None
 
     def __init__(self, locking: Locking, request: TaskRequest) -> None:
-        self.received = ReceivedMessage.of(request.properties)
+        #: Keys that a failed attempt has left free. Their lines are woken once this call has its
+        #: own place again, or younger calls would pass it.
+        self._freed: list[Name] = []
+        self.received, self._pid = ReceivedMessage.of(request.properties), os.getpid()
         header = Header.read(self.received.headers, request.id)
         super().__init__(locking, request, header, request.args, request.kwargs)
         self.call = arrival.as_delivered(self.call, request, self.received)
         if limit := arrival.time_limit(self.task, request):
             self.store = self.store.within(limit, runtime.helpers)
 
-    def run(self, body: Body) -> object:
-        self.call.options.check_policy(len(self.call.keys) > 1)
+    def run(self, body: Body, args: Args, kwargs: Kwargs) -> object:
         try:
+            self.find_needs(args, kwargs)
             while True:
                 decision, busy = self._consult()
                 if isinstance(decision, Run):
@@ -70,31 +73,35 @@ class Delivery(Execution):
                 if not isinstance(decision, Wait):
                     return self._end(decision, busy)
                 self._wait(decision, busy)
-                self._stop_spinning()
-        finally:
-            self._stop_spinning()
+        except Exception as error:
+            if self._lease is None and not (self._gave_up or isinstance(error, NotStarted)):
+                self.give_up()  # It fails before its body, for example in `lock_needs`.
+            raise
 
     def after_result(self, state: str | None) -> None:
         """Once Celery has stored the result, or has failed to."""
-        scope, backend, locker = current_scope(), self.store.backend, self.store.locker
-        for held in scope.held():
-            # A signal cut the release short, unless the body has kept a `Lock` on this key.
-            if held.owner.startswith(self.received.token) and not scope.has_lock_on(held):
-                locker.close(held)
-        if not (self._ending and isinstance(sys.exc_info()[1], Exception | None)):
+        if self._pid != os.getpid():
             return
-        marker, options = self.call.marker, self.call.options
-        if state == states.FAILURE and arrival.leaves_failures_to_the_broker(self.task):
-            locker.persist(partial(backend.release, marker, markers.ENDING), options.ttl)
-        else:
-            lifetime = arrival.marker_lifetime(self.task.app) + options.min_hold
-            locker.persist(partial(backend.acquire, marker, markers.done(lifetime)), lifetime)
+        error = sys.exc_info()[1]
+        if self._ending and isinstance(error, Exception | None):
+            self._leave_marker(state)
+        # When the process is ending, the main process knows whether the call will run again.
+        is_exiting = isinstance(error, SystemExit | KeyboardInterrupt)
+        if self._lease and not (self._requeued or is_exiting):
+            self.done()
+        self._release_the_rest(wake=not is_exiting)
 
     def give_up(self) -> None:
         """Free what is kept for a call that will not run."""
+        self._gave_up = True
         for condition in self.locking.conditions:
-            condition.when_ended(self.call, self.store)
-        self._pass_turn()
+            condition.when_refused(self.call, self.store)
+        self.done()
+        self._pass_turn(self.call.header, has_left=True)
+
+    def done(self) -> None:
+        for condition in self.locking.conditions:
+            condition.when_done(self.call, self.store)
 
     @property
     def _waited(self) -> float:
@@ -106,6 +113,8 @@ class Delivery(Execution):
         said: Said | Busy = Said.NOTHING_YET
         try:
             self._leave_the_line()
+            if self.call.options.needs:
+                holdings.record(self.store.backend, self.received.token, self.call)
             while True:
                 decision = self._decide(said)
                 if (answer := self._ask(decision, said)) is None:
@@ -113,7 +122,7 @@ class Delivery(Execution):
                 said = answer
         except BackendUnavailable as error:
             decision = self._decide(said := self.report_outage(error))
-        return decision, said if isinstance(said, Busy) else Busy(self.call.keys[0])
+        return decision, said if isinstance(said, Busy) else Busy(Need(self.call.key))
 
     def _decide(self, said: Said | Busy) -> Decision:
         decision = decide(self.call, said, self._waited)
@@ -121,26 +130,28 @@ class Delivery(Execution):
         return decision
 
     def _ask(self, decision: Decision, said: Said | Busy) -> Said | Busy | None:
-        key, backend = self.call.keys[0], self.store.backend
+        backend = self.store.backend
         match decision, said:
             case Acquire(_, replacing, fair, final), _:
-                return self._hold(self._acquire(replacing, fair), final)
+                busy = self._acquire(replacing, fair)
+                return busy._replace(final=final) if busy else Said.ACQUIRED
             case Inspect(), _:
-                holders = backend.inspect(Name(key))
-                return Busy(key, holders, backend.inspect(self.call.marker), final=True)
+                holders = backend.inspect((need := self.call.own[0]).name)
+                return Busy(need, holders, backend.inspect(self.call.marker), final=True)
             case CheckHolders(), Busy() as busy:
                 return busy._replace(holders_run=self.store.locker.holders_run(busy), final=True)
-            case Wait(park=True), Busy() as busy if self._is_worth_spinning(busy):
-                return self._hold(self._start_spinning() or busy, final=True)
         return None
 
+    def _waited_for(self, header: Header) -> Sequence[Need]:
+        return header.needs or [Need(self.call.key)]
+
     def _leave_the_line(self) -> None:
-        """Remove a woken message's entry, in case the process that woke it is slow or dead."""
-        key, header, line = self.call.keys[0], self.call.header, self.store.line
+        """Remove a woken message's entries, in case the process that woke it is slow or dead."""
+        header, line = self.call.header, self.store.line
         if header.entry and self.store.can_park:
-            line.remove(key, header.entry)
+            line.dispatcher.remove(self._waited_for(header), header.entry)
             coalesces = self.call.options.policy.coalesces and header.reason == "turn"
-            if coalesces and line.is_superseded(key, Waiting(self).info()):
+            if coalesces and line.is_superseded(Waiting(self).info(self._waited_for(header))):
                 header = header._replace(reason="superseded")
         # Workers keep revocations in memory, so one that started later may not know of this one.
         unheard = header.entry and header.since < runtime.started
@@ -148,57 +159,29 @@ class Delivery(Execution):
             header = header._replace(reason="revoked")
         self.call = self.call.with_header(header)
 
-    def _acquire(self, replacing: str = "", fair: bool = False) -> Lease | Busy:
+    def _acquire(self, replacing: str, fair: bool) -> Busy | None:
         self._tries += 1
         call = self.call
-        return self.store.locker.acquire(
-            call.keys,
-            call.claim(f"{self.received.token}.{self._tries}", replacing, fair),
+        got = self.store.locker.acquire(
+            call.claims(f"{self.received.token}.{self._tries}", replacing, fair),
             call.caller,
             max_hold=call.options.max_hold,
             marker=call.marker.facet,
+            admit=self.admit,
             waited=self._waited,
+            wake=self._freed.append,
         )
-
-    def _hold(self, got: Lease | Busy, final: bool) -> Said | Busy:
         if isinstance(got, Busy):
-            return got._replace(final=final)
-        try:
-            for condition in self.locking.conditions:
-                condition.before_starting(self.call, self.store)
-        except BackendUnavailable:
-            self.store.locker.release(got)
-            raise
-        self._lease = got
-        return Said.ACQUIRED
-
-    def _is_worth_spinning(self, busy: Busy) -> bool:
-        call, header = self.call, self.call.header
-        return (
-            not (self._spin or call.options.policy.coalesces or header.rank or header.warned)
-            and min(self.locking.runs, default=0) < _BRIEF
-            and self.store.can_park
-            and not (header.copied or any(map(call.has_my_id, busy.holders)))
-            and Waiting(self).can_spare(PATIENCE)
-        )
-
-    def _start_spinning(self) -> Lease | Busy | None:
-        store, header = self.store, self.call.header
-        self.call = self.call.with_header(header._replace(since=header.since or time.time()))
-        self._spin = Spin(store.line, waitlist_of(store.backend), store.clock, self.call.keys[0])
-        try:
-            return self._spin.run(Waiting(self).info(), self._acquire)
-        finally:
-            self.call = self.call.with_header(self.call.header._replace(rank=self._spin.rank))
-
-    def _stop_spinning(self) -> None:
-        if self._spin:
-            self._spin.leave()
+            return got
+        self._lease = Lease(got, call.own)
+        return None
 
     def _run(self, body: Body) -> object:
-        finished, began = False, self.store.clock.now()
+        assert self._lease
+        finished, call = False, self.call
         try:
-            self._stop_spinning()
+            if call.header.needs or self._freed:  # `lock_needs` may have asked for more before.
+                self._pass_turn(call.header, unless=(*call.own, *call.needs))
             if self.locking.tracks_started and not self.request.ignore_result:
                 started = {"pid": os.getpid(), "hostname": self.request.hostname}
                 self.task.update_state(state=states.STARTED, meta=started)
@@ -207,18 +190,23 @@ class Delivery(Execution):
             return result
         except Exception as error:
             finished = not isinstance(error, Reject)
+            self._requeued = not finished and getattr(error, "requeue", False)
             raise
         finally:
-            self.locking.runs.append(self.store.clock.now() - began)
-            always = self.call.may_have_copies or self.call.options.min_hold > 0
-            mark_ending = self._mark_ending if finished else None
-            self.store.locker.release(self._lease, mark_ending, always=always)
+            if call.is_ordered:  # It keeps its key until it has left the line.
+                self._ending = finished
+            else:
+                always = call.may_have_copies or call.options.min_hold > 0
+                mark_ending = self._mark_ending if finished else None
+                self.store.locker.release(self._lease, mark_ending, always=always)
 
     def _wait(self, wait: Wait, busy: Busy) -> None:
         """Raises once the message is on its way. Returns if it has to stay in this worker."""
+        woken = self.call.header
+        outcome = Waiting(self).begin(wait, busy)
         if not busy.outage:
-            self._pass_turn()
-        if outcome := Waiting(self).begin(wait, busy):
+            self._pass_turn(woken)
+        if outcome:
             self.report(outcome, busy, self._waited)
             raise NotStarted(str(busy)) if wait.quietly else SentAway(str(busy))
 
@@ -226,7 +214,8 @@ class Delivery(Execution):
         results, skip_result = self.locking.results, self.call.options.skip_result
         match decision:
             case Drop():
-                self._pass_turn()
+                self.done()
+                self._pass_turn(self.call.header, has_left=True)
                 reason = "another delivery of this message has finished"
                 self.report("dropped", busy, self._waited, reason)
                 raise NotStarted("a copy of a message that has finished")
@@ -250,10 +239,41 @@ class Delivery(Execution):
         self._ending = True
         self.store.backend.acquire(self.call.marker, markers.ending(self.call.options.ttl))
 
-    def _pass_turn(self) -> None:
-        if (header := self.call.header).turn:
-            # Once only, or a steady stream of calls would supersede each other and none would run.
-            superseded = header.reason == "superseded"
-            with suppress(BackendUnavailable):  # Then the turn expires.
-                key = self.call.keys[0]
-                self.store.line.pass_turn(key, header.turn, "last_call" if superseded else "turn")
+    def _leave_marker(self, state: str | None) -> None:
+        backend, marker, options = self.store.backend, self.call.marker, self.call.options
+        if state == states.FAILURE and arrival.leaves_failures_to_the_broker(self.task):
+            request, patience = partial(backend.release, marker, markers.ENDING), options.ttl
+            self.store.locker.persist(request, patience)
+        else:
+            lifetime = self.locking.results.marker_lifetime + options.min_hold
+            done = partial(backend.acquire, marker, markers.done(lifetime))
+            self.store.locker.persist(done, lifetime)
+
+    def _release_the_rest(self, *, wake: bool) -> None:
+        """An ordered call's keys, and any whose release a signal has cut short."""
+        scope = current_scope()
+        for held in scope.held():
+            if not held.owner.startswith(self.received.token):
+                continue
+            if scope.has_lock_on(held):  # The body has kept a `Lock` on this key.
+                held.depth -= self.call.is_ordered
+            elif wake:
+                self.store.locker.close(held)
+            else:
+                self.store.renewer.release_later(held, held.ttl)
+
+    def _pass_turn(
+        self, header: Header, *, unless: Sequence[Need] = (), has_left: bool = False
+    ) -> None:
+        """Let the next waiters have what was kept for this call, and what it has left free."""
+        line, kept = self.store.line, {need.name for need in unless}
+        needs = [n for n in self._waited_for(header) if n.has_turns and n.name not in kept]
+        # Once only, or a steady stream of calls would supersede each other and none would run.
+        reason: Reason = "last_call" if header.reason == "superseded" else "turn"
+        freed, self._freed = set(self._freed), []
+        if header.turn:
+            freed -= line.pass_turn(needs, header.turn, reason)
+        elif has_left:  # An ordered call may have been at the front without a turn.
+            freed |= {need.name for need in needs if need.stays}
+        for name in sorted(freed - kept):
+            line.wake(name, reason)

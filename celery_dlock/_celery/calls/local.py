@@ -1,13 +1,16 @@
-"""A direct or eager call. It has no message to send back, so it blocks while it waits."""
+"""A direct or eager call. It has no message to send away, so it blocks while it waits."""
 
 import math
 
+from celery_dlock._blocking import BlockingWait, Try
 from celery_dlock._celery.calls.common import Body, Execution, within
 from celery_dlock._core.decisions import Fail
 from celery_dlock._core.holders import Busy
 from celery_dlock._core.ids import token
+from celery_dlock._core.needs import Need
 from celery_dlock._core.options import UNSET
-from celery_dlock._leases.lease import Lease
+from celery_dlock._keys.maker import Args, Kwargs
+from celery_dlock._leases.lease import HeldLease, Lease
 from celery_dlock._leases.scope import current_scope
 from celery_dlock.errors import BackendUnavailable
 
@@ -15,53 +18,81 @@ from celery_dlock.errors import BackendUnavailable
 class LocalCall(Execution):
     _outage: BackendUnavailable | None = None
 
-    def run(self, body: Body) -> object:
-        options, locker = self.call.options, self.store.locker
-        self.store.check_ttl("lock_ttl", options.ttl)
-        patience = options.max_wait if options.max_wait < math.inf else options.ttl
-        got = locker.poll(self._attempt, patience)
+    def run(self, body: Body, args: Args, kwargs: Kwargs) -> object:
+        self.call = self.call._replace(local=True)
+        self.find_needs(args, kwargs)
+        self.store.check_ttl("lock_ttl", self.call.options.ttl)
+        if self.call.needs:
+            self.store.check_waitlist(f"task {self.task.name}: lock_needs")
+        if isinstance(got := self._attempt(Try()), Busy):
+            got = self._wait(got)
         if isinstance(got, Busy):
-            return self._end(got, patience)
+            return self._end(got)
+        lease = Lease(got, self.call.own)
         try:
-            return within(got, body)
+            return within(lease, body)
         finally:
-            locker.release(got)
+            self.store.locker.release(lease)
 
     @property
-    def _waits(self) -> bool:
-        return self.call.options.policy.waits or self.call.continues
+    def _patience(self) -> float:
+        options = self.call.options
+        return options.max_wait if options.max_wait < math.inf else options.ttl
 
-    def _attempt(self, waited: float) -> Lease | Busy:
+    def _waits_for(self, busy: Busy) -> bool:
+        call = self.call
+        is_own = bool(busy.outage) or call.is_up_to_policy(busy)
+        return call.options.policy.waits or call.continues or not is_own
+
+    def _wait(self, busy: Busy) -> list[HeldLease] | Busy:
+        wait = BlockingWait(self.store, self.call.caller, self._patience, self._awaited)
+        wait.outlasts_timers = self.call.options.max_wait == math.inf
+        while True:
+            try:
+                return wait.run(self._attempt, busy)
+            except BackendUnavailable as error:
+                busy = self._on_outage(error)
+
+    def _awaited(self, busy: Busy) -> tuple[Need, ...]:
+        call = self.call
+        polls = busy.outage or (call.is_up_to_policy(busy) and not call.options.policy.parks)
+        return () if polls else call.awaited(busy.need)
+
+    def _attempt(self, this: Try) -> list[HeldLease] | Busy:
         self._outage = None
+        self.call = self.call.with_header(self.call.header._replace(turn=this.turn))
         try:
-            got = self._acquire(waited)
+            got = self._acquire(this.waited, this.turn, fair=not this.turn)
             if isinstance(got, Busy) and (hold := self.call.own_hold(got)):
-                got = self._acquire(waited, hold.owner)
-            if isinstance(got, Busy) and not self._waits:
+                got = self._acquire(this.waited, hold.owner, fair=False)
+            if isinstance(got, Busy) and not self._waits_for(got):
                 return got._replace(final=self.store.locker.holders_run(got))
         except BackendUnavailable as error:
-            self._outage = error
-            return Busy(self.call.keys[0], final=not self._waits)
+            return self._on_outage(error)
         return got
 
-    def _acquire(self, waited: float, replacing: str = "") -> Lease | Busy:
+    def _acquire(self, waited: float, replacing: str, fair: bool) -> list[HeldLease] | Busy:
         call = self.call
         return self.store.locker.acquire(
-            call.keys,
-            call.claim(token(), replacing),
+            call.claims(token(), replacing, fair),
             call.caller,
             reenter=current_scope(),
             max_hold=call.options.max_hold,
+            admit=self.admit,
             waited=waited,
         )
 
-    def _end(self, busy: Busy, patience: float) -> object:
+    def _on_outage(self, error: BackendUnavailable) -> Busy:
+        self._outage, busy = error, Busy(Need(self.call.key), outage=str(error))
+        return busy._replace(final=not self._waits_for(busy))
+
+    def _end(self, busy: Busy) -> object:
         options = self.call.options
         if self._outage:
             self.report_outage(self._outage)
             raise self._outage
-        if self._waits:
-            raise self.refusal("timed_out", busy, patience)
+        if self._waits_for(busy):
+            raise self.refusal("timed_out", busy, self._patience)
         if isinstance(decision := options.policy.on_conflict(self.call.header), Fail):
             raise self.refusal(decision.outcome, busy, 0)
         skipped = self.refusal("skipped", busy, 0)

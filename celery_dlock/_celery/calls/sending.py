@@ -9,6 +9,9 @@ from typing import Any
 
 from kombu.utils.uuid import uuid
 
+from celery_dlock._celery.app import runtime_of
+from celery_dlock._celery.calls.capture import Capturing
+from celery_dlock._celery.calls.common import execution_of
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.results import unix_time
 from celery_dlock._conditions.base import Send, Timing
@@ -54,13 +57,14 @@ class OutgoingCall:
         kwargs: Kwargs,
         task_id: str | None,
         on_conflict: object,
-        celery_options: CeleryOptions,
+        celery_options: dict[str, Any],
     ) -> None:
         self._locking, self._task = locking, locking.task
         self.task_name, self.options = locking.task.name, locking.options
         self.args, self.kwargs, self.celery_options = args, kwargs, celery_options
         self.has_id, self.has_policy = bool(task_id), on_conflict is not None
         self.header = new_header(locking, task_id, on_conflict, celery_options)
+        self.intercept: Callable[[bytes], bool] | None = None
 
     def send(self, publish: Callable[..., object]) -> object:
         """``publish`` is Celery's ``apply_async``, which lacks only its options."""
@@ -68,6 +72,8 @@ class OutgoingCall:
             self.store.check(self.task_name, chosen)
         if not self.has_id:  # A step of a workflow is sent anyway, so that a worker can fail it.
             self.keys = self.options.keys(self.args, self.kwargs)
+            if self.options.needs:
+                self.options.needs.check(self.args, self.kwargs, self.keys)
         if any(held.name.key in self.keys for held in current_scope().held()):
             self.header = self.header._replace(from_holder=True)
         send: Send = partial(self._publish, publish)
@@ -87,6 +93,19 @@ class OutgoingCall:
         return self._locking.store
 
     @property
+    def broker(self) -> str:
+        return runtime_of(self._task.app).publisher.broker
+
+    @property
+    def earlier(self) -> Header:
+        running = execution_of(self._task.request)
+        if running and running.call.header.id == self.header.id:
+            return running.call.header
+        # Celery retries for a lost worker from the main process, with the old message's headers.
+        is_retry = self.celery_options.get("retries")
+        return Header.read(self.celery_options.get("headers") if is_retry else None, self.header.id)
+
+    @property
     def is_eager(self) -> bool:
         return bool(self._task.app.conf.task_always_eager)
 
@@ -103,4 +122,10 @@ class OutgoingCall:
         return float(moment)
 
     def _publish(self, publish: Callable[..., object]) -> object:
-        return publish(**with_header(self.header, self.celery_options))
+        options = dict(with_header(self.header, self.celery_options))
+        if self.intercept is None:
+            return publish(**options)
+        app, connection = self._task.app, options.pop("connection", None)
+        theirs = app.amqp.Producer(connection, auto_declare=False) if connection else None
+        with app.producer_or_acquire(theirs or options.get("producer")) as producer:
+            return publish(**options | {"producer": Capturing(producer, self.intercept)})

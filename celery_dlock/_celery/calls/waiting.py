@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from celery_dlock._celery.app import runtime_of
@@ -15,18 +16,17 @@ from celery_dlock._core.decisions import Wait
 from celery_dlock._core.events import Outcome, logger
 from celery_dlock._core.header import Header
 from celery_dlock._core.holders import Busy
-from celery_dlock._core.ids import digest
+from celery_dlock._core.ids import digest, token
+from celery_dlock._core.needs import Need
 from celery_dlock._waitlist.dispatch import BrokerUnavailable
 from celery_dlock._waitlist.line import LARGEST_MESSAGE, LONGEST_WAITLIST
-from celery_dlock._waitlist.waiter import WaiterInfo
-from celery_dlock.errors import BackendUnavailable
+from celery_dlock._waitlist.waiter import LONGEST_STAY, WaiterInfo
+from celery_dlock.errors import BackendUnavailable, ConfigurationError
 
 _FIRST_PAUSE = 0.1
 #: Spent in the worker slot, in place of a pause that the worker has no room for.
 _BRIEF_PAUSE = 0.02
 LONGEST_PAUSE = 5.0
-#: Workers forget a revocation after three hours, so a parked message visits one before that.
-_LONGEST_STAY = 3600.0
 _LONGEST_TURN = 3600.0
 
 
@@ -45,23 +45,29 @@ class Waiting:
     def _header(self, header: Header) -> None:
         self._execution.call = self._execution.call.with_header(header)
 
-    def info(self) -> WaiterInfo:
+    def info(self, needs: Sequence[Need]) -> WaiterInfo:
         call, header, ttl = self._execution.call, self._header, self._options.ttl
         broker, task_name = self._publisher.broker, self._execution.task.name
-        coalesces = self._options.policy.coalesces and not call.is_never_skipped
+        group = ""
+        if self._options.policy.coalesces and not call.is_never_skipped:
+            # The calls of other keys wait in the line of a need too.
+            group = digest(
+                f"{broker} {task_name}" + (f" {call.key}" if self._options.needs else "")
+            )
+        time_left = min(self._time_left(), self._time_to_expiry())
         return WaiterInfo(
             broker=broker,
             task_name=task_name,
             task_id=header.id,
-            limit=self._options.limit,
+            limit=needs[0].limit if needs[0].kind == "key" else 1,
             turn=max(ttl, min(ttl * 2 ** min(header.misses, 16), _LONGEST_TURN)),
-            group=digest(f"{broker} {task_name}") if coalesces else "",
+            group=group,
             sent=header.sent,
+            id=call.place if call.is_ordered else group + token(),
+            needs=tuple(needs),
+            since=header.since,
+            until=time.time() + time_left if time_left < math.inf else 0,
         )
-
-    def can_spare(self, seconds: float) -> bool:
-        """Whether the call would still be allowed to run that much later."""
-        return min(self._time_left(), self._time_to_expiry()) > seconds
 
     def begin(self, wait: Wait, busy: Busy) -> Outcome | None:
         """Returns ``None``, after a pause, if the message could go nowhere."""
@@ -73,7 +79,7 @@ class Waiting:
             with suppress(BackendUnavailable):
                 if not (wait.quietly or busy.outage):
                     self._tell_conditions(wait)
-                if wait.park and self._park(message):
+                if wait.park and self._park(message, busy.need):
                     return "parked"
             if self._send_back(message):
                 return "retrying"
@@ -90,39 +96,46 @@ class Waiting:
         self._header = header._replace(since=header.since or time.time(), copied=copied)
 
     def _tell_conditions(self, wait: Wait) -> None:
-        due = min(_LONGEST_STAY, self._time_left()) if wait.park else LONGEST_PAUSE
+        due = min(LONGEST_STAY, self._time_left()) if wait.park else LONGEST_PAUSE
         timing = Timing(due, self._time_to_expiry())
         for condition in self._execution.locking.conditions:
             condition.when_waiting(self._execution.call, self._store, timing)
 
     def _report_broadcast(self) -> None:
-        if self._options.policy.waits and not self._header.warned:
+        if self._execution.call.is_ordered and not self._header.rank:
+            self._cannot_park(f"{self._source.queue!r} is a broadcast queue")
+        if (self._options.policy.waits or self._options.needs) and not self._header.warned:
             self._header = self._header._replace(warned=True)
             problem = broadcast_problem(self._source.queue)
             logger.error("%s[%s] must wait, but %s", *self._execution.call.caller, problem)
 
-    def _park(self, message: StoredMessage) -> bool:
+    def _park(self, message: StoredMessage, lacking: Need) -> bool:
         if not self._store.can_park:
             return self._cannot_park("this backend holds no messages")
-        self._header = header = self._header.parked()
+        call = self._execution.call
+        needs = call.awaited(lacking)
+        is_usual = needs == (Need(call.key, limit=self._options.limit),)
+        self._header = header = self._header.parked()._replace(needs=() if is_usual else needs)
         try:
             packed = message.with_header(header.as_stored()).pack()
         except ValueError as error:
             return self._cannot_park(f"a header or a property can't be stored ({error})")
-        if len(packed) > LARGEST_MESSAGE:
+        # The header has grown since an ordered call took its place, which it must not lose.
+        if len(packed) > LARGEST_MESSAGE and not (call.is_ordered and header.rank):
             return self._cannot_park(f"it has {len(packed)} bytes, over {LARGEST_MESSAGE}")
-        due = max(min(_LONGEST_STAY, self._time_left(), self._time_to_expiry()), 0)
-        key = self._execution.call.keys[0]
-        if self._store.line.park(key, self.info(), packed, due, header.rank):
+        if self._store.line.park(self.info(needs), packed, header.rank, always=call.is_ordered):
             return True
         return self._cannot_park(f"the waitlist has {LONGEST_WAITLIST} messages")
 
     def _cannot_park(self, why: str) -> bool:
+        caller = self._execution.call.caller
+        if self._execution.call.is_ordered:
+            raise ConfigurationError(
+                f"task {caller.task_name}: lock_ordered can't park the call: {why}"
+            )
         if not self._header.warned:
             self._header = self._header._replace(warned=True)
-            logger.warning(
-                '%s[%s] waits as under "retry", since %s', *self._execution.call.caller, why
-            )
+            logger.warning('%s[%s] waits as under "retry", since %s', *caller, why)
         return False
 
     def _send_back(self, message: StoredMessage) -> bool:

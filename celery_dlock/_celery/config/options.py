@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from celery import Task
 
+from celery_dlock._core.declared import DeclaredNeeds
 from celery_dlock._core.options import DEFAULT_TTL, UNSET, Options
 from celery_dlock._core.policies import policy_named
 from celery_dlock._keys.limits import LARGEST_LIMIT
@@ -33,6 +34,8 @@ class Defaults:
     lock_max_wait: Any = None
     dedupe_on_send: Any = False
     reservation_ttl: Any = 3600
+    lock_ordered: Any = False
+    lock_needs: Any = None
 
 
 _NAMES = list(inspect.get_annotations(Defaults))
@@ -97,8 +100,11 @@ def _read(task: Task | type[Task], values: Attributes) -> Options:
     else:
         setting = cast(Task, task).app.conf.get("dlock_ttl")
         ttl = DEFAULT_TTL if setting in (None, "") else seconds("dlock_ttl", setting, least=0.1)
+    signature, needs = _signature(task), values["lock_needs"]
     return Options(
-        keys=KeyMaker(task.name, _signature(task), values["unique_on"], values["lock_key"]),
+        ordered=switch("lock_ordered", values["lock_ordered"]),
+        needs=None if needs in (None, [], ()) else DeclaredNeeds(task.name, signature, needs),
+        keys=KeyMaker(task.name, signature, values["unique_on"], values["lock_key"]),
         policy=policy_named(values["on_conflict"]),
         skip_result=values["skip_result"],
         ttl=ttl,
@@ -120,10 +126,23 @@ def _signature(task: Task | type[Task]) -> inspect.Signature:
 
 def _refuse_pairs(options: Options, values: Attributes, given: Attributes) -> None:
     keyed, shared = values["lock_key"] is not None, options.limit > 1
-    undecided = "on_conflict" not in given
+    keyless = values["lock_key"] in ([], ())
+    undecided = "on_conflict" not in given and not keyless
+    of_own_key = "it is about the task's own key, and lock_key=[] gives it none"
+    own = (
+        values["lock_key"] if isinstance(values["lock_key"], list | tuple) else [values["lock_key"]]
+    )
+    twice = [key for key in (options.needs.templates if options.needs else ()) if key in own]
     decide = 'a conflict here is no duplicate, so give on_conflict too: "queue", "retry" or "skip"'
     faults = [
         ("unique_on", keyed and values["unique_on"] is not None, "give it or lock_key, not both"),
+        ("lock_key", keyless and not options.needs, "give a key, or give lock_needs too"),
+        ("lock_limit", keyless and shared, of_own_key),
+        ("lock_min_hold", keyless and options.min_hold, of_own_key),
+        ("lock_ordered", keyless and options.ordered, of_own_key),
+        ("on_conflict", keyless and options.policy.coalesces, of_own_key),
+        ("lock_needs", twice, f"{twice} is in lock_key too. A key is asked for in one way only"),
+        ("lock_ordered", options.ordered and shared, "it needs lock_limit=1. Remove one of them"),
         ("lock_key", keyed and undecided, decide),
         ("lock_limit", shared and undecided, decide),
         ("lock_min_hold", shared and options.min_hold, "it needs lock_limit=1. Remove one of them"),

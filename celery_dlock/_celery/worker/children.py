@@ -15,11 +15,15 @@ from celery.worker.request import Request
 
 from celery_dlock._celery import internals
 from celery_dlock._celery.broker.messages import RECEIVED, ReceivedMessage
+from celery_dlock._celery.calls import holdings
+from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.locking import locking_of
+from celery_dlock._celery.types import TaskRequest
 from celery_dlock._core.events import logger
 from celery_dlock._leases.lease import RENEWALS_PER_TTL
 from celery_dlock._runtime import runtime
 from celery_dlock.backends import Backend, Name
+from celery_dlock.errors import ConfigurationError
 
 INTERVAL = 0.1
 
@@ -41,6 +45,8 @@ class _Child:
 
     #: Celery counts the request as ended, though its body may still be running.
     given_up = False
+    #: Celery has reported the child's death.
+    failed = False
 
     def __init__(self, request: Request) -> None:
         self._request, self._locking = request, locking_of(request.task)
@@ -65,22 +71,36 @@ class _Child:
         return bool(leases)
 
     def release(self) -> None:
+        if not (self.given_up or self._request.task.reject_on_worker_lost):
+            self.leave_the_line()
         for name, owner in self._leases():
-            self._backend.release(name, owner)
+            if self._backend.release(name, owner).waiting:
+                self._locking.store.line.wake_later(name)
+
+    def leave_the_line(self) -> None:
+        """An ordered call has failed for good. Its entry would make it run again."""
+        if self._options.ordered:
+            Delivery(self._locking, TaskRequest(self._request.request_dict)).done()
 
     def _leases(self) -> list[tuple[Name, str]]:
         request = self._request
         token = ReceivedMessage.of(request.request_dict["properties"]).token
-        try:
-            names = [Name(key) for key in self._options.keys(request.args, request.kwargs)]
-        except Exception:  # Then it failed in the child too, which acquired nothing.
-            return []
         return [
             (name, tenure.owner)
-            for name in names
+            for name in self._names(token)
             for tenure in self._backend.inspect(name)
             if tenure.running and tenure.owner.startswith(token)
         ]
+
+    def _names(self, token: str) -> list[Name]:
+        if self._options.needs:
+            return holdings.recorded(self._backend, token)
+        try:
+            return [
+                Name(key) for key in self._options.keys(self._request.args, self._request.kwargs)
+            ]
+        except Exception:  # Then it failed in the child too, which acquired nothing.
+            return []
 
 
 class ChildMonitor:
@@ -96,8 +116,15 @@ class ChildMonitor:
 
     def release_if_dead(self, request: Request) -> None:
         if self.enabled and request.worker_pid and not _is_alive(request):
-            self.keep_watching(request)
+            self._watch(request).failed = True
             self._look_after(request)
+
+    def on_time_limit(self, request: Request) -> None:
+        self.keep_watching(request)
+        task = request.task
+        if self.enabled and getattr(task, "acks_on_timeout", task.acks_on_failure_or_timeout):
+            with suppress(ConfigurationError):  # A call with no key is in no line.
+                self._watch(request).leave_the_line()
 
     def tick(self) -> None:
         if not self.enabled:
@@ -116,7 +143,7 @@ class ChildMonitor:
             return
         running = internals.is_running(request)
         try:
-            if not (running or child.given_up):
+            if not (running or child.given_up or child.failed):
                 done = True
             elif _is_alive(request):
                 done = not (child.renew_if_due() or running)

@@ -68,7 +68,7 @@ class LockingRequest(Request):
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if not soft:
-            monitor_of(self.task.app).keep_watching(self)
+            monitor_of(self.task.app).on_time_limit(self)
         super().on_timeout(soft, timeout)
 
     def terminate(self, *args: Any, **kwargs: Any) -> None:

@@ -89,7 +89,7 @@ class Step(bootsteps.StartStopStep):
     def _look_after_the_store(self) -> None:
         """Apart from the sweep, since a user may lack the permissions for this alone."""
         backend = self._store.backend
-        parking = any(locking.options.policy.parks for locking in locked_tasks(self._app))
+        parking = any(locking.options.needs_a_line for locking in locked_tasks(self._app))
         with suppress(BackendUnavailable):  # The sweep reports an outage.
             for risk in () if self._assessed else backend.risks(parking=parking):
                 logger.warning("%s", risk)

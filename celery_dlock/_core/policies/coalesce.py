@@ -14,5 +14,5 @@ class CoalescePolicy(Policy):
 
     def objection(self, *, limit: int, several_keys: bool) -> str:
         if several_keys:
-            return 'it takes one key only. Use "retry"'
+            return 'it takes one key only. Use "queue"'
         return 'it needs lock_limit=1. Use "queue"' if limit > 1 else ""

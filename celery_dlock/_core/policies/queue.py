@@ -11,6 +11,3 @@ class QueuePolicy(Policy):
 
     def on_conflict(self, header: Header) -> Decision:
         return Wait(header, park=True)
-
-    def objection(self, *, limit: int, several_keys: bool) -> str:
-        return 'it takes one key only. Use "retry"' if several_keys else ""

@@ -31,7 +31,6 @@ def under_retry(w):
 
 def under_queue(w):
     job = _job(w, on_conflict="queue")
-    w.warm_up(job)
     w.hold(job)
     w.run(job)
     w.call("delay()", job.delay)

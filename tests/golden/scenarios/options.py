@@ -95,7 +95,6 @@ def lock_max_wait_under_retry(w):
 
 def lock_max_wait_under_queue(w):
     job = w.task(lock_key="k", on_conflict="queue", lock_max_wait=5)
-    w.warm_up(job)
     w.hold(job)
     w.run(job)
     w.wait(6)

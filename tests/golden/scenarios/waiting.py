@@ -1,4 +1,4 @@
-"""The waitlist: spinning, parking, waking and the sweep."""
+"""The waitlist: parking, waking and the sweep."""
 
 import time
 
@@ -8,7 +8,6 @@ from tests.golden.world import pause
 
 def _held(w, policy="queue", **options):
     job = w.task(lock_key="k", on_conflict=policy, **options)
-    w.warm_up(job)
     return job, w.hold(job)
 
 
@@ -59,19 +58,6 @@ def a_woken_call_gives_way_to_a_later_one_under_coalesce(w):
     w.finish(holder, recorded=False)
     w.park(job)
     w.deliver()
-
-
-def a_brief_task_spins_until_the_key_is_free(w):
-    w.body_seconds = 0
-    job, holder = _held(w)
-    w.clock.after(0.005, lambda: w.finish(holder))
-    w.run(job)
-
-
-def a_brief_task_spins_and_then_parks(w):
-    w.body_seconds = 0.014
-    job, _ = _held(w)
-    w.run(job)
 
 
 def a_message_too_large_to_park(w):
@@ -125,15 +111,6 @@ def the_sweep_runs_once_a_second_and_sends_each_waiter_to_a_worker_every_hour(w)
     w.wait(3601)
     w.sweep()
     w.deliver()
-    w.sweep()
-
-
-def the_sweep_removes_the_entry_of_a_process_that_died_as_it_spun(w):
-    w.body_seconds = 0
-    job, _ = _held(w)
-    w.clock.after(0.001, lambda: pause(job))
-    w.die(w.run(job))
-    w.wait(1)
     w.sweep()
 
 

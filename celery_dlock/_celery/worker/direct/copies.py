@@ -10,7 +10,8 @@ from celery_dlock._celery.broker.messages import StoredMessage
 from celery_dlock._celery.broker.publisher import Publisher
 from celery_dlock._core.events import logger
 from celery_dlock._core.header import HEADER
-from celery_dlock._waitlist.dispatch import ASIDE, UNLIMITED, BrokerUnavailable
+from celery_dlock._core.needs import UNLIMITED
+from celery_dlock._waitlist.dispatch import ASIDE, BrokerUnavailable
 from celery_dlock._waitlist.waiter import WaiterInfo
 from celery_dlock.backends import Name, Waitlist
 from celery_dlock.errors import BackendUnavailable

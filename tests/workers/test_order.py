@@ -1,0 +1,142 @@
+"""``lock_ordered``."""
+
+import json
+import os
+import signal
+
+import pytest
+from celery import chain
+
+from celery_dlock import BackendUnavailable, ConfigurationError, DlockError, Lock
+from celery_dlock._conditions import order
+from celery_dlock._waitlist import line
+from celery_dlock.backends import Name
+from tests.support.lab import Lab, outcome, value
+from tests.support.servers import free_port
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.server
+
+
+def drained(lab, name):
+    until(lambda: not lab.backend.waitlist.length(Name(f"res:{name}")), what=lab.logs)
+    return lab.labels(name)
+
+
+def test_calls_start_in_the_order_of_sending(lab, name):
+    results = [lab.t.ordered.delay(name, n) for n in range(40)]
+    assert [value(result) for result in results] == drained(lab, name) == list(range(40))
+
+
+@pytest.mark.parametrize("countdown", [0, 0.5])
+def test_a_retry_stays_at_the_front(lab, name, countdown):
+    first = lab.t.ordered.delay(name, "retries", how="retry_later", seconds=countdown)
+    assert (value(lab.t.ordered.delay(name, "next")), value(first)) == ("next", "retries")
+    assert drained(lab, name) == ["retries", "retries", "next"]
+    assert lab.seen(name, count=2)["at"] - lab.seen(name)["at"] >= countdown
+
+
+def test_the_line_goes_on_after_a_failure_a_revocation_and_an_expiry(lab, name):
+    task = lab.t.ordered_late
+    with Lock(f"res:{name}"):
+        task.delay(name, "fails", how="fail")
+        revoked = task.delay(name, "revoked")
+        expired = task.apply_async((name, "expired"), expires=0.5)
+        last = task.delay(name, "last")
+        assert len(lab.app.control.revoke(revoked.id, reply=True, limit=2, timeout=30)) == 2
+        assert outcome(expired)[0] == "REVOKED"
+    assert value(last) == "last"
+    assert drained(lab, name) == ["fails", "last"]
+
+
+def test_the_line_goes_on_after_a_hard_time_limit(lab, name):
+    slow = lab.t.ordered_limited.delay(name, "slow", gate="never")
+    assert value(lab.t.ordered_limited.delay(name, "next")) == "next"
+    assert (outcome(slow)[0], drained(lab, name)) == ("FAILURE", ["slow", "next"])
+
+
+@pytest.mark.parametrize("task", ["no such task", "ordered"], ids=["unknown", "no key"])
+def test_the_line_goes_on_after_a_message_that_no_worker_can_run(lab, name, task, monkeypatch):
+    def damaged(call, delay, message, park=order._park):
+        stored = json.loads(message)
+        stored["headers"]["task"] = task
+        stored["body"] = "W1tdLCB7fSwge31d"  # No arguments.
+        return park(call, delay, json.dumps(stored).encode())
+
+    with monkeypatch.context() as patch:
+        patch.setattr(order, "_park", damaged)
+        broken = lab.t.ordered.delay(name)
+    assert value(lab.t.ordered.delay(name, "next")) == "next"
+    assert outcome(broken)[0] == "FAILURE"
+
+
+def test_a_countdown_and_send_task_take_their_place_at_a_worker(lab, name):
+    with Lock(f"res:{name}"):
+        later = lab.t.ordered.apply_async((name, "countdown"), countdown=1)
+        lab.t.ordered.delay(name, "first")
+        until(lambda: lab.waiting(lab.t.ordered, name) == 2)
+        sent = lab.app.send_task("ordered", (name, "send_task"))
+        until(lambda: lab.waiting(lab.t.ordered, name) == 3)
+    assert (value(later), value(sent)) == ("countdown", "send_task")
+    assert drained(lab, name) == ["first", "countdown", "send_task"]
+
+
+def test_a_parked_call_keeps_its_options_and_its_workflow(lab, name):
+    options = {"serializer": "pickle", "compression": "zlib", "headers": {"mine": 1}, "priority": 3}
+    steps = chain(lab.t.ordered.s(name, "a").set(**options), lab.t.ordered.si(name, "b"))
+    assert value((steps | lab.t.echo.s())()) == "b"
+    seen = lab.seen(name)["seen"]
+    assert (seen["headers"]["mine"], seen["priority"]) == (1, 3)
+
+
+def test_a_call_keeps_its_place_while_it_waits_for_a_rate(lab, name):
+    results = [lab.t.ordered_at_a_rate.delay(name, n) for n in range(10)]
+    assert [value(result) for result in results] == drained(lab, name) == list(range(10))
+
+
+@pytest.mark.parametrize("whole_worker", [False, True], ids=["child", "worker"])
+@pytest.mark.parametrize(("task", "runs"), [("ordered", 1), ("ordered_late", 2)])
+def test_a_killed_call_runs_again_first_only_with_acks_late(
+    redis_lab, name, task, runs, whole_worker
+):
+    lab = redis_lab()
+    task, worker = getattr(lab.t, task), lab.start(slots=2)
+    lab.hold(task, name)
+    last = task.delay(name, "next")
+    if whole_worker:
+        worker.teardown()
+        lab.start(slots=2)
+    else:
+        os.kill(lab.seen(name)["pid"], signal.SIGKILL)
+    lab.open(name)
+    assert value(last) == "next"
+    assert drained(lab, name) == ["holder"] * runs + ["next"]
+
+
+def test_a_message_that_the_broker_loses_is_sent_again(new_lab, name):
+    lab = new_lab()
+    results = [lab.t.ordered.delay(name, n) for n in range(2)]
+    assert until(lab.take_message).headers["id"] == results[0].id
+    lab.start(slots=1)
+    assert [value(result) for result in results] == drained(lab, name) == [0, 1]
+
+
+@pytest.mark.parametrize("options", [{}, {"countdown": 1}])
+def test_a_message_too_large_to_park_is_refused(lab, name, options):
+    with pytest.raises(ConfigurationError, match="Pass an id instead"):
+        lab.t.ordered.apply_async((name, "x" * line.LARGEST_MESSAGE), **options)
+    too_large = lab.app.send_task("ordered", (name, "x" * line.LARGEST_MESSAGE))
+    assert "lock_ordered can't park" in str(outcome(too_large)[1])
+
+
+def test_nothing_is_sent_if_the_line_is_full_or_the_store_is_away(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(line, "LONGEST_WAITLIST", 0)
+    away = f"redis://127.0.0.1:{free_port()}"
+    for url, error, text in (
+        ("memory://", DlockError, "is full"),
+        (away, BackendUnavailable, "unav"),
+    ):
+        with Lab(tmp_path, "memory://", "cache+memory://", dlock_backend_url=url) as lab:
+            with pytest.raises(error, match=text):
+                lab.t.ordered.delay(name)
+            assert lab.take_message() is None
