@@ -11,7 +11,7 @@ from celery.worker.consumer import Consumer
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import RECEIVED, ReceivedMessage
 from celery_dlock._celery.calls import sending, tracebacks, unreadable
-from celery_dlock._celery.calls.common import Body, current_lease, execution_of
+from celery_dlock._celery.calls.common import current_lease, execution_of
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.calls.local import LocalCall
 from celery_dlock._celery.config.options import Defaults, read_options
@@ -20,6 +20,7 @@ from celery_dlock._celery.results import Skipped
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._celery.worker.request import request_class
 from celery_dlock._celery.worker.steps import Step
+from celery_dlock._conditions.base import Body
 from celery_dlock._core.header import Header
 from celery_dlock._holder import Holder
 from celery_dlock._keys.maker import Args, Kwargs

@@ -8,10 +8,12 @@ from celery_dlock._core.header import Header
 from celery_dlock._core.holders import Busy
 from celery_dlock._core.options import Options
 from celery_dlock._keys.maker import Args, Kwargs
+from celery_dlock._leases.lease import Lease
 from celery_dlock._store import Store
 
 #: Sends the call, and returns what ``apply_async`` is to return.
 Send = Callable[[], object]
+Body = Callable[[], object]
 
 
 class Results(Protocol):
@@ -105,6 +107,10 @@ class Condition:
 
     def before_starting(self, call: Call, store: Store) -> None:
         """No condition has objected. `BackendUnavailable` still makes the call wait."""
+
+    def around_body(self, call: Call, store: Store, lease: Lease, body: Body) -> object:
+        """Return what ``body`` returns. The lease is released after this."""
+        return body()
 
     def when_refused(self, call: Call, store: Store) -> None:
         """The call will not run: it was skipped, refused or revoked, or has expired."""

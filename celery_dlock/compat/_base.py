@@ -15,12 +15,12 @@ from functools import cached_property, partial
 
 from celery.exceptions import Retry
 
-from celery_dlock._celery.calls.common import Body, execution_of
+from celery_dlock._celery.calls.common import execution_of
 from celery_dlock._celery.config.options import read_options
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.task import SingletonTask
 from celery_dlock._conditions import reservation
-from celery_dlock._conditions.base import Condition, Outgoing, Send
+from celery_dlock._conditions.base import Body, Condition, Outgoing, Send
 from celery_dlock._conditions.dedupe import Dedupe
 from celery_dlock._conditions.reservation import Reservation, Terms
 from celery_dlock._core.events import Outcome, logger

@@ -48,5 +48,5 @@ def test_nor_does_a_conflict(app, policy):
 def test_a_traceback_keeps_the_body_and_any_fault_of_ours(app, monkeypatch):
     task = define(app, fail, bind=True)
     assert 'raise ValueError("in the body")' in deliver(task).traceback
-    monkeypatch.setattr(delivery, "within", None)
+    monkeypatch.setattr(delivery.Delivery, "run_body", None)
     assert "in _run" in deliver(task).traceback

@@ -1,10 +1,11 @@
 """What a delivered message and a local call have in common."""
 
-from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.types import TaskRequest
+from celery_dlock._conditions.base import Body
 from celery_dlock._core.call import Call
 from celery_dlock._core.events import Event, Outcome, logger
 from celery_dlock._core.header import HEADER, Header
@@ -23,7 +24,6 @@ from celery_dlock.errors import (
     TaskSkipped,
 )
 
-Body = Callable[[], object]
 _lease: ContextVar[Lease | None] = ContextVar("celery_dlock.lease", default=None)
 _ERRORS = {"skipped": TaskSkipped, "raised": DuplicateTask, "timed_out": LockTimeout}
 
@@ -37,14 +37,6 @@ def current_lease() -> Lease:
     if lease := _lease.get():
         return lease
     raise _NoLease("there is no lease here: this is not the body of a locked task")
-
-
-def within(lease: Lease, body: Body) -> object:
-    outer = _lease.set(lease)
-    try:
-        return body()
-    finally:
-        _lease.reset(outer)
 
 
 class Execution:
@@ -84,6 +76,15 @@ class Execution:
         if call.needs and (call.keys or len(leases) > 1):  # They are tentative until renewed.
             renew(leases, store.clock.now())
         return None
+
+    def run_body(self, lease: Lease, body: Body) -> object:
+        for condition in reversed(self.locking.conditions):
+            body = partial(condition.around_body, self.call, self.store, lease, body)
+        outer = _lease.set(lease)
+        try:
+            return body()
+        finally:
+            _lease.reset(outer)
 
     def report(self, outcome: Outcome, busy: Busy, waited: float, reason: str = "") -> None:
         reason, caller = reason or str(busy), self.call.caller

@@ -11,11 +11,12 @@ from celery.exceptions import Reject, TaskRevokedError
 
 from celery_dlock._celery.broker.messages import ReceivedMessage
 from celery_dlock._celery.calls import arrival, holdings
-from celery_dlock._celery.calls.common import Body, Execution, within
+from celery_dlock._celery.calls.common import Execution
 from celery_dlock._celery.calls.waiting import Waiting
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.results import NotStarted, SentAway
 from celery_dlock._celery.types import TaskRequest
+from celery_dlock._conditions.base import Body
 from celery_dlock._core import markers
 from celery_dlock._core.decide import Said, decide
 from celery_dlock._core.decisions import (
@@ -61,7 +62,7 @@ class Delivery(Execution):
         super().__init__(locking, request, header, request.args, request.kwargs)
         self.call = arrival.as_delivered(self.call, request, self.received)
         if limit := arrival.time_limit(self.task, request):
-            self.store = self.store.within(limit, runtime.helpers)
+            self.store = self.store.self.run_body(limit, runtime.helpers)
 
     def run(self, body: Body, args: Args, kwargs: Kwargs) -> object:
         try:
@@ -185,7 +186,7 @@ class Delivery(Execution):
             if self.locking.tracks_started and not self.request.ignore_result:
                 started = {"pid": os.getpid(), "hostname": self.request.hostname}
                 self.task.update_state(state=states.STARTED, meta=started)
-            result = within(self._lease, body)
+            result = self.run_body(self._lease, body)
             finished = True
             return result
         except Exception as error:

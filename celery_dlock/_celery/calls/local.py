@@ -3,7 +3,8 @@
 import math
 
 from celery_dlock._blocking import BlockingWait, Try
-from celery_dlock._celery.calls.common import Body, Execution, within
+from celery_dlock._celery.calls.common import Execution
+from celery_dlock._conditions.base import Body
 from celery_dlock._core.decisions import Fail
 from celery_dlock._core.holders import Busy
 from celery_dlock._core.ids import token
@@ -30,7 +31,7 @@ class LocalCall(Execution):
             return self._end(got)
         lease = Lease(got, self.call.own)
         try:
-            return within(lease, body)
+            return self.run_body(lease, body)
         finally:
             self.store.locker.release(lease)
 

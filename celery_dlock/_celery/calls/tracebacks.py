@@ -8,15 +8,12 @@ from celery.exceptions import Ignore
 
 from celery_dlock.errors import DlockError
 
-_AROUND_THE_BODY = {
-    "celery_dlock._celery.task",
-    *(f"{__package__}.{name}" for name in ("common", "delivery", "local")),
-}
+_AROUND_THE_BODY = ("celery_dlock._celery.", "celery_dlock._conditions.")
 
 
 def trim(error: BaseException) -> None:
     rest = error.__traceback__
-    while rest and rest.tb_frame.f_globals.get("__name__") in _AROUND_THE_BODY:
+    while rest and rest.tb_frame.f_globals.get("__name__", "").startswith(_AROUND_THE_BODY):
         rest = rest.tb_next
     if rest or isinstance(error, Ignore | DlockError):  # Else it is a fault of ours.
         error.__traceback__ = rest
