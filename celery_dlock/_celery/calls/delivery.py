@@ -62,7 +62,7 @@ class Delivery(Execution):
         super().__init__(locking, request, header, request.args, request.kwargs)
         self.call = arrival.as_delivered(self.call, request, self.received)
         if limit := arrival.time_limit(self.task, request):
-            self.store = self.store.self.run_body(limit, runtime.helpers)
+            self.store = self.store.within(limit, runtime.helpers)
 
     def run(self, body: Body, args: Args, kwargs: Kwargs) -> object:
         try:
