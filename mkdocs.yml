@@ -10,6 +10,7 @@ nav:
   - tutorial.md
   - How to:
       - how-to/choose-a-policy.md
+      - how-to/run-several-beats.md
       - how-to/run-a-beat-task-once.md
       - how-to/serialize-by-account.md
       - how-to/rebuild-after-changes.md

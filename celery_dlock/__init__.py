@@ -1,5 +1,6 @@
 """Exclusive Celery tasks: ``@app.task(base=SingletonTask)``."""
 
+from celery_dlock._celery.beat import dedupe_beat
 from celery_dlock._celery.calls.common import current_lease
 from celery_dlock._celery.task import SingletonTask
 from celery_dlock._core.declared import Rate, Shared, Slots
@@ -35,6 +36,7 @@ __all__ = [
     "Slots",
     "TaskSkipped",
     "current_lease",
+    "dedupe_beat",
     "pause",
     "resume",
 ]

@@ -4,7 +4,15 @@ from datetime import timedelta
 
 from typing_extensions import assert_type
 
-from celery_dlock import DuplicateTask, Holder, Lease, Lock, SingletonTask, current_lease
+from celery_dlock import (
+    DuplicateTask,
+    Holder,
+    Lease,
+    Lock,
+    SingletonTask,
+    current_lease,
+    dedupe_beat,
+)
 from celery_dlock.backends import Backend, open_backend
 from celery_dlock.signals import Event
 
@@ -19,6 +27,7 @@ with lock as lease:
 assert_type(lock.acquire(blocking=False), bool)
 assert_type(lock.holders(), list[Holder])
 assert_type(current_lease().key, str)
+dedupe_beat("proj")  # type: ignore[arg-type]
 Lock(7)  # type: ignore[arg-type]
 Lock("key", "redis://")  # type: ignore[call-arg]
 

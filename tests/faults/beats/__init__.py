@@ -1,0 +1,1 @@
+"""The fault run for `dedupe_beat`: ``python -m tests.faults.beats``."""
