@@ -14,6 +14,8 @@ from kombu.exceptions import OperationalError
 
 from celery_dlock import BackendUnavailable, ConfigurationError, SingletonTask, dedupe_beat
 from celery_dlock._celery.beat import record
+from celery_dlock._core.call import place_of
+from celery_dlock._core.header import Header
 from celery_dlock._runtime import runtime
 from celery_dlock.backends import Claim, Name
 from celery_dlock.testing import dlock  # noqa: F401
@@ -392,6 +394,22 @@ def test_dedupe_on_send_still_applies(world):
         app.task(name="report", **options)(report)
     world.run(110)
     assert world.times("minute") == [40]
+
+
+def test_an_ordered_tick_keeps_its_place_in_line(world):
+    def report(entry): ...
+
+    def listen(headers, **_):
+        published.append(headers)
+
+    published, app = [], world.beat({"hour": crontab(0)}).app
+    options = {"lock_key": "key", "on_conflict": "queue", "lock_ordered": True, "shared": False}
+    app.task(name="report", base=SingletonTask, **options)(report)
+    signals.before_task_publish.connect(listen)
+    world.run(50)
+    [headers] = published
+    [parked] = world.store.backend.waitlist.first(Name("key"), 2)
+    assert parked.id == place_of(Header.read(headers, headers["id"]), 0)
 
 
 def test_a_tick_left_to_another_beat_is_a_conflict(world):

@@ -24,6 +24,8 @@ from celery_dlock._celery.beat.record import Record, Tick
 from celery_dlock._core.events import Event
 from celery_dlock._core.holders import Busy, Caller
 from celery_dlock._core.ids import token
+from celery_dlock._core.needs import Need
+from celery_dlock._leases.lease import Lease
 from celery_dlock._store import Store
 from celery_dlock._values import LONGEST
 from celery_dlock.backends import Claim
@@ -148,8 +150,9 @@ class Gate:
     def _send(self, entry: Entry, version: str, attempt: _Attempt, message: Message) -> Wait | None:
         caller, locker = attempt.message, self._store.locker
         claim = Claim(token(), max(TTL, self._store.capabilities.min_ttl), caller.info())
-        lease = locker.acquire((entry.key,), claim, caller)
-        if isinstance(lease, Busy):
+        need = Need(entry.key)
+        held = locker.acquire([(need, claim)], caller)
+        if isinstance(held, Busy):
             return Wait(POLL)
         try:
             self._attempts[entry.key] = attempt
@@ -158,7 +161,7 @@ class Gate:
                 return Wait(0)  # Another beat has been here since we read the record.
             return self._publish(entry.key, attempt, message)
         finally:
-            locker.release(lease)
+            locker.release(Lease(held, [need]))
 
     def _publish(self, key: str, attempt: _Attempt, message: Message) -> Wait | None:
         version = attempt.versions[-1]

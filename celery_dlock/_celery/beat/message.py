@@ -43,8 +43,9 @@ class TickMessage:
             if self.task_id is None:
                 self.task_id = str(fields["id"])
                 on_id(self.task_id)
-            if fields["id"] == self.task_id:
-                header = Header.read(headers, self.task_id)
+            header = Header.read(headers, self.task_id)
+            # An ordered call has its place in line by now, under the ``sending`` that it chose.
+            if fields["id"] == self.task_id and not header.needs:
                 headers[HEADER] = header._replace(sending=tick.sending, copied=True).as_stored()
 
         if tick.unconfirmed:
