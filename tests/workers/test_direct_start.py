@@ -1,27 +1,35 @@
 """A worker starts the waiter that it wakes ahead of its backlog, as a whole Celery call."""
 
+import json
 import os
 import signal
 import threading
+import time
 from contextlib import ExitStack
 from itertools import pairwise
 
 import pytest
 from celery import chain, chord
+from celery.concurrency import gevent
 from celery.exceptions import TimeLimitExceeded
 from kombu import Exchange, Queue
 
 from celery_dlock._admin import checkup, survey
+from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.worker.direct.copies import UNACKNOWLEDGED
 from celery_dlock.backends import Claim, Name
 from tests.support.lab import Lab, outcome, value
 from tests.support.servers import Redis
+from tests.support.sqs import SQS
 from tests.support.waiting import until
 from tests.workers.conftest import open_lab
 
 pytestmark = pytest.mark.server
 RECORDING = {"imports": ["tests.support.direct"]}
 POOLS = ["prefork", "threads", "gevent", "eventlet"]
+terminates_greenlets = pytest.mark.skipif(
+    "terminate_job" not in vars(gevent.TaskPool), reason="this Celery can't terminate under gevent"
+)
 
 
 @pytest.fixture(scope="module")
@@ -175,7 +183,10 @@ def test_signals_events_and_inspect_show_an_ordinary_call(lab, name):
     (listener := threading.Thread(target=listen, daemon=True)).start()
     listening.wait(60)
     until(lambda: lab.t.echo.delay(1) and events)
-    result = behind_holder(lab, name, "waiter", f"{name}-end", priority=3, headers={"mine": 1})
+    lab.hold(lab.t.queue, name)
+    result = lab.park(lab.t.queue, name, "waiter", f"{name}-end", priority=3, headers={"mine": 1})
+    until(lambda: any(e["type"] == "task-retried" and e["uuid"] == result.id for e in events))
+    lab.open(name)
     seen = lab.seen(name, count=2)["seen"]
     assert (seen["routing_key"], seen["priority"], seen["redelivered"]) == (lab.queue, 3, False)
     assert seen["headers"]["mine"] == 1
@@ -212,7 +223,7 @@ def test_a_revoked_waiter_passes_the_key_on(lab, name):
     assert lab.labels(name) == ["holder", "last"]
 
 
-@on("prefork", "gevent", "eventlet")
+@on("prefork", pytest.param("gevent", marks=terminates_greenlets), "eventlet")
 def test_it_can_be_terminated(lab, name):
     lab.hold(lab.t.queue, name)
     doomed, last = lab.park(lab.t.queue, name, 1, "never"), lab.park(lab.t.queue, name, "last")
@@ -220,6 +231,19 @@ def test_it_can_be_terminated(lab, name):
     lab.seen(name, count=2)
     doomed.revoke(terminate=True)
     assert (value(last), outcome(doomed)[0], ways(lab, doomed)[-1]) == ("last", "REVOKED", True)
+
+
+def test_an_expired_waiter_passes_the_key_on(lab, name):
+    sweep = Name(runtime_of(lab.app).publisher.broker, "sweep")  # Which would find it first.
+    lab.hold(lab.t.queue, name)
+    until(lambda: lab.backend.acquire(sweep, Claim("test", 60)).fence)
+    expired, sent = lab.park(lab.t.queue, name, "expired", expires=2), time.monotonic()
+    last = lab.park(lab.t.queue, name, "last")
+    until(lambda: time.monotonic() > sent + 2)
+    lab.open(name)
+    assert (value(last), outcome(expired)[0]) == ("last", "REVOKED")
+    lab.backend.release(sweep, "test")
+    assert lab.labels(name) == ["holder", "last"]
 
 
 def test_its_time_limit_applies(lab, name):
@@ -310,6 +334,26 @@ def test_a_rejected_call_reaches_the_dead_letter_exchange(tmp_path, rabbitmq, na
         assert lab.seen(name, count=3)["label"] == "rejected"
 
 
+def test_a_rejected_call_comes_back_from_sqs(tmp_path, monkeypatch, name):
+    with SQS() as sqs, ExitStack() as stack:
+        for variable, text in sqs.client_environment.items():
+            monkeypatch.setenv(variable, text)
+        options = {**sqs.options, "visibility_timeout": 2}
+        lab = open_lab(stack, tmp_path, sqs, broker_transport_options=options, **RECORDING)
+        # With no redrive policy, kombu 5.7 deletes a rejected message.
+        client = stack.enter_context(lab.app.connection_for_write()).default_channel.sqs()
+        dead = client.create_queue(QueueName="dead")["QueueUrl"]
+        arn = client.get_queue_attributes(QueueUrl=dead, AttributeNames=["QueueArn"])["Attributes"]
+        policy = json.dumps({"deadLetterTargetArn": arn["QueueArn"], "maxReceiveCount": 5})
+        attributes = {"RedrivePolicy": policy, "VisibilityTimeout": "2"}
+        client.create_queue(QueueName=lab.queue, Attributes=attributes)
+        lab.start(pool="threads")
+        failing = {"task": lab.t.unacknowledged, "kwargs": {"how": "fail_once"}}
+        result = behind_holder(lab, name, "rejected", **failing)
+        assert lab.seen(name, count=3)["at"] - lab.seen(name, count=2)["at"] > 1
+        assert ways(lab, result)[:3] == [False, True, False]
+
+
 @pytest.mark.parametrize("pool", ["prefork", "threads", "gevent", "solo"])
 def test_a_warm_shutdown_leaves_nothing_behind(redis_lab, name, pool):
     lab = redis_lab(task_acks_late=True, **RECORDING)
@@ -321,9 +365,9 @@ def test_a_warm_shutdown_leaves_nothing_behind(redis_lab, name, pool):
     worker.process.wait(60)
     assert (value(first), ways(lab, first)[-1], copies(lab)) == ("holder", True, 0)
     assert True not in ways(lab, second)
-    if not second.ready():  # With gevent, Celery fetches once more after the signal.
-        assert lab.take_message().headers["id"] == second.id
-    assert lab.take_message() is None
+    left = [message.headers["id"] for message in iter(lab.take_message, None)]
+    # With gevent, Celery fetches once more after the signal.
+    assert left == [second.id] or (pool == "gevent" and not left and second.ready())
 
 
 def test_direct_starts_go_on_after_the_broker_connection_is_lost(redis_lab, name):

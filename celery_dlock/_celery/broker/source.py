@@ -79,8 +79,8 @@ def _awaits_rejection(message: Message) -> bool:
     header = message.headers.get(HEADER) if isinstance(message.headers, dict) else None
     if not (isinstance(header, dict) and header.get(REJECTED)) or "x-death" in message.headers:
         return False
-    attributes = message.delivery_info.get("sqs_message", {}).get("Attributes", {})
-    return str(attributes.get("ApproximateReceiveCount", 1)) == "1"
+    sqs = message.delivery_info.get("sqs_message")
+    return not sqs or str(sqs.get("Attributes", {}).get("ApproximateReceiveCount")) == "1"
 
 
 def end_trip(headers: dict[str, Any]) -> bool:
