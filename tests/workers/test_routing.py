@@ -29,12 +29,13 @@ from tests.workers.conftest import open_lab
 
 pytestmark = pytest.mark.server
 both_policies = pytest.mark.parametrize("policy", ["queue", "retry"])
+BY_BROKER = {"LAB_WAKES_BY_BROKER": "1"}
 
 
 def start(lab, driver):
     lab.app.conf.update(routed.settings(lab.queue, driver))
     environment = {"LAB_QUEUES": driver, "CELERY_CONFIG_MODULE": "tests.support.routed"}
-    lab.start(slots=2, environment={**environment, "LAB_WAKES_BY_BROKER": "1"})
+    lab.start(slots=2, environment=environment | BY_BROKER)
     with lab.app.connection_for_write() as connection:
         for queue in lab.app.conf.task_queues:
             if not queue.auto_delete:
@@ -294,7 +295,7 @@ def test_waiters_are_woken_through_the_last_address_of_a_failover_list(rabbitmq,
     with ExitStack() as stack:
         lab = open_lab(stack, tmp_path, rabbitmq)
         lab.settings = lab.settings.replace(rabbitmq.url, ";".join(urls))
-        lab.start(pool="threads", slots=2)
+        lab.start(pool="threads", slots=2, environment=BY_BROKER)
         lab.hold(lab.t.queue, name)
         waiter = lab.park(lab.t.queue, name, "woken")
         assert read(stored(lab, name)[0]).info.broker == urls[0].removesuffix("/")
