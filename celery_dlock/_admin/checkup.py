@@ -1,13 +1,12 @@
 """Tries an app's backend, and looks for settings that work today and will hurt one day."""
 
-import inspect
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from string import Formatter
+from collections.abc import Iterator, Mapping, Sequence
 
-from celery import Celery, Task
+from celery import Celery
 
+from celery_dlock._admin import templates, wording
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls.waiting import LONGEST_PAUSE
 from celery_dlock._celery.config.checks import check_app, unlocked_tasks
@@ -46,6 +45,7 @@ def warnings(app: Celery, backend: Backend) -> Iterator[str]:
     yield from backend.risks(parking=bool(lists) or any(t.options.needs_a_line for t in tasks))
     yield from _redeliveries(app, tasks)
     yield from _unequal_limits(tasks)
+    yield from _unequal_rates(tasks)
     for name in sorted(lists):
         if name.facet == ASIDE and name != UNACKNOWLEDGED:
             yield f"key {name.key} has messages kept aside. See them with `dlock show`."
@@ -76,22 +76,30 @@ def _redeliveries(app: Celery, tasks: Sequence[Locking]) -> Iterator[str]:
 def _unequal_limits(tasks: Sequence[Locking]) -> Iterator[str]:
     sharing: dict[object, dict[str, int]] = defaultdict(dict)
     for locking in tasks:
-        for shape in _key_shapes(locking.task):
+        for shape in templates.own_shapes(locking):
             sharing[shape][locking.task.name] = locking.options.limit
+        for need in templates.need_shapes(locking):
+            if need.kind == "key":
+                sharing[need.key][locking.task.name] = need.limit
     for shape, limits in sharing.items():
         if len(set(limits.values())) > 1:
-            each = ", ".join(f"{name} has {limit}" for name, limit in limits.items())
-            key = getattr(shape, "__qualname__", shape)
-            yield f"tasks share lock_key {key} with different limits ({each}). The largest applies."
+            key, each = getattr(shape, "__qualname__", shape), _each(limits)
+            yield f"tasks share key {key} with different limits ({each}). The largest applies."
 
 
-def _key_shapes(task: Task) -> list[object]:
-    """Its key function, or its templates with the fields left blank."""
-    lock_key = inspect.getattr_static(task, "lock_key")
-    lock_key = getattr(lock_key, "__func__", lock_key)
-    if callable(lock_key):
-        return [lock_key]
-    return [
-        "".join(text + ("{}" if field else "") for text, field, _, _ in Formatter().parse(template))
-        for template in ([lock_key] if isinstance(lock_key, str) else lock_key or ())
-    ]
+def _unequal_rates(tasks: Sequence[Locking]) -> Iterator[str]:
+    sharing: dict[str, dict[str, str]] = defaultdict(dict)
+    for locking in tasks:
+        for need in templates.need_shapes(locking):
+            if need.kind == "rate":
+                sharing[need.key][locking.task.name] = wording.frequency(need.seconds, need.limit)
+    for key, rates in sharing.items():
+        if len(set(rates.values())) > 1:
+            yield (
+                f"tasks share rate {key} with different numbers ({_each(rates)}). "
+                "Together they can start more often than the lowest allows."
+            )
+
+
+def _each(by_task: Mapping[str, object]) -> str:
+    return ", ".join(f"{name} has {value}" for name, value in by_task.items())

@@ -1,136 +1,183 @@
 """Reads what a backend has on its keys, and changes nothing."""
 
 import fnmatch
-import inspect
 import re
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
 
-import click
-from celery import Celery, Task
-from kombu.utils import json
-
-from celery_dlock._celery.locking import locked_tasks, locking_of
+from celery_dlock._admin import breaking
+from celery_dlock._admin.facts import Break, Detail, Pace, Summary, Waiting
 from celery_dlock._celery.worker.direct.copies import UNACKNOWLEDGED
-from celery_dlock._conditions import reservation
+from celery_dlock._conditions import reservation, retrying
 from celery_dlock._core.holders import holder_of
+from celery_dlock._core.needs import Need
 from celery_dlock._holder import Holder
-from celery_dlock._waitlist.dispatch import ASIDE
-from celery_dlock._waitlist.waiter import read
-from celery_dlock.backends import Backend, Entry, Name
+from celery_dlock._leases import rates
+from celery_dlock._waitlist.dispatch import ASIDE, waitlist_of
+from celery_dlock.backends import Backend, Name, Tenure
 from celery_dlock.backends._contract import LOCK
 
 _PAGE = 200
+#: The facets of a rate: its line with the turns, and the time of its next start.
+_RATE, _NEXT_START = Need.rate("").facet, "rate.next"
+#: The private lease of a call that has no key of its own.
+_PRIVATE = "call"
+
+Caller = Holder | Waiting
 
 
-@dataclass(frozen=True)
-class Parked:
-    """An entry without its message. One that can't be read has only its id."""
+class Survey:
+    """One reading of the store. Each part is read when it is first needed, and then kept."""
 
-    entry: str
-    task_name: str | None = None
-    task_id: str | None = None
-    broker: str | None = None
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._entries: dict[tuple[Name, int], list[Waiting]] = {}
 
-    @classmethod
-    def of(cls, entry: Entry) -> "Parked":
-        if waiter := read(entry):
-            info = waiter.info
-            return cls(entry.id, info.task_name, info.task_id, info.broker)
-        return cls(entry.id)
+    @cached_property
+    def leases(self) -> dict[str, dict[str, list[Tenure]]]:
+        """By key and facet. Done markers are many, and say nothing to an operator."""
+        found: dict[str, dict[str, list[Tenure]]] = defaultdict(dict)
+        for name, tenures in self.backend.scan():
+            if not name.facet.startswith("mark."):
+                found[name.key][name.facet] = tenures
+        return dict(found)
+
+    @cached_property
+    def lines(self) -> dict[str, dict[Name, int]]:
+        """By key: its lists, and their lengths."""
+        found: dict[str, dict[Name, int]] = defaultdict(dict)
+        if waitlist := self.backend.waitlist:
+            names = sorted(waitlist.names())
+            for name, length in zip(names, waitlist.lengths(names), strict=True):
+                found[name.key][name] = length
+        return dict(found)
+
+    @cached_property
+    def retrying(self) -> dict[str, list[Waiting]]:
+        """By key, oldest first. A call's note is still there while it runs."""
+        notes = [
+            Waiting.in_broker(key, note)
+            for key in self.leases
+            for note in self.tenures(key, retrying.FACET)
+        ]
+        found: dict[str, list[Waiting]] = defaultdict(list)
+        for waiter in sorted(notes, key=lambda each: each.since or 0):
+            if not any(h.task_id == waiter.task_id for h in self.holders(waiter.needs[0].key)):
+                for need in waiter.needs:
+                    found[need.key].append(waiter)
+        return dict(found)
+
+    @cached_property
+    def in_use(self) -> list[str]:
+        """The keys that are held, paused or waited for, and the rates that are not idle."""
+        held = (key for key in self.leases if self.holders(key) or self.is_rate(key))
+        return sorted({*held, *self.lines, *self.retrying} - {UNACKNOWLEDGED.key})
+
+    def tenures(self, key: str, kind: str) -> list[Tenure]:
+        """Of the facet ``kind``, and of each facet ``kind.*``."""
+        facets = self.leases.get(key, {}).items()
+        return [x for facet, each in facets if facet.partition(".")[0] == kind for x in each]
+
+    def holders(self, key: str) -> list[Holder]:
+        facets = self.leases.get(key, {})
+        return [holder_of(tenure) for facet in (LOCK, _RATE) for tenure in facets.get(facet, ())]
+
+    def keyless(self, task_name: str) -> list[Holder]:
+        """The running calls of a task that has no key of its own."""
+        return [holder_of(tenure) for tenure in self.tenures(task_name, _PRIVATE)]
+
+    def reservation(self, key: str) -> Holder | None:
+        return next(map(holder_of, self.tenures(key, reservation.FACET)), None)
+
+    def breaks(self, key: str) -> list[Break]:
+        return [Break.of(record) for record in self.tenures(key, breaking.FACET)]
+
+    def is_rate(self, key: str) -> bool:
+        has_line = Name(key, _RATE) in self.lines.get(key, ())
+        return has_line or _NEXT_START in self.leases.get(key, ())
+
+    def entries(self, name: Name, most: int | None = None) -> list[Waiting]:
+        """One list in order, or the front of it."""
+        length = self.lines.get(name.key, {}).get(name, 0)
+        count = length if most is None else min(most, length)
+        if (name, count) not in self._entries:
+            # From the back: as waiters leave, the others move towards the pages yet to be read.
+            found = (
+                Waiting.in_line(name, entry)
+                for skip in reversed(range(0, count, _PAGE))
+                for entry in waitlist_of(self.backend).first(name, min(_PAGE, count - skip), skip)
+            )
+            self._entries[name, count] = _once_each(found)
+        return self._entries[name, count]
+
+    def waiters(self, key: str, most: int | None = None) -> list[Waiting]:
+        """Those in any of the key's lines, oldest first."""
+        names = (name for name in self.lines.get(key, ()) if name.facet != ASIDE)
+        found = _once_each(waiter for name in names for waiter in self.entries(name, most))
+        return [self._as_of_now(waiter) for waiter in found[:most]]
+
+    def summary(self, key: str) -> Summary:
+        holders, lines = self.holders(key), self.lines.get(key, {})
+        waiting = sum(lines.values())
+        if len(lines) > 1:
+            waiting = len(_once_each(x for name in lines for x in self.entries(name)))
+        if holders:
+            waiting -= sum(x.state in ("running", "woken") for x in self.waiters(key, 1))
+        return Summary(key, holders, waiting, len(self.retrying.get(key, ())), self.is_rate(key))
+
+    def detail(self, key: str, most: int | None = None) -> Detail:
+        """With at most so many waiters of each kind."""
+        waiters = self.waiters(key, most)
+        return Detail(
+            key,
+            self.holders(key),
+            self.reservation(key),
+            waiters,
+            aside=self.entries(Name(key, ASIDE), most) if key else [],
+            retrying=self.retrying.get(key, [])[:most],
+            rate=self._pace(key, waiters) if self.is_rate(key) else None,
+            broken=self.breaks(key),
+        )
+
+    def keys_with(self, wanted: Callable[[Caller], bool]) -> list[str]:
+        """The keys that such a call holds, has reserved or waits for. It reads every line."""
+        keys = sorted({*self.in_use, *self.leases} - {UNACKNOWLEDGED.key})
+        return [key for key in keys if any(map(wanted, self._callers(key)))]
+
+    def _callers(self, key: str) -> Iterator[Caller]:
+        yield from self.holders(key)
+        yield from filter(None, [self.reservation(key)])
+        yield from self.retrying.get(key, ())
+        for name in self.lines.get(key, ()):
+            yield from self.entries(name)
+
+    def _as_of_now(self, waiter: Waiting) -> Waiting:
+        """An entry does not say that its call has been woken, or runs. The leases do."""
+        leases = (x for need in waiter.needs for x in self.tenures(need.key, need.facet))
+        for tenure in leases if waiter.is_ordered or waiter.state == "blocking" else ():
+            holder = holder_of(tenure)
+            if tenure.tag == waiter.id:
+                return replace(waiter, state="woken")
+            if waiter.is_ordered and (holder.state, holder.task_id) == ("running", waiter.task_id):
+                return replace(waiter, state="running")
+        return waiter
+
+    def _pace(self, key: str, waiters: list[Waiting]) -> Pace:
+        needs = (need for waiter in waiters for need in waiter.needs)
+        need = next((need for need in needs if need.name == Name(key, _RATE)), None)
+        wait = max(rates.read(self.backend, need or Need.rate(key)).wait, 0)
+        return Pace(wait, need.seconds, need.limit) if need else Pace(wait)
 
 
-@dataclass
-class Summary:
-    key: str
-    holders: list[Holder] = field(default_factory=list)
-    #: With those that are kept aside.
-    waiting: int = 0
-
-
-@dataclass
-class Detail:
-    key: str
-    holders: list[Holder]
-    reservation: Holder | None
-    waiters: list[Parked]
-    aside: list[Parked]
-
-
-def summaries(backend: Backend, pattern: str) -> list[Summary]:
-    matches = _matcher(pattern)
-    holders = {
-        name.key: [holder_of(tenure) for tenure in tenures]
-        for name, tenures in backend.scan()
-        if name.facet == LOCK and matches(name.key)
-    }
-    waiting: dict[str, int] = defaultdict(int)
-    if backend.waitlist:
-        names = waitlists(backend, pattern)
-        for name, length in zip(names, backend.waitlist.lengths(names), strict=True):
-            waiting[name.key] += length
-    return [
-        Summary(key, holders.get(key, []), waiting[key]) for key in sorted({*holders, *waiting})
-    ]
-
-
-def waitlists(backend: Backend, pattern: str) -> list[Name]:
-    """Without the list of messages that have left their line."""
-    matches = _matcher(pattern)
-    names = backend.waitlist.names() if backend.waitlist else []
-    return sorted(name for name in names if name != UNACKNOWLEDGED and matches(name.key))
-
-
-def parked(backend: Backend, name: Name) -> list[Parked]:
-    """The whole of one list, in order."""
-    if backend.waitlist is None:
-        return []
-    # From the back: as waiters leave the front, the others move towards the pages yet to be read.
-    found = {
-        (entry.rank, entry.id): Parked.of(entry)
-        for skip in reversed(range(0, backend.waitlist.length(name), _PAGE))
-        for entry in backend.waitlist.first(name, _PAGE, skip)
-    }
-    return [found[place] for place in sorted(found)]
-
-
-def look_up(app: Celery, backend: Backend, name: str, args: Any, kwargs: Any) -> list[Detail]:
-    """The key with this name, or else the keys of a call of the task with this name."""
-    is_call = args is not None or kwargs is not None
-    as_key = _detail(backend, name)
-    if not is_call and as_key != Detail(name, [], None, [], []):
-        return [as_key]
-    if task := next((each.task for each in locked_tasks(app) if each.task.name == name), None):
-        return [_detail(backend, key) for key in _keys(task, args or [], kwargs or {})]
-    if is_call:
-        raise click.ClickException(f"this app has no exclusive task named {name!r}")
-    return [as_key]
-
-
-def _keys(task: Task, args: list[Any], kwargs: dict[str, Any]) -> list[str]:
-    args, kwargs = json.loads(json.dumps([args, kwargs]))  # As a worker would read them.
-    try:
-        inspect.signature(task.run).bind(*args, **kwargs)
-    except TypeError as error:  # No fault, if the key does not depend on what is missing.
-        click.echo(f"Warning: this may be the key of no real call: {error}", err=True)
-    try:
-        return locking_of(task).options.keys(args, kwargs)
-    except Exception as error:  # A key function may raise anything.
-        raise click.ClickException(f"this call has no key: {error!r}") from None
-
-
-def _detail(backend: Backend, key: str) -> Detail:
-    return Detail(
-        key,
-        holders=[holder_of(tenure) for tenure in backend.inspect(Name(key))],
-        reservation=next(map(holder_of, backend.inspect(Name(key, reservation.FACET))), None),
-        waiters=parked(backend, Name(key)),
-        aside=parked(backend, Name(key, ASIDE)) if key else [],
-    )
-
-
-def _matcher(pattern: str) -> Callable[[str], bool]:
+def matching(pattern: str, keys: Iterable[str]) -> list[str]:
+    """The pattern is a glob, or a key as it is."""
     glob = re.compile(fnmatch.translate(pattern))
-    return lambda key: key == pattern or bool(glob.match(key))
+    return [key for key in keys if key == pattern or glob.match(key)]
+
+
+def _once_each(waiters: Iterable[Waiting]) -> list[Waiting]:
+    """In order. A waiter that is in the line of a timer or a pause too is shown as in that."""
+    unique = {x.id: x for x in sorted(waiters, key=lambda x: x.line != LOCK)}
+    return sorted(unique.values(), key=lambda waiter: (waiter.rank, waiter.id))

@@ -7,14 +7,19 @@ import click
 from celery import Celery
 from celery.bin.base import JSON_ARRAY, JSON_OBJECT, CLIContext, handle_preload_options
 
-from celery_dlock._admin import checkup, survey
+from celery_dlock._admin import checkup, wording
+from celery_dlock._admin.breaking import break_lease
+from celery_dlock._admin.lookup import Lookup, Mistake
+from celery_dlock._admin.survey import Survey, matching
+from celery_dlock._admin.wording import duration, escape
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.config.settings import refuse_misspelt
 from celery_dlock._cli import terminal
 from celery_dlock._cli.flushing import Flush
-from celery_dlock._cli.terminal import escape, say, warn
+from celery_dlock._cli.terminal import hint, say, warn
 from celery_dlock._conditions.reservation import FACET
-from celery_dlock._core.holders import holder_of
+from celery_dlock._core.holders import holder_of, pause_among
+from celery_dlock._pause import pause_in, resume_in
 from celery_dlock._store import Store
 from celery_dlock._waitlist.dispatch import BrokerUnavailable
 from celery_dlock.backends import Name
@@ -45,8 +50,9 @@ def dlock(ctx: click.Context, **preload_options: Any) -> None:
 @_json_option
 @click.pass_obj
 def list_(cli: CLIContext, pattern: str, as_json: bool) -> None:
-    """List the keys that are held or waited for. PATTERN is a glob."""
-    keys = survey.summaries(_store(cli.app).backend, pattern)
+    """List the keys that are held, paused or waited for. PATTERN is a glob."""
+    survey = Survey(_store(cli.app).backend)
+    keys = [survey.summary(key) for key in matching(pattern, survey.in_use)]
     if as_json:
         terminal.print_json(keys)
     else:
@@ -54,18 +60,28 @@ def list_(cli: CLIContext, pattern: str, as_json: bool) -> None:
 
 
 @dlock.command()
-@click.argument("name", metavar="KEY|TASK")
+@click.argument("name", metavar="KEY|TASK|TASK_ID")
 @click.option("--args", "-a", type=JSON_ARRAY, help="The task's positional arguments.")
 @click.option("--kwargs", "-k", type=JSON_OBJECT, help="The task's keyword arguments.")
 @_json_option
 @click.pass_obj
 def show(cli: CLIContext, name: str, args: Any, kwargs: Any, as_json: bool) -> None:
-    """Show the holders, reservation and waiters of a key, or of a task's call."""
-    keys = survey.look_up(cli.app, _store(cli.app).backend, name, args, kwargs)
-    if as_json:
-        terminal.print_json(keys)
+    """Show a key, the keys of a task or of one call, or where the call with an id is."""
+    lookup = Lookup(cli.app, Survey(_store(cli.app).backend))
+    if args is None and kwargs is None:
+        found = lookup.by_name(name)
     else:
-        terminal.print_details(keys)
+        found = lookup.by_call(name, args or [], kwargs or {})
+    if as_json:
+        terminal.print_json([found.call] if found.call else found.keys)
+    elif found.call:
+        terminal.print_call(found.call)
+    else:
+        terminal.print_details(found.keys)
+    for line in found.hints:
+        hint(line)
+    if found.mistake:
+        raise Mistake(found.mistake)
 
 
 @dlock.command("break")
@@ -78,18 +94,47 @@ def break_(cli: CLIContext, key: str, reservation: bool, yes: bool) -> None:
     store = _store(cli.app)
     name = Name(key, FACET) if reservation else Name(key)
     state = "reserved" if reservation else "held"
-    if not (tenures := store.backend.inspect(name)):
+    tenures = store.backend.inspect(name)
+    if paused := pause_among(tenures):
+        tenures.remove(paused)
+        hint(f"the key stays paused for {duration(paused.remaining)}, or until `dlock resume`.")
+    if not tenures:
+        _explain(cli.app, store, key)
         return say(f"Key {key} is not {state}.")
     for tenure in tenures:
-        say(f"Key {key} is {state} by {terminal.describe(holder_of(tenure))}.")
+        say(f"Key {key} is {state} by {wording.holder(holder_of(tenure))}.")
     if not yes:
         risk = "The call may be sent twice" if reservation else "This stops no running task"
         click.confirm(f"{risk}. Break it?", abort=True)
-    # By owner, so that whoever has taken the key while we asked keeps it.
     for tenure in tenures:
-        gone = not store.locker.drop(name, tenure.owner) and tenure.running
-        say(f"{'Already ended' if gone else 'Broken'}: {holder_of(tenure)}")
+        outcome = "Broken" if break_lease(store, name, tenure) else "Already ended"
+        say(f"{outcome}: {holder_of(tenure)}")
     return None
+
+
+@dlock.command()
+@click.argument("key")
+@click.argument("seconds")
+@click.pass_obj
+def pause(cli: CLIContext, key: str, seconds: str) -> None:
+    """Let nothing new start on a key or a rate for so long."""
+    store = _store(cli.app)
+    Lookup(cli.app, Survey(store.backend)).refuse_a_task(key)
+    pause_in(store, key, seconds)
+    paused = pause_among(store.backend.inspect(Name(key)))
+    say(f"Key {key} is {f'paused for {duration(paused.remaining)}' if paused else 'not paused'}.")
+
+
+@dlock.command()
+@click.argument("key")
+@click.pass_obj
+def resume(cli: CLIContext, key: str) -> None:
+    """End the pause of a key or a rate, and wake its waiters."""
+    store = _store(cli.app)
+    if resume_in(store, key):
+        return say(f"Key {key} is resumed.")
+    _explain(cli.app, store, key)
+    return say(f"Key {key} was not paused.")
 
 
 @dlock.command()
@@ -100,7 +145,7 @@ def break_(cli: CLIContext, key: str, reservation: bool, yes: bool) -> None:
 @click.pass_obj
 def flush(cli: CLIContext, pattern: str, revoke: bool, any_broker: bool, yes: bool) -> None:
     """Send the waiters of the matching keys to the broker now."""
-    job = Flush(cli.app, _store(cli.app).backend, pattern, revoke=revoke, any_broker=any_broker)
+    job = Flush(cli.app, _store(cli.app), pattern, revoke=revoke, any_broker=any_broker)
     job.preview()
     if job.chosen:
         if not yes:
@@ -124,6 +169,11 @@ def check(cli: CLIContext, strict: bool) -> None:
         say("No warnings.")
     elif strict:
         raise click.exceptions.Exit(1)
+
+
+def _explain(app: Celery, store: Store, key: str) -> None:
+    for line in Lookup(app, Survey(store.backend)).why_not_held(key):
+        hint(line)
 
 
 def _store(app: Celery) -> Store:

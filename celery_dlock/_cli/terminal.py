@@ -1,23 +1,21 @@
 """Prints. A key or a task id is a user's text, and must not be able to steer the terminal."""
 
 import json
-import time
 from collections.abc import Sequence
+from dataclasses import is_dataclass
 
 import click
 
-from celery_dlock._admin.survey import Detail, Parked, Summary
+from celery_dlock._admin import wording
+from celery_dlock._admin.facts import Detail, Summary
+from celery_dlock._admin.whereabouts import STATES, Place, Whereabouts
+from celery_dlock._admin.wording import age, duration, escape
+from celery_dlock._core.needs import Need
 from celery_dlock._holder import Holder
 
 _COLUMNS = ("KEY", "STATE", "TASK", "ID", "HOST", "PID", "HELD", "LEFT", "WAITING")
 #: A longer cell pushes only its own row out of line.
 _WIDEST = 80
-
-
-def escape(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(line: str) -> None:
@@ -28,12 +26,12 @@ def warn(line: str) -> None:
     click.echo(f"Warning: {escape(line)}", err=True)
 
 
-def describe(holder: Holder) -> str:
-    return f"{holder}, for {_age(holder)}, {_duration(holder.expires_in)} left"
+def hint(line: str) -> None:
+    click.echo(f"Note: {escape(line)}", err=True)
 
 
-def print_json(keys: Sequence[Summary | Detail]) -> None:
-    click.echo(json.dumps(keys, default=vars))
+def print_json(found: Sequence[Summary | Detail | Whereabouts]) -> None:
+    click.echo(json.dumps(_plain(found)))
 
 
 def print_summaries(keys: Sequence[Summary]) -> None:
@@ -49,11 +47,45 @@ def print_summaries(keys: Sequence[Summary]) -> None:
 def print_details(keys: Sequence[Detail]) -> None:
     for key in keys:
         say(f"Key {key.key}")
-        _section("Holders", [describe(holder) for holder in key.holders])
-        _section("Reservation", [describe(key.reservation)] if key.reservation else [])
-        _section("Waiters", [f"{n}. {_call(w)}" for n, w in enumerate(key.waiters, start=1)])
-        if key.aside:
-            _section("Kept aside", [f"{_call(w)}, from {w.broker or 'unknown'}" for w in key.aside])
+        waiters = [f"{n}. {wording.waiter(x, key.key)}" for n, x in enumerate(key.waiters, start=1)]
+        _section("Holders", [wording.holder(holder) for holder in key.holders])
+        _section("Reservation", [wording.holder(key.reservation)] if key.reservation else [])
+        _section("Waiters", waiters)
+        rest = {
+            "Waiting in no order": [wording.waiter(x, key.key) for x in key.retrying],
+            "Kept aside": [f"{wording.call(x)}, from {x.broker or 'unknown'}" for x in key.aside],
+            "Rate": [wording.pace(key.rate)] if key.rate else [],
+            "Broken": [wording.broken(record) for record in key.broken],
+            "Notes": key.notes,
+        }
+        for title, lines in rest.items():
+            if lines:
+                _section(title, lines)
+
+
+def print_call(call: Whereabouts) -> None:
+    name = f"{call.task_name}[{call.task_id}]" if call.task_name else call.task_id
+    say(f"Call {name} {STATES[call.state]}.")
+    if call.since:
+        say(f"  Since {wording.moment(call.since)}, for {age(call.since)}")
+    for key, holder in call.holds.items():
+        say(f"  Key {key}: {wording.holder(holder)}")
+    for place in call.waits_for:
+        say(f"  Needs {wording.need(place.need)}: {_position(place)}")
+        if place.behind:
+            say(f"    Behind {wording.call(place.behind)}")
+        for holder in place.holders:
+            say(f"    Held by {wording.holder(holder)}")
+    for key, record in call.broken.items():
+        say(f"  Key {key} was broken {wording.broken(record)}")
+    if call.result:
+        say(f"  The result backend says {call.result}")
+
+
+def _position(place: Place) -> str:
+    if place.left is not None:
+        return f"{duration(place.left)} left"
+    return f"place {place.place} of {place.length}" if place.place else "not in its line"
 
 
 def _section(title: str, lines: Sequence[str]) -> None:
@@ -63,25 +95,19 @@ def _section(title: str, lines: Sequence[str]) -> None:
 
 
 def _row(key: Summary, holder: Holder | None) -> tuple[str, ...]:
-    cells: tuple[object, ...] = ("free", *[None] * 6)
+    cells: tuple[object, ...] = ("rate" if key.is_rate else "free", *[None] * 6)
     if holder:
         who = (holder.task_name, holder.task_id, holder.host, holder.pid)
-        cells = (holder.state, *who, _age(holder), _duration(holder.expires_in))
-    return tuple("-" if x is None else escape(str(x)) for x in (key.key, *cells, key.waiting))
+        cells = (holder.state, *who, age(holder.since), duration(holder.expires_in))
+    waiting = key.waiting + key.retrying
+    return tuple("-" if x is None else escape(str(x)) for x in (key.key, *cells, waiting))
 
 
-def _call(parked: Parked) -> str:
-    if parked.task_id is None:
-        return f"entry {parked.entry}, which can't be read"
-    return f"{parked.task_name}[{parked.task_id}]"
-
-
-def _age(holder: Holder) -> str:
-    return _duration(max(time.time() - holder.since, 0))
-
-
-def _duration(seconds: float) -> str:
-    minutes, rest = divmod(int(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60}h{minutes % 60:02}m"
-    return f"{minutes}m{rest:02}s" if minutes else f"{seconds:.1f}s"
+def _plain(value: object) -> object:
+    if isinstance(value, Need):
+        return value._asdict()
+    if is_dataclass(value):
+        return _plain(vars(value))
+    if isinstance(value, dict):
+        return {name: _plain(x) for name, x in value.items()}
+    return [_plain(x) for x in value] if isinstance(value, list | tuple) else value

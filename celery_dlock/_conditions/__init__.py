@@ -4,6 +4,7 @@ from celery_dlock._conditions.base import Condition
 from celery_dlock._conditions.dedupe import Dedupe
 from celery_dlock._conditions.order import Order
 from celery_dlock._conditions.rate import Rates
+from celery_dlock._conditions.retrying import Retrying
 
 #: `Rates` is last, so that a start is counted only when nothing else is in its way.
-CONDITIONS: tuple[type[Condition], ...] = (Dedupe, Order, Rates)
+CONDITIONS: tuple[type[Condition], ...] = (Dedupe, Order, Retrying, Rates)

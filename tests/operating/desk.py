@@ -6,22 +6,24 @@ from celery.bin.base import CLIContext
 from click.testing import CliRunner
 from kombu.serialization import prepare_accept_content
 
+from celery_dlock import SingletonTask
 from celery_dlock._celery.worker.request import LockingRequest
 from celery_dlock._cli import dlock
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.ids import token
 from celery_dlock.backends import Claim, Name
 from tests.support.lab import Lab
+from tests.support.tasks import OPTIONS
 
 
-def invoke(app, *arguments, input=None, status=0):
+def invoke(app, *arguments, input=None, status=0, only_stdout=False):
     context = CLIContext(app, no_color=True, workdir=None)
     # With colour on, click strips no escape sequence that we let through.
     result = CliRunner().invoke(
         dlock, arguments, input=input, obj=context, catch_exceptions=False, color=True
     )
     assert result.exit_code == status, result.output
-    return result.output
+    return result.stdout if only_stdout else result.output
 
 
 class RedisLab(Lab):
@@ -36,12 +38,18 @@ class Desk(Lab):
 
     def __init__(self, folder, **config):
         super().__init__(folder, "memory://", "cache+memory://", **config)
+        if config.get("parking", True):
+            # No turn may end by itself while a test looks at it.
+            options = {**OPTIONS["ordered_late"], "base": SingletonTask, "lock_ttl": 600}
+            body = self.t.ordered.run.__func__
+            define = self.app.task(name="ordered_long", bind=True, shared=False, **options)
+            self.t.ordered_long = define(body)
 
     def run(self, *arguments, **options):
         return invoke(self.app, *arguments, **options)
 
     def json(self, *arguments):
-        return json.loads(self.run(*arguments, "--json"))
+        return json.loads(self.run(*arguments, "--json", only_stdout=True))
 
     def occupy(self, key, task_id="holder-id", **terms):
         """Take a key as a task elsewhere would, and return the owner."""
@@ -49,10 +57,10 @@ class Desk(Lab):
         assert self.backend.acquire(Name(key), claim).fence
         return claim.owner
 
-    def work(self):
+    def work(self, most=None):
         """Deliver every message that is in the broker, and return their ids."""
         ids = []
-        while message := self.take_message():
+        while len(ids) != most and (message := self.take_message()):
             message.accept = prepare_accept_content(self.app.conf.accept_content)
             request = LockingRequest(message, app=self.app)
             request.execute()

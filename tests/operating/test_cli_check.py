@@ -5,13 +5,14 @@ import itertools
 import pytest
 from celery import Celery
 
-from celery_dlock import SingletonTask
+from celery_dlock import Rate, SingletonTask, Slots
 from celery_dlock._waitlist.dispatch import ASIDE
 from celery_dlock.backends import Name
 from tests.operating.desk import invoke
 from tests.support.servers import Redis, free_port
 
 COMMANDS = [("list",), ("show", "k"), ("break", "k"), ("flush", "k"), ("check",)]
+COMMANDS += [("pause", "k", "1"), ("resume", "k")]
 
 
 @pytest.fixture
@@ -58,6 +59,15 @@ def test_it_warns_of_a_key_shared_with_different_limits(app, define, keys):
     define(lock_key=keys[0], on_conflict="retry", lock_limit=3)
     define(lock_key=keys[1], on_conflict="retry")
     assert "different limits (task1 has 3, task2 has 1)" in invoke(app, "check")
+
+
+def test_it_warns_of_needs_with_different_numbers(app, define):
+    define(lock_needs=[Slots("db:{a}", 3), Rate("api", "5/s"), Rate("mail", "60/m")])
+    define(lock_needs=[Slots("db:{b}", 4), Rate("api", "5/s", burst=2), Rate("mail", 1)])
+    output = invoke(app, "check")
+    assert "key db:{} with different limits (task1 has 3, task2 has 4)" in output
+    assert "rate api with different numbers (task1 has 5/s, task2 has 5/s, burst 2)" in output
+    assert "mail" not in output
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """``list``, ``show`` and ``break``, in this process, on each store."""
 
 import os
+import re
 import socket
 
 import click
@@ -81,7 +82,8 @@ def test_a_key_with_only_waiters_is_listed_with_those_kept_aside(parking_desk):
     desk.queue_up("a", 2)
     desk.backend.release(Name("res:a"), owner)
     desk.backend.waitlist.park(Name("res:a", ASIDE), "ab", b"?", due=60, room=1)
-    assert desk.json("list") == [{"key": "res:a", "holders": [], "waiting": 3}]
+    (row,) = desk.json("list")
+    assert (row["key"], row["holders"], row["waiting"]) == ("res:a", [], 3)
     assert desk.run("list").split()[-9:] == ["res:a", "free", *"------", "3"]
     assert "Kept aside:\n    entry ab, which can't be read" in desk.run("show", "res:a")
 
@@ -109,7 +111,7 @@ def test_show_gives_the_waiters_in_order(parking_desk, monkeypatch):
     assert [waiter["task_id"] for waiter in shown["waiters"]] == ids
     output = desk.run("show", "res:a")
     assert "their.task[holder-id]" in output
-    assert f"1. queue[{ids[0]}]\n    2. queue[{ids[1]}]" in output
+    assert re.search(rf"1\. queue\[{ids[0]}\], for [\d.]+s\n    2\. queue\[{ids[1]}\]", output)
 
 
 def test_show_finds_the_keys_of_a_call(desk):
@@ -127,7 +129,7 @@ def test_show_warns_of_a_call_that_lacks_an_argument(desk):
 
 
 def test_show_says_why_a_call_has_no_key(desk):
-    assert "Error: this call has no key" in desk.run("show", "retry", status=1)
+    assert "Error: this call has no key" in desk.run("show", "retry", "-a", "[]", status=1)
 
 
 def test_show_prefers_a_live_key_to_a_task_of_that_name(desk):

@@ -1,0 +1,97 @@
+"""Puts facts into words, for the command and the page alike."""
+
+import time
+from datetime import datetime, timezone
+
+from celery_dlock._admin.facts import Break, Pace, Waiting
+from celery_dlock._core.needs import Need
+from celery_dlock._holder import Holder
+
+_STATES = {
+    "blocking": "blocks in its own process",
+    "retrying": "tries again from the broker",
+    "woken": "woken, and not yet started",
+    "running": "running, and keeps its place until it ends",
+}
+_TIMERS = {"countdown": "the countdown of its retry"}
+
+
+def escape(text: str) -> str:
+    """A key or a task id is a user's text, and must not steer a terminal or hide a part."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{seconds:.1f}s"
+
+
+def age(since: float) -> str:
+    return duration(max(time.time() - since, 0))
+
+
+def moment(at: float) -> str:
+    return datetime.fromtimestamp(at, timezone.utc).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def call(who: Holder | Waiting | Break) -> str:
+    if isinstance(who, Waiting) and who.state == "unreadable":
+        return f"entry {who.entry}, which can't be read"
+    return (who.task_name or "a Lock") + (f"[{who.task_id}]" if who.task_id else "")
+
+
+def holder(who: Holder) -> str:
+    return f"{who}, for {age(who.since)}, {duration(who.expires_in)} left"
+
+
+def waiter(who: Waiting, key: str) -> str:
+    waited = [f"for {age(who.since)}"] if who.since and who.state != "running" else []
+    return ", ".join([call(who), *waited, *remarks(who, key)])
+
+
+def remarks(who: Waiting, key: str) -> list[str]:
+    """What sets it apart from a parked call that needs only this key."""
+    said = [_STATES[who.state]] if who.state in _STATES else ["ordered"] * who.is_ordered
+    for each in who.needs:
+        if each.key == key and each.kind == "shared":
+            said.append("as a reader")
+        elif each.name == (key, who.line) and each.kind in ("unpaused", "timer"):
+            said.append(f"waits for {need(each)}")
+    if others := [need(each) for each in who.needs if each.key != key]:
+        more = f" and {len(others) - 3} more" if len(others) > 3 else ""
+        said.append(f"also needs {', '.join(others[:3])}{more}")
+    return said
+
+
+def need(what: Need) -> str:
+    match what.kind:
+        case "shared":
+            return f"key {what.key} as a reader"
+        case "rate":
+            return f"rate {what.key} ({frequency(what.seconds, what.limit)})"
+        case "unpaused":
+            return f"the end of the pause of {what.key}"
+        case "timer":
+            return _TIMERS.get(what.facet.partition(".")[0], "a timer")
+    return f"key {what.key}" if what.limit == 1 else f"one of {what.limit} slots of {what.key}"
+
+
+def frequency(interval: float, burst: int) -> str:
+    units = ((1, "s"), (60, "m"), (3600, "h"))
+    fitting = (
+        f"{length / interval:.4g}/{unit}" for length, unit in units if 0 < interval <= length
+    )
+    return next(fitting, f"one in {duration(interval)}") + (f", burst {burst}" if burst > 1 else "")
+
+
+def pace(rate: Pace) -> str:
+    numbers = f"{frequency(rate.interval, rate.burst or 1)}, " if rate.interval else ""
+    return f"{numbers}next start due {f'in {duration(rate.next_in)}' if rate.next_in else 'now'}"
+
+
+def broken(record: Break) -> str:
+    return f"by {record.user} on {record.host} at {moment(record.at)}, held by {call(record)}"
