@@ -46,6 +46,8 @@ class HeldLease:
     loss = ""
     #: Its acquisition and release are events. A call's private lease is, if it has no other.
     is_reported = True
+    #: An exclusive workflow holds the key, so a delivered call in this scope enters it too.
+    is_of_workflow = False
 
     def __init__(
         self, env: Environment, need: Need, fence: int, holding: Holding, started: float

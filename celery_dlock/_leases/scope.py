@@ -47,6 +47,14 @@ class ReentryScope:
     def held(self) -> list[HeldLease]:
         return [held for held in self._held.values() if not held.closed]
 
+    def of_workflows(self) -> "ReentryScope | None":
+        """The part that a delivered call may enter. The rest is what earlier tasks have kept."""
+        part = None
+        for held in self._held.values():
+            if held.is_of_workflow:
+                (part := part or ReentryScope()).add(held)
+        return part
+
     def find(self, backend: Backend, need: Need) -> HeldLease | None:
         held = self._held.get((backend, need.name))
         return _serving(need, held) if held and not held.closed else None

@@ -162,10 +162,14 @@ class Delivery(Execution):
 
     def _acquire(self, replacing: str, fair: bool) -> Busy | None:
         self._tries += 1
-        call = self.call
+        call, entered = self.call, current_scope().of_workflows()
+        # Entering a key is no request, so it would not find the done marker.
+        if entered and call.may_have_copies and (found := self.store.backend.inspect(call.marker)):
+            return Busy(Need(call.key), markers=found)
         got = self.store.locker.acquire(
             call.claims(f"{self.received.token}.{self._tries}", replacing, fair),
             call.caller,
+            reenter=entered,
             max_hold=call.options.max_hold,
             marker=call.marker.facet,
             admit=self.admit,

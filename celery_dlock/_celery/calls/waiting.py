@@ -18,6 +18,7 @@ from celery_dlock._core.header import Header
 from celery_dlock._core.holders import Busy
 from celery_dlock._core.ids import digest, token
 from celery_dlock._core.needs import Need
+from celery_dlock._leases.scope import current_scope
 from celery_dlock._waitlist.dispatch import BrokerUnavailable
 from celery_dlock._waitlist.line import LARGEST_MESSAGE, LONGEST_WAITLIST
 from celery_dlock._waitlist.waiter import LONGEST_STAY, WaiterInfo
@@ -113,7 +114,8 @@ class Waiting:
         if not self._store.can_park:
             return self._cannot_park("this backend holds no messages")
         call = self._execution.call
-        needs = call.awaited(lacking)
+        entered = {held.name for held in current_scope().held() if held.is_of_workflow}
+        needs = tuple(x for x in call.awaited(lacking) if x == lacking or x.name not in entered)
         is_usual = needs == (Need(call.key, limit=self._options.limit),)
         self._header = header = self._header.parked()._replace(needs=() if is_usual else needs)
         try:

@@ -28,7 +28,7 @@ from celery_dlock.errors import ConfigurationError
 INTERVAL = 0.1
 
 
-def _is_alive(request: Request) -> bool:
+def is_alive(request: Request) -> bool:
     pid = cast(int, request.worker_pid)
     # Celery may take seconds to reap a child. Not every system can peek at a zombie.
     with suppress(AttributeError, ChildProcessError):
@@ -115,7 +115,7 @@ class ChildMonitor:
             self._watch(request).given_up = True
 
     def release_if_dead(self, request: Request) -> None:
-        if self.enabled and request.worker_pid and not _is_alive(request):
+        if self.enabled and request.worker_pid and not is_alive(request):
             self._watch(request).failed = True
             self._look_after(request)
 
@@ -145,7 +145,7 @@ class ChildMonitor:
         try:
             if not (running or child.given_up or child.failed):
                 done = True
-            elif _is_alive(request):
+            elif is_alive(request):
                 done = not (child.renew_if_due() or running)
             else:
                 child.release()
