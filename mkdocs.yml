@@ -13,6 +13,7 @@ nav:
       - how-to/run-several-beats.md
       - how-to/run-a-beat-task-once.md
       - how-to/serialize-by-account.md
+      - how-to/limit-work.md
       - how-to/rebuild-after-changes.md
       - how-to/protect-a-write.md
       - how-to/django-and-flask.md
@@ -38,6 +39,7 @@ nav:
       - reference/formats.md
   - Background:
       - life-of-a-call.md
+      - the-line.md
       - guarantees.md
       - fault-run.md
       - speed.md

@@ -12,6 +12,7 @@ BENCHMARKS = {
     "throughput": "tasks",
     "drain": "tasks",
     "line": "line",
+    "rates": "rates",
     "waiters": "growth",
     "leases": "growth",
     "sweeps": "growth",

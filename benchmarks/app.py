@@ -13,7 +13,7 @@ from celery import Celery
 from celery.signals import worker_ready
 from celery_singleton import Singleton
 
-from celery_dlock import SingletonTask
+from celery_dlock import Rate, SingletonTask
 from celery_dlock.backends import Claim, Name, open_backend
 
 URL = os.environ["BENCHMARK_REDIS"]
@@ -64,6 +64,14 @@ timed_plain = app.task(timed, name="timed_plain", ignore_result=True)
 timed_ours = app.task(
     timed, name="timed_ours", base=SingletonTask, lock_key="line", on_conflict="queue"
 )
+at_a_rate = app.task(
+    timed,
+    name="at_a_rate",
+    ignore_result=True,
+    base=SingletonTask,
+    lock_key=[],
+    lock_needs=lambda kind, seconds: [Rate(f"rate:{kind}", kind)],
+)
 empty_plain = app.task(empty, name="empty_plain", ignore_result=True)
 empty_peer = app.task(empty, name="empty_peer", ignore_result=True, base=Singleton)
 empty_ours = app.task(empty, name="empty_ours", ignore_result=True, base=SingletonTask)
@@ -89,10 +97,11 @@ def wait() -> None:
 
 
 @contextmanager
-def worker(queue: str, slots: int, broker: str = URL) -> Iterator[int]:
+def worker(queue: str, slots: int, broker: str = URL, name: str = "") -> Iterator[int]:
     command = [sys.executable, "-m", "celery", "-q", "-A", __name__, "-b", broker]
     command += ["worker", "-l", "ERROR"]
-    command += ["-Q", queue, "-n", queue, "-c", str(slots), "--without-mingle", "--without-gossip"]
+    command += ["-Q", queue, "-n", name or queue, "-c", str(slots)]
+    command += ["--without-mingle", "--without-gossip"]
     environment = {**os.environ, "C_FORCE_ROOT": "1", "PYTHONWARNINGS": "ignore"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
         try:

@@ -26,7 +26,7 @@ stores_revocations = pytest.mark.skipif(
 class Worker:
     """A worker process, with the members that pytest-celery expects of a container."""
 
-    def __init__(self, lab, *arguments, pool="prefork", slots=3, environment=None):
+    def __init__(self, lab, *arguments, pool="prefork", slots=3, environment=None, folder=ROOT):
         self.name = self.id = f"w{secrets.token_hex(4)}"
         self.celeryconfig = {}
         self._log = lab.folder / f"{self.name}.log"
@@ -35,7 +35,7 @@ class Worker:
         with self._log.open("wb") as log:
             self.process = spawn(
                 [*command, "--without-mingle", "--without-gossip", "--without-heartbeat"],
-                cwd=ROOT,
+                cwd=folder,
                 env={**os.environ, "LAB": lab.settings, "C_FORCE_ROOT": "1", **(environment or {})},
                 stdout=log,
                 stderr=log,
