@@ -54,7 +54,7 @@ class _Start:
             margin = 4 * (read - began)  # For the requests that follow.
             start_in = max(slowest.wait, min(margin, self._furthest))
             if bookings := self._book(states, start_in):
-                self._wake_the_next()
+                self._end_turn()
                 if paused := self._sleep_until(read + start_in):
                     self._cancel(bookings)
                     return paused
@@ -76,12 +76,11 @@ class _Start:
         for before, booked in bookings:
             rates.cancel(self._backend, booked, before)
 
-    def _wake_the_next(self) -> None:
-        """On the timer thread, since this call must not be late."""
+    def _end_turn(self) -> None:
+        """The booking takes its place, so the timer that wakes the next waiter is still right."""
         turn, self._turn = self._turn, ""
         for need in self._needs if turn else ():
-            if self._backend.release(need.name, turn).waiting:
-                self._store.line.wake_later(need.name)
+            self._backend.release(need.name, turn)
 
     def _sleep_until(self, start: float) -> Busy | None:
         """A pause may begin meanwhile."""

@@ -20,6 +20,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from celery_dlock._core.events import Event, logger
+from celery_dlock._core.ids import token
 from celery_dlock._core.needs import UNLIMITED, Need
 from celery_dlock._leases.environment import Environment
 from celery_dlock._waitlist import groups
@@ -32,7 +33,7 @@ from celery_dlock._waitlist.dispatch import (
     waitlist_of,
 )
 from celery_dlock._waitlist.waiter import WaiterInfo
-from celery_dlock.backends import Backend, Name, Waitlist
+from celery_dlock.backends import Backend, Claim, Name, Waitlist
 from celery_dlock.errors import BackendUnavailable
 
 LARGEST_MESSAGE = 256 * 1024
@@ -41,6 +42,8 @@ LONGEST_WAITLIST = 50_000
 TIMER_HORIZON = 5.0
 #: How many lines one release may advance before timers take over.
 _MOST_PASSES = 20
+#: One process is enough for a timer this short. It is unlikely to exit meanwhile.
+_BRIEF_TIMER = 0.25
 
 
 class Line:
@@ -141,8 +144,21 @@ class Line:
         if stop.unfinished:
             self.wake_later(line, thorough=True)
         elif stop.lack and stop.lack.timed and stop.lack.seconds <= TIMER_HORIZON:
-            self.wake_later(line, stop.lack.seconds + 0.001)  # The store counts milliseconds.
+            seconds = stop.lack.seconds + 0.001  # The store counts milliseconds.
+            if not self._has_timer_elsewhere(line, seconds):
+                self.wake_later(line, seconds)
         return stop
+
+    def _has_timer_elsewhere(self, line: Name, seconds: float) -> bool:
+        """Otherwise every process that has parked a call at a fast rate would wake it for ever.
+
+        The lease that says so ends just before the timer does, so the next timer finds it free.
+        """
+        ttl = seconds - 2 * self._backend.capabilities.clock_step
+        if not 0 < ttl < _BRIEF_TIMER:
+            return False
+        answer = self._backend.acquire(Name(line.key, f"timer.{line.facet}"), Claim(token(), ttl))
+        return any(other.remaining <= seconds for other in answer.holders)
 
     @contextmanager
     def _or_left_to_the_sweep(self, line: Name) -> Iterator[None]:
