@@ -32,7 +32,7 @@ from celery_dlock._waitlist.dispatch import (
     Reason,
     waitlist_of,
 )
-from celery_dlock._waitlist.waiter import WaiterInfo
+from celery_dlock._waitlist.waiter import WaiterInfo, read
 from celery_dlock.backends import Backend, Claim, Name, Waitlist
 from celery_dlock.errors import BackendUnavailable
 
@@ -79,8 +79,16 @@ class Line:
                 park(line, room=UNLIMITED, rank=oldest)
         with self._or_left_to_the_sweep(lines[-1]):
             groups.evict_superseded(self._waitlist, self.dispatcher, info)
-            self.advance(lines[-1])
+            if not self._is_behind_its_like(info):
+                self.advance(lines[-1])
         return True
+
+    def _is_behind_its_like(self, info: WaiterInfo) -> bool:
+        """At a rate, a timer serves the front of the line. A look now would only race with it."""
+        if info.needs[0].kind != "rate" or info.stays:
+            return False
+        front = (read(entry) for entry in self._waitlist.first(info.needs[0].name, 1))
+        return any(x and x.info.id != info.id and x.info.needs == info.needs for x in front)
 
     def rank_of(self, line: Name, id: str) -> int:
         """0 if the waiter is no longer in that line."""
