@@ -281,7 +281,7 @@ class TestQuorumQueues:
 @pytest.mark.skipif(celery.VERSION < (5, 6), reason="Celery has no worker_eta_task_limit")
 def test_waiters_over_the_eta_limit_leave_room_for_others(redis_lab, name):
     lab = redis_lab(worker_eta_task_limit=4, worker_prefetch_multiplier=1)
-    lab.start(slots=2)
+    lab.start(slots=2, environment=BY_BROKER)
     with Lock(f"res:{name}"):
         for n in range(12):
             header = {"v": 1, "id": f"{name}{n}", "delay": 60}
@@ -426,6 +426,6 @@ def test_a_user_who_may_not_write_to_the_default_exchange_waits_too(rabbitmq, tm
     limited = SimpleNamespace(url=rabbitmq.url.removesuffix("/") + name)
     with ExitStack() as stack:
         lab = open_lab(stack, tmp_path, limited, task_default_exchange_type="topic")
-        lab.start(pool="threads", slots=1)
+        lab.start(pool="threads", slots=1, environment=BY_BROKER)
         wait_once(lab, "queue", name)
         assert len(runs(lab, name)) == 1
