@@ -5,6 +5,7 @@ import json
 import logging
 from datetime import datetime, timedelta, timezone
 from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import pytest
 from celery import Celery, current_app, signals
@@ -376,6 +377,20 @@ def test_other_schedules_tick_as_under_one_beat(world, when, count):
     world.run(48.5 * 3600)
     assert len(world.sent) == count
     assert all(gap > 3600 for gap in gaps(world.times("entry")))
+
+
+def test_at_first_only_the_sender_of_a_one_off_saves_its_run(world):
+    schedulers = [world.beat({"once": crontab(0)}).scheduler for _ in range(2)]
+
+    def counts():
+        return [scheduler.schedule["once"].total_run_count for scheduler in schedulers]
+
+    with patch.object(ScheduleEntry, "model", Mock(one_off=True, date_changed=1), create=True):
+        world.run(90)
+        assert counts() == [1, 0]
+        world.run(110)
+        assert counts() == [1, 1]
+    assert world.times("once") == [40]
 
 
 def test_apps_that_share_a_store_keep_their_own_ticks(world):

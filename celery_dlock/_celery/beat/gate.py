@@ -41,6 +41,9 @@ GRACE = 2.0
 _FURTHEST_AHEAD = 300.0
 #: A beat that starts sends a tick at a set time that no beat has sent, if it is this recent.
 _CATCH_UP = 300.0
+#: Only the sender of a one-off saves its run, unless this long passes. A second save could land
+#: after the entry was disabled, and django-celery-beat would then skip it when it is enabled again.
+_SAVING = 60.0
 #: A record is kept for this long after the next tick is due.
 _KEPT = 7 * 86400.0
 #: The longest gap in a crontab is from one 29 February to the next.
@@ -124,7 +127,8 @@ class Gate:
     def _settle(self, entry: Entry, message: Callable[[], Message]) -> Settled | Wait:
         last = record.read(self._store, entry.key)
         mine = self._attempts.get(entry.key)
-        if last and mine and last.version in mine.versions:
+        mine = mine if last and mine and last.version in mine.versions else None
+        if last and mine:
             if not mine.published:
                 return self._send_again(entry, last, mine, message())
             if last.tick.unconfirmed:
@@ -135,7 +139,7 @@ class Gate:
                 return Wait(POLL)
             attempt = _Attempt(last.tick, Caller(entry.task, last.sender.task_id))
             return self._send_again(entry, last, attempt, message())
-        if last and (verdict := _already_sent(entry, last)):
+        if last and (verdict := _already_sent(entry, last, by_us=bool(mine))):
             self._report(entry, last)
             return verdict
         ready = message()
@@ -214,11 +218,13 @@ class Gate:
             self._store.events.emit(Event("backend_error", entry.key, entry.task, reason=reason))
 
 
-def _already_sent(entry: Entry, last: Record) -> Settled | Wait | None:
+def _already_sent(entry: Entry, last: Record, by_us: bool) -> Settled | Wait | None:
     """``None`` if a tick has fallen due since the recorded one."""
     now, unchanged = entry.now, last.tick.schedule == entry.schedule
+    if entry.is_one_off and not unchanged:
+        return None
     if entry.is_one_off:
-        return Settled(now) if unchanged else None
+        return Settled(now) if by_us or last.age >= _SAVING else Wait(_SAVING - last.age)
     if (interval := entry.interval) is not None:
         return Wait(interval - last.age) if last.age < interval else None
     if entry.ignores_last_run:
