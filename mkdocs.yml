@@ -17,6 +17,7 @@ nav:
       - how-to/rebuild-after-changes.md
       - how-to/protect-a-write.md
       - how-to/django-and-flask.md
+      - how-to/use-asyncio.md
       - how-to/test-your-tasks.md
       - how-to/monitor.md
       - how-to/free-a-stuck-key.md

@@ -6,7 +6,7 @@ from celery_dlock._celery.task import SingletonTask
 from celery_dlock._core.declared import Rate, Shared, Slots
 from celery_dlock._holder import Holder
 from celery_dlock._leases.lease import Lease
-from celery_dlock._lock import Lock
+from celery_dlock._lock import AsyncLock, Lock
 from celery_dlock._pause import pause, resume
 from celery_dlock.errors import (
     BackendUnavailable,
@@ -20,6 +20,7 @@ from celery_dlock.errors import (
 )
 
 __all__ = [
+    "AsyncLock",
     "BackendUnavailable",
     "ConfigurationError",
     "DlockError",

@@ -38,11 +38,14 @@ class Runtime:
         self.overrides: list[Store] = []
         #: The calls that are under way, by the ``id`` of their request.
         self.calls: dict[int, object] = {}
+        #: The log has said that a `Lock` was used in an event loop.
+        self.has_warned_of_loop = False
         self._backends: dict[tuple[str, str, str], Backend] = {}
         self._stores: dict[tuple[Backend, bool], Store] = {}
         self._renewers: WeakValueDictionary[Backend, Renewer] = WeakValueDictionary()
         self._apps: WeakKeyDictionary[object, dict[object, object]] = WeakKeyDictionary()
         self._relays: list[Relay] = []
+        self._per_process: dict[tuple[str, object], object] = {}
 
     def store_at(
         self,
@@ -66,9 +69,14 @@ class Runtime:
         return Store(env, renewer, find, trusted)
 
     def state_of(self, app: App, kind: Callable[[App], T]) -> T:
-        """The one ``kind(app)`` of this app. It must not keep the app alive."""
+        """The one ``kind(app)`` of an app, a loop or an asyncio task. It must not keep it alive."""
         states = self._apps.get(app) or self._apps.setdefault(app, {})
         return cast(T, states.get(kind) or states.setdefault(kind, kind(app)))
+
+    def per_process(self, name: str, kind: Callable[[], T]) -> T:
+        """The one ``kind()`` of this name. A fork makes its own."""
+        known, place = self._per_process, (name, kind)
+        return cast(T, known.get(place) or known.setdefault(place, kind()))
 
     @cached_property
     def timers(self) -> Timers:
@@ -105,6 +113,7 @@ class Runtime:
         """The parent's threads are gone, and its leases and queued events are its own."""
         for threads in "timers", "helpers":
             vars(self).pop(threads, None)
+        self._per_process = {}
         for renewer in self.renewers():
             renewer.reset()
         for relay in self._relays:

@@ -5,7 +5,8 @@ A lease is *held*, then perhaps *lost*, and in the end *closed*.
 * The holder trusts it, without asking, until its TTL has passed since the start of the last
   successful request, less a margin for drift. That time is measured on this process's monotonic
   clock, so no blocked socket and no frozen thread can stretch it.
-* After that, the store is asked once more. Anything but a yes is a loss.
+* After that, the store is asked once more, unless an event loop would have to wait for it. Anything
+  but a yes is a loss.
 * Loss is final, and is reported once.
 * The lease is closed before the release is sent. So a renewal that comes after it is no loss.
 """
@@ -38,7 +39,7 @@ class HeldLease:
     """One key, as held by one owner."""
 
     closed = False
-    #: Its thread has ended, so no one can release it.
+    #: Its thread or asyncio task has ended, so no one can release it.
     abandoned = False
     #: How often its holder has acquired it and not yet released it.
     depth = 1
@@ -48,6 +49,8 @@ class HeldLease:
     is_reported = True
     #: An exclusive workflow holds the key, so a delivered call in this scope enters it too.
     is_of_workflow = False
+    #: Reading it may ask the store. An event loop must not wait for that.
+    asks_when_read = True
 
     def __init__(
         self, env: Environment, need: Need, fence: int, holding: Holding, started: float
@@ -58,6 +61,7 @@ class HeldLease:
         self._ends = started + max_hold
         self._pid = os.getpid()
         self._losses: list[object] = []
+        self._trusted_until = started
         self._trust(started)
 
     @property
@@ -71,11 +75,25 @@ class HeldLease:
 
     def is_lost(self) -> bool:
         if not (self.loss or self.closed) and (now := self.env.clock.now()) >= self._trusted_until:
-            if not self.inherited:
+            if self.inherited:
+                if not self._is_stored():
+                    self.loss = f"the lease on key {self.name.key!r} is gone: {TAKEN_AWAY}"
+            elif self.asks_when_read:
                 renew([self], now)
-            elif not self._is_stored():
-                self.loss = f"the lease on key {self.name.key!r} is gone: {TAKEN_AWAY}"
+            else:
+                self.give_up()
         return bool(self.loss)
+
+    def is_used_up(self, now: float) -> bool:
+        """Whether its maximum hold is over."""
+        return now >= (self._trusted_until if self._is_last_term else self._ends)
+
+    def give_up(self) -> None:
+        """Count it as lost, since it can no longer be trusted."""
+        if self.is_used_up(self.env.clock.now()):
+            self.lose(f"it was held for {'lock_max_hold' if self.caller.task_name else 'max_hold'}")
+        else:
+            self.lose("it could not be renewed in time")
 
     def lose(self, reason: str) -> None:
         mine = object()
@@ -110,18 +128,17 @@ class HeldLease:
 
     def _trust(self, asked: float) -> None:
         term = self.term(asked)
-        self._trusted_until = asked + term * 0.98 - 0.002
-        if term < self.ttl:
-            self._ends = self._trusted_until
+        self._trusted_until = max(self._trusted_until, asked + term * 0.98 - 0.002)
+        self._is_last_term = term < self.ttl
         #: When to renew it.
-        self.due = min(asked + self.ttl / RENEWALS_PER_TTL, self._ends)
+        self.due = min(asked + self.ttl / RENEWALS_PER_TTL, self._trusted_until)
 
 
 def renew(leases: Sequence[HeldLease], now: float) -> None:
     """Renew leases of one store in one request."""
     for held in leases:
-        if held.term(now) <= 0 and not held.closed:
-            held.lose("it was held for lock_max_hold")
+        if held.is_used_up(now) and not held.closed:
+            held.give_up()
     if not (leases := [held for held in leases if not (held.loss or held.closed)]):
         return
     hurry = min(held.ttl for held in leases) / RENEWALS_PER_TTL

@@ -63,7 +63,7 @@ class Locker:
         except BaseException:
             self._undo_later(asked, first)
             raise
-        self._keep(got, first.owner, waited)
+        self._keep(got, first.owner, waited, reenter or current_scope())
         return got
 
     def holders_run(self, busy: Busy) -> bool:
@@ -92,8 +92,7 @@ class Locker:
         """Release one key, however often it was acquired."""
         if held.inherited:
             return None
-        held.closed = True
-        self._renewer.leases.discard(held)
+        self.stop_renewing(held)
         current_scope().discard(held)
         try:
             released = _release(self._backend, held, mark_ending, always)
@@ -111,6 +110,16 @@ class Locker:
         finally:
             if self._env.events.are_heard and held.is_reported:
                 held.report("released")
+
+    def stop_renewing(self, held: HeldLease) -> None:
+        held.closed = True
+        self._renewer.leases.discard(held)
+
+    def close_later(self, held: HeldLease, error: Exception) -> Exception:
+        """As `close`, when the store is known to be away."""
+        held.report("backend_error", f"a release is put off: {error}")
+        self._renewer.release_later(held, held.ttl)
+        return error
 
     def abandon(self, lease: Lease) -> None:
         """Have the renewer release the lease. A finalizer may call this."""
@@ -186,8 +195,10 @@ class Locker:
                     raise LockLost(held.loss)
                 raise self._backend.unavailable("its answer arrived after the lease had run out")
 
-    def _keep(self, parts: Sequence[HeldLease], owner: str, waited: float) -> None:
-        scope, events = current_scope(), self._env.events
+    def _keep(
+        self, parts: Sequence[HeldLease], owner: str, waited: float, scope: ReentryScope
+    ) -> None:
+        events = self._env.events
         for held in parts:
             if held.owner != owner:
                 held.depth += 1

@@ -76,7 +76,7 @@ class Renewer:
         now = self._now()
         for held in self.leases.copy():
             if held.abandoned:
-                held.lose("the thread that acquired it has ended without releasing it")
+                held.lose("its thread or asyncio task has ended without releasing it")
                 self.release_later(held, held.ttl)
         # A little early, so that leases fall into step and share a request.
         due = [h for h in self.leases.copy() if h.due <= now + h.ttl / 20 and not h.loss]

@@ -1,4 +1,4 @@
-"""What the current thread or greenlet holds, so that it can acquire it again without waiting."""
+"""What a thread, a greenlet or an asyncio task holds, so that it can acquire it again at once."""
 
 import os
 import threading
@@ -18,6 +18,12 @@ class Releaser(Protocol):
     def release(self, lease: Lease) -> Exception | None: ...
 
     def abandon(self, lease: Lease) -> None: ...
+
+    def stop_renewing(self, held: HeldLease) -> None: ...
+
+    def close(self, held: HeldLease) -> Exception | None: ...
+
+    def close_later(self, held: HeldLease, error: Exception) -> Exception: ...
 
 
 @dataclass
@@ -70,10 +76,14 @@ class ReentryScope:
 
     def release(self, lock: object) -> Exception | None:
         """Undo the last acquisition of this `Lock`. Returns the error if the store is away."""
+        last = self.pop(lock)
+        return last.locker.release(last.lease)
+
+    def pop(self, lock: object) -> Acquisition:
         last = self.locks[lock].pop()
         if not self.locks[lock]:
             del self.locks[lock]
-        return last.locker.release(last.lease)
+        return last
 
     def abandon(self) -> None:
         """Have every `Lock` released, since no one is left who could do it."""

@@ -1,4 +1,4 @@
-"""A place in line for a `Lock` or a direct call, which blocks in its own process.
+"""A place in line for a `Lock` or a direct call, which waits in its own process.
 
 Its entry holds no message. It renews the entry while it waits, so the entry of a process that has
 died is soon due, and is removed.
@@ -7,6 +7,7 @@ died is soon due, and is removed.
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.ids import token
@@ -21,14 +22,28 @@ from celery_dlock.backends import Entry, Name
 
 #: How long its entry and its turn last if its process dies.
 _TTL = 3.0
-_RENEWAL = _TTL / 3
+_RENEWAL = LONGEST_SLEEP = _TTL / 3
+
+
+class Sleep(NamedTuple):
+    """How long a waiter may sleep before it looks again."""
+
+    #: If something wakes it when its turn comes.
+    seconds: float
+    #: If nothing does.
+    poll: float
+    #: Sleeps until the store's wake-up, if the store has those.
+    listen: Callable[[float], object] | None = None
+    #: Only time has to pass.
+    timed: bool = False
+    rank: int = 0
 
 
 class Listener:
     def __init__(
         self, env: Environment, line: Line, caller: Caller, needs: tuple[Need, ...], nested: bool
     ) -> None:
-        """It is ``nested`` if its thread holds another key while it waits."""
+        """It is ``nested`` if its owner holds another key while it waits."""
         self._env, self._line, self._waitlist = env, line, waitlist_of(env.backend)
         self._nested, self._sweep = nested, Sweep(env, line)
         #: The owner of its turn, too.
@@ -49,22 +64,33 @@ class Listener:
         self._listening = ExitStack()
         self._listen: Callable[[float], object] | None = None
 
-    def wait(self, seconds: float) -> Lack | None:
-        """Returns ``None`` if it is its turn. Otherwise it sleeps, for at most that long."""
+    def look(self, seconds: float, *, follows: bool = False) -> Sleep | None:
+        """Returns ``None`` if it is its turn. Otherwise a sleep of at most that long.
+
+        It ``follows`` if an older waiter of this process will tell it when to look. Then it only
+        keeps its place.
+        """
+        follows = follows and not self._nested  # See `_may_pass`.
         if not self._rank:
             self._join()
         elif self._env.clock.now() - self._renewed >= _RENEWAL:
-            self._renew()
-        if lack := self._lack():
-            self._sleep(min(seconds, lack.seconds + 0.001) if lack.timed else seconds, lack.timed)
-        return lack
+            self._renew(sweeps=not follows)
+        lack = Lack(self.needs[0], behind=True) if follows else self._lack()
+        if lack is None:
+            return None
+        return self._sleep(
+            min(seconds, lack.seconds + 0.001) if lack.timed else seconds, lack.timed
+        )
 
     def leave(self, *, acquired: bool) -> None:
-        self._listening.close()
+        self.stop_listening()
         self._line.dispatcher.remove(self.needs, self.id)
         # After a success the next waiter could not have an exclusive key anyway.
         if rest := [need for need in self.needs if not (acquired and need.is_exclusive)]:
             self._line.pass_turn(rest, self.id)
+
+    def stop_listening(self) -> None:
+        self._listening.close()
 
     @property
     def _waiter(self) -> Waiter:
@@ -78,13 +104,14 @@ class Listener:
         self._rank = self._line.rank_of(first, self.id) or 1
         self._line.wake(first)
 
-    def _renew(self) -> None:
+    def _renew(self, *, sweeps: bool) -> None:
         self._renewed, needs = self._env.clock.now(), self._info.needs
         listed = [(n.name, e.id) for n in needs for e in self._waitlist.find(n.name, self.id)]
         for line, id in listed or [(needs[0].name, self.id)]:  # It was too slow, and was removed.
             self._park(line, id, rank=self._rank)
-            with suppress(BrokerUnavailable):
-                self._sweep.look_at(line)
+            if sweeps:
+                with suppress(BrokerUnavailable):
+                    self._sweep.look_at(line)
 
     def _park(self, line: Name, id: str, rank: int | None) -> None:
         data = self._info.wrap(NO_MESSAGE)
@@ -103,11 +130,10 @@ class Listener:
             lack.need, self._waiter, self._env.backend.inspect(lack.need.name)
         )
 
-    def _sleep(self, seconds: float, timed: bool) -> None:
-        if self._listen:
-            self._listen(min(seconds, _RENEWAL))
-        elif timed and not self._env.backend.capabilities.across_processes:
-            self._env.clock.sleep(seconds)  # A test's clock, which may have days to go.
+    def _sleep(self, seconds: float, timed: bool) -> Sleep:
+        if timed and not (self._listen or self._env.backend.capabilities.across_processes):
+            poll = seconds  # A test's clock, which may have days to go.
         else:
             waited = self._env.clock.now() - self._began
-            self._env.clock.sleep(min(seconds, max(waited / 20, 0.002), 0.1))
+            poll = min(seconds, max(waited / 20, 0.002), 0.1)
+        return Sleep(min(seconds, _RENEWAL), poll, self._listen, timed, self._rank)

@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing_extensions import assert_type
 
 from celery_dlock import (
+    AsyncLock,
     DuplicateTask,
     Holder,
     Lease,
@@ -30,6 +31,14 @@ assert_type(current_lease().key, str)
 dedupe_beat("proj")  # type: ignore[arg-type]
 Lock(7)  # type: ignore[arg-type]
 Lock("key", "redis://")  # type: ignore[call-arg]
+
+
+async def use_in_a_loop(lock: AsyncLock) -> None:
+    async with lock as lease:
+        assert_type(lease, Lease)
+    assert_type(await lock.acquire(timeout=1), bool)
+    assert_type(await lock.holders(), list[Holder])
+    await lock.release()
 
 
 def use(task: SingletonTask, error: DuplicateTask, event: Event) -> None:
