@@ -12,6 +12,7 @@ from celery_dlock._conditions import CONDITIONS
 from celery_dlock._conditions.base import Condition
 from celery_dlock._core.options import Options
 from celery_dlock._store import Store
+from celery_dlock.errors import ConfigurationError
 
 
 class Locking:
@@ -41,6 +42,13 @@ class Locking:
     @property
     def store(self) -> Store:
         return runtime_of(self.task.app).store()
+
+    def check_conditions(self, *, across_processes: bool) -> None:
+        try:
+            for condition in self.conditions:
+                condition.check(across_processes)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"task {self.task.name}: {error}") from None
 
 
 def is_locked(task: Task) -> bool:

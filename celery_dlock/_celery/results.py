@@ -1,17 +1,20 @@
 """What the result backend and monitors are told of a call that did not run."""
 
 import math
+import traceback
 from datetime import datetime, tzinfo
+from functools import partial
 
 from celery import Task, states
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
-from celery.exceptions import Ignore, TaskError
+from celery.exceptions import Ignore, TaskError, TaskPredicate
 from celery.result import AsyncResult
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from celery_dlock._celery import internals
 from celery_dlock._celery.types import TaskRequest
+from celery_dlock._conditions.base import Body
 from celery_dlock._core.events import logger
 from celery_dlock._values import LONGEST
 
@@ -20,15 +23,24 @@ _VISIBILITY = 3600.0
 
 
 class NotStarted(Ignore):
-    """The body did not run."""
+    """The body did not run. Its argument is the reason."""
+
+    #: For the worker's log.
+    description = "is waiting"
+
+
+class Dropped(NotStarted):
+    description = "was dropped"
 
 
 class Skipped(NotStarted):
     """Its argument is the `TaskSkipped`. The `Request` sends the event."""
 
+    description = "was skipped"
+
 
 class SentAway(NotStarted):
-    """The call waits elsewhere. Its argument is the reason. The `Request` sends the event."""
+    """The call waits elsewhere. The `Request` sends the event."""
 
 
 class Results:
@@ -91,10 +103,55 @@ class Results:
             return False
         return True
 
+    def why_not_shared(self, across_processes: bool) -> str:
+        backend = self._task.backend
+        if isinstance(backend, DisabledBackend):
+            problem = "the app has none"
+        elif isinstance(backend, RPCBackend):
+            problem = "rpc:// gives a result to its own caller only"
+        elif across_processes and getattr(backend, "backend", None) == "memory":
+            problem = "cache+memory:// keeps a result in one process"
+        else:
+            return ""
+        return (
+            f"it needs a result backend that every worker can read, and {problem}. Set "
+            "result_backend to Redis or a database. For eager calls, cache+memory:// will do"
+        )
+
+    def is_final(self, error: Exception) -> bool:
+        return not isinstance(error, TaskPredicate)
+
+    def store_shared(self, id: str, result: object, *, failed: bool) -> bool:
+        state, trace = (
+            (states.FAILURE, traceback.format_exc()) if failed else (states.SUCCESS, None)
+        )
+        try:
+            self._task.backend.store_result(id, result, state, trace)
+        except Exception as error:  # Each result backend has its own errors.
+            message = "A result of %s can't be stored for joiners, so one of them will run: %r"
+            logger.warning(message, self._task.name, error)
+            return False
+        return True
+
+    def read_shared(self, id: str) -> Body | None:
+        try:
+            meta = internals.stored_result(self._task.backend, id)
+        except Exception as error:  # Each result backend has its own errors.
+            message = "A result of %s can't be read for joiners, so one of them will run: %r"
+            logger.warning(message, self._task.name, error)
+            return None
+        if meta["status"] == states.FAILURE:
+            return partial(_raise, meta["result"])
+        return (lambda: meta["result"]) if meta["status"] == states.SUCCESS else None
+
     def _stores_errors(self, request: TaskRequest) -> bool:
         if internals.ignores_result(self._task, request):
             return bool(self._task.store_errors_even_if_ignored)
         return not request.is_eager or bool(self._task.store_eager_result)
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def unix_time(moment: str | datetime, timezone: tzinfo | None = None) -> float:

@@ -10,7 +10,7 @@ from celery.worker.consumer import Consumer
 
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import RECEIVED, ReceivedMessage
-from celery_dlock._celery.calls import sending, tracebacks, unreadable
+from celery_dlock._celery.calls import sending, tracebacks, tracelog, unreadable
 from celery_dlock._celery.calls.common import current_lease, execution_of
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.calls.local import LocalCall
@@ -53,6 +53,7 @@ class SingletonTask(Defaults, Task):
             cls._dlock_track_started, cls.track_started = True, False
         cls.throws = tuple(dict.fromkeys((*cls.throws, DuplicateTask, TaskSkipped)))
         app.steps["worker"].add(Step)
+        tracelog.install()
         return bound
 
     @property

@@ -35,6 +35,25 @@ class Results(Protocol):
     def ended_at(self, task_id: str) -> float:
         """Unix time. Infinite if that is not known."""
 
+    def why_not_shared(self, across_processes: bool) -> str:
+        """Why one call can't read what another has stored, with the remedy. Empty if it can."""
+
+    def is_final(self, error: Exception) -> bool:
+        """Whether a body that raises this has failed, as opposed to being retried or ignored."""
+
+    def store_shared(self, id: str, result: object, *, failed: bool) -> bool:
+        """Store a value or an exception under an id that is no call's. False if that fails."""
+
+    def read_shared(self, id: str) -> Body | None:
+        """A function that returns that value or raises that exception, if it can be read."""
+
+
+class SharedResult(NamedTuple):
+    #: Stands in for the call's own body.
+    body: Body
+    #: The call that ran.
+    task_id: str | None
+
 
 class Timing(NamedTuple):
     """Seconds from now."""
@@ -94,12 +113,26 @@ class Condition:
     def applies(options: Options) -> bool:
         return True
 
+    def check(self, across_processes: bool) -> None:
+        """Where the task is to run. Raise `ConfigurationError` if it can't work there."""
+
     def when_sent(self, call: Outgoing, send: Send) -> object:
         """In the sender. Return what ``send`` returns, or something else to send nothing."""
         return send()
 
+    def when_arrived(self, call: Call, store: Store) -> Call:
+        """Before it tries its keys, and again after each wait. Return it, with what it needs."""
+        return call
+
     def when_waiting(self, call: Call, store: Store, timing: Timing) -> None:
         """The call leaves its worker to wait, and will be at a worker again when it is due."""
+
+    def when_parked(self, call: Call, store: Store) -> None:
+        """The call is in line."""
+
+    def shared_result(self, call: Call, store: Store, busy: Busy) -> SharedResult | None:
+        """A call that `Call.joins` could not start. Return what it is to end with instead."""
+        return None
 
     def may_start(self, call: Call, store: Store) -> Busy | None:
         """The call has its leases. Return what it still lacks, and it releases them and waits."""
@@ -112,8 +145,11 @@ class Condition:
         """Return what ``body`` returns. The lease is released after this."""
         return body()
 
+    def after_running(self, call: Call, store: Store) -> None:
+        """The body has ended, and its leases are released."""
+
     def when_refused(self, call: Call, store: Store) -> None:
-        """The call will not run: it was skipped, refused or revoked, or has expired."""
+        """The call will not run: it was skipped, refused or revoked, has expired or has joined."""
 
     def when_done(self, call: Call, store: Store) -> None:
         """No delivery of this message will run any more, whether or not one has."""

@@ -76,6 +76,19 @@ class Call(NamedTuple):
     def is_never_skipped(self) -> bool:
         return self.continues or self.header.met_duplicate or self.header.from_holder
 
+    @property
+    def joins(self) -> bool:
+        """Whether another call's result may be its own. What a holder sends is meant to run."""
+        return self.options.policy.joins and not (self.continues or self.header.from_holder)
+
+    @property
+    def joiners(self) -> str:
+        """Starts the id of each waiter that may join a run on its key."""
+        return digest(f"join {self.key}")
+
+    def also_needing(self, need: Need) -> "Call":
+        return self if need in self.needs else self._replace(needs=(*self.needs, need))
+
     def with_header(self, header: Header) -> "Call":
         return self if header is self.header else self._replace(header=header)
 

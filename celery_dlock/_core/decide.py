@@ -7,6 +7,7 @@ Inspect ──► was it done already? ──► Drop
             may it take the lease over? ──► Acquire, once more
             is a duplicate delivery running? ──► Wait, quietly
             was it revoked or superseded while parked? ──► Revoke, Skip
+            has a run that it joined ended? ──► FindResult ──► Share
             does its policy end it? ──► CheckHolders ──► Skip, Fail
             has it waited too long? ──► Fail
             otherwise ──► Wait
@@ -22,9 +23,11 @@ from celery_dlock._core.decisions import (
     Decision,
     Drop,
     Fail,
+    FindResult,
     Inspect,
     Revoke,
     Run,
+    Share,
     Skip,
     Wait,
 )
@@ -38,11 +41,14 @@ class Said(Enum):
 
     NOTHING_YET = "nothing yet"
     ACQUIRED = "acquired"
+    RESULT_FOUND = "result found"
 
 
 def decide(call: Call, said: Said | Busy, waited: float) -> Decision:
     if isinstance(said, Busy):
         return _on_busy(call, said, waited)
+    if said is Said.RESULT_FOUND:
+        return Share(call.header)
     return Run(call.header) if said is Said.ACQUIRED else _on_arrival(call, waited)
 
 
@@ -52,7 +58,9 @@ def _on_arrival(call: Call, waited: float) -> Decision:
     if too_late or header.reason in ("superseded", "revoked"):
         return Inspect(header)
     # A call that can't be parked would never get past a line that is never empty.
-    return Acquire(header, replacing=header.turn, fair=not (header.turn or header.warned))
+    passes = bool(header.turn or header.warned)
+    is_awaited = options.policy.joins and call.continues  # Those in line wait for this very call.
+    return Acquire(header, replacing=header.turn, fair=not (passes or is_awaited))
 
 
 def _on_busy(call: Call, busy: Busy, waited: float) -> Decision:
@@ -72,6 +80,8 @@ def _on_busy(call: Call, busy: Busy, waited: float) -> Decision:
         return Revoke(header)
     if header.reason == "superseded":
         return Skip(header, f"a later call waits for key {busy.key!r}")
+    if call.joins and not (busy.outage or busy.no_result):
+        return FindResult(header)
     return _by_policy(call, busy, waited)
 
 

@@ -11,7 +11,7 @@ class Decision:
     header: Header
 
 
-# These three ask the store, and its answer leads to the next decision.
+# These ask the store, and its answer leads to the next decision.
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,12 +34,22 @@ class CheckHolders(Decision):
     """Find out whether the holders really run, before the call is ended for their sake."""
 
 
+@dataclass(frozen=True, slots=True)
+class FindResult(Decision):
+    """Look for the result of a run that the call has joined."""
+
+
 # The rest end the call's stay in this worker.
 
 
 @dataclass(frozen=True, slots=True)
 class Run(Decision):
     pass
+
+
+@dataclass(frozen=True, slots=True)
+class Share(Decision):
+    """End with the result that was found."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from celery_dlock._holder import Holder
 logger = logging.getLogger("celery_dlock")
 
 Kind = Literal["acquired", "released", "conflict", "lost", "backend_error"]
-Outcome = Literal["skipped", "raised", "retrying", "parked", "timed_out", "dropped"]
+Outcome = Literal["skipped", "raised", "retrying", "parked", "timed_out", "dropped", "joined"]
 
 
 @dataclass(frozen=True, slots=True)

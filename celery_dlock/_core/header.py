@@ -49,6 +49,8 @@ class Header(NamedTuple):
     misses: int = 0
     #: What it waits for in line, unless that is just its one key.
     needs: tuple[Need, ...] = ()
+    #: Names the key's latest shared result when it arrived. It joins any later one.
+    seen: str = ""
 
     # Set as it leaves the waitlist: see `Wake`.
     reason: str = ""
@@ -114,7 +116,7 @@ _RENAMED = {"twin": "met_duplicate"}
 _SWITCHES = ("from_holder", "reserved", "twin", "copied", "shown", "warned")
 #: By a field's stored name: whether a release could have written this value.
 _VALID: dict[str, Callable[[object], bool]] = {
-    **dict.fromkeys(("sending", "on_conflict", "reason", "turn"), _text("[ -~]{0,2048}")),
+    **dict.fromkeys(("sending", "on_conflict", "reason", "turn", "seen"), _text("[ -~]{0,2048}")),
     **dict.fromkeys(_SWITCHES, _number(1, (bool, int))),
     **dict.fromkeys(("sent", "since"), _number(1e10)),
     **dict.fromkeys(("waits", "misses", "rank"), _number(2**53, (int,))),

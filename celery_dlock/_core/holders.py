@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import time
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypedDict, cast
 
@@ -44,6 +45,8 @@ class Info(TypedDict, total=False):
     shared: bool
     #: The call may still lack another need. It renews the lease once it has them all.
     tentative: bool
+    #: The run raised, if the lease points to a shared result.
+    failed: bool
 
 
 def info_of(tenure: Tenure) -> Info:
@@ -105,6 +108,10 @@ class Busy(NamedTuple):
     final: bool = False
     #: Whether the holders run or have run. ``None`` until that has been checked.
     holders_run: bool | None = None
+    #: It has looked for a result to share, and found none.
+    no_result: bool = False
+    #: A condition's own words for what is lacking.
+    reason: str = ""
 
     @property
     def key(self) -> str:
@@ -115,11 +122,13 @@ class Busy(NamedTuple):
         return holder_of(self.holders[0]) if self.holders else None
 
     def __str__(self) -> str:
-        if self.outage:
-            return self.outage
+        if self.outage or self.reason:
+            return self.outage or self.reason
         if pause := pause_among(self.holders):
             return f"key {self.key!r} is paused for another {pause.remaining:.1f} s"
         if self.need.kind == "rate":
             return f"rate {self.key!r} is used up for now"
-        state = f"is held by {self.holder}" if self.holders else "is not free"
-        return f"key {self.key!r} {state}"
+        if not (holder := self.holder):
+            return f"key {self.key!r} is not free"
+        held = max(time.time() - holder.since, 0)
+        return f"key {self.key!r} is held by {holder}, for {held:.1f} s so far"

@@ -42,6 +42,8 @@ class Options:
     reservation_ttl: float = 3600.0
     ordered: bool = False
     needs: DeclaredNeeds | None = None
+    debounce: float = 0.0
+    debounce_max: float = math.inf
 
     @property
     def needs_a_line(self) -> str:
@@ -51,11 +53,16 @@ class Options:
     def under(self, policy: object) -> "Options":
         """The options of one call that overrides the policy."""
         options = replace(self, policy=policy_named(policy))
+        if options.policy.joins and not self.policy.joins:
+            remedy = "give it to the task, not to one call: other calls share no result"
+            raise wrong("on_conflict", options.policy.name, remedy)
         options.check_policy(self.keys.several)
         return options
 
     def check_policy(self, several_keys: bool) -> None:
         if self.ordered and self.policy.name != "queue":
             raise wrong("on_conflict", self.policy.name, 'lock_ordered needs "queue"')
+        if self.debounce and not self.policy.coalesces:
+            raise wrong("on_conflict", self.policy.name, 'lock_debounce needs "coalesce"')
         if objection := self.policy.objection(limit=self.limit, several_keys=several_keys):
             raise wrong("on_conflict", self.policy.name, objection)

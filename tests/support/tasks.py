@@ -19,7 +19,9 @@ LATE = {"acks_late": True, "reject_on_worker_lost": True}
 BY_NAME = {"unique_on": "name"}
 QUEUE = {"lock_key": "res:{name}", "on_conflict": "queue"}
 RETRY = {"lock_key": "res:{name}", "on_conflict": "retry"}
-PARKING = ("queue", "coalesce")
+JOIN = {**BY_NAME, "on_conflict": "join"}
+DEBOUNCE = {**BY_NAME, "on_conflict": "coalesce", "lock_debounce": 2}
+PARKING = ("queue", "coalesce", "join")
 
 #: Tasks with the same body, by their options.
 OPTIONS = {
@@ -66,6 +68,13 @@ OPTIONS = {
         "lock_max_wait": 4,
     },
     "coalesce": {**BY_NAME, "on_conflict": "coalesce"},
+    "debounced": {**DEBOUNCE, **LATE, "lock_ttl": 2},
+    "debounced_at_most": {**DEBOUNCE, "lock_debounce_max": 2.5},
+    "join": JOIN,
+    "join_brief": {**JOIN, "lock_ttl": 2},
+    "join_held": {**JOIN, "lock_min_hold": 600},
+    "join_quietly": {**JOIN, "ignore_result": True},
+    "join_at_a_rate": {**JOIN, "lock_needs": [Rate("api:{name}", "1/h")]},
     "deduped": {**BY_NAME, "dedupe_on_send": True},
     "deduped_brief": {**BY_NAME, "dedupe_on_send": True, "lock_ttl": 2},
     "deduped_queue": {**BY_NAME, "dedupe_on_send": True, "on_conflict": "queue"},
@@ -209,10 +218,12 @@ def make_app(config, folder, parking=True):
         rest(self, None, gate, seconds)
 
     locked = {"base": SingletonTask}
+    has_results = str(app.conf.result_backend).startswith("redis")
     tasks = {
         name: define(work, name, **locked, **options)
         for name, options in OPTIONS.items()
         if parking or not ("lock_needs" in options or options.get("on_conflict") in PARKING)
+        if has_results or options.get("on_conflict") != "join"
     }
     again = {"autoretry_for": [ValueError], "default_retry_delay": 0}
     tasks["autoretry"] = define(autoretry, "autoretry", **locked, **again)

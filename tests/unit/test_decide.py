@@ -9,9 +9,11 @@ from celery_dlock._core.decisions import (
     CheckHolders,
     Drop,
     Fail,
+    FindResult,
     Inspect,
     Revoke,
     Run,
+    Share,
     Skip,
     Wait,
 )
@@ -47,6 +49,7 @@ def same_message(sending="sending", **facts):
 RUNNING, AWAY = held(holders_run=True), Busy(Need("k"), outage="away", final=True)
 NEW, ENDING = Said.NOTHING_YET, Busy(Need("k"), markers=[lease(owner="ending")])
 RETRY, QUEUED = call(attempt=(0, 1)), call("queue", WOKEN)
+JOINER = call("join")
 OWN_HOLD = held(lease("id", running=False, attempt=[0, 0]))
 
 TABLE = {
@@ -64,6 +67,17 @@ TABLE = {
     "lock_max_wait": (call("queue"), held(), 60, Fail(H, "timed_out")),
     "a need is waited for": (call(), Busy(Need.rate("api")), 0, Wait(H, park=True)),
     "and so is a pause": (call("raise"), held(lease(owner="pause")), 0, Wait(H, park=True)),
+    # Join.
+    "join looks for a result": (JOINER, held(), 0, FindResult(H)),
+    "even past its wait": (JOINER, held(), 61, FindResult(H)),
+    "or if it lacks a need": (JOINER, Busy(Need.rate("api")), 0, FindResult(H)),
+    "it ends with one": (JOINER, Said.RESULT_FOUND, 0, Share(H)),
+    "it waits for one": (JOINER, held(no_result=True), 0, Wait(H, park=True)),
+    "but not for ever": (JOINER, held(no_result=True), 60, Fail(H, "timed_out")),
+    "it can't look in an outage": (JOINER, AWAY, 0, Wait(H)),
+    "a copy of it does not look": (JOINER, same_message(), 0, Wait(DUPLICATE, quietly=True)),
+    "a retry passes its joiners": (call("join", attempt=(0, 1)), NEW, 0, Acquire(H)),
+    "and joins no one": (call("join", attempt=(0, 1)), held(), 0, Wait(H, park=True)),
     # Calls that are never skipped.
     "a holder that may not run": (call(), held(holders_run=False), 0, Wait(H)),
     "a retry": (RETRY, RUNNING, 0, Wait(H)),

@@ -215,3 +215,11 @@ while len(ran) < 3:
 assert (ran, pools.slots_of(pool)) == (["first", "offered", "second"], 1), ran
 """
     assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0
+
+
+def test_a_stored_result_is_read_without_a_warning_in_eager_mode(app, recwarn):
+    app.conf.task_always_eager = True
+    app.backend.store_result("stored", KeyError("k"), "FAILURE")
+    assert isinstance(internals.stored_result(app.backend, "stored")["result"], KeyError)
+    assert internals.stored_result(app.backend, "other")["status"] == "PENDING"
+    assert not recwarn

@@ -5,7 +5,7 @@ from functools import partial
 
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.types import TaskRequest
-from celery_dlock._conditions.base import Body
+from celery_dlock._conditions.base import Body, SharedResult
 from celery_dlock._core.call import Call
 from celery_dlock._core.events import Event, Outcome, logger
 from celery_dlock._core.header import HEADER, Header
@@ -65,6 +65,27 @@ class Execution:
         if options.needs:
             self.call = self.call._replace(needs=options.needs.of_call(args, kwargs, keys))
 
+    def arrive(self) -> None:
+        for condition in self.locking.conditions:
+            self.call = condition.when_arrived(self.call, self.store)
+
+    def find_result(self, busy: Busy) -> SharedResult | None:
+        found = (
+            each.shared_result(self.call, self.store, busy) for each in self.locking.conditions
+        )
+        return next(filter(None, found), None)
+
+    def share(self, result: SharedResult, busy: Busy, waited: float) -> object:
+        reason = (
+            f"it has the result of call {result.task_id or '(direct)'} on key {self.call.key!r}"
+        )
+        self.report("joined", busy._replace(need=self.call.own[0]), waited, reason)
+        return result.body()
+
+    def after_running(self) -> None:
+        for condition in self.locking.conditions:
+            condition.after_running(self.call, self.store)
+
     def admit(self, leases: list[HeldLease]) -> Busy | None:
         """Once the call has its leases, ask its conditions."""
         call, store, conditions = self.call, self.store, self.locking.conditions
@@ -88,6 +109,8 @@ class Execution:
 
     def report(self, outcome: Outcome, busy: Busy, waited: float, reason: str = "") -> None:
         reason, caller = reason or str(busy), self.call.caller
+        if waited >= 0.1 and outcome != "timed_out":
+            reason += f" (it has waited {waited:.1f} s)"
         event = Event("conflict", busy.key, *caller, waited, outcome, busy.holder, reason)
         self.store.events.emit(event)
 

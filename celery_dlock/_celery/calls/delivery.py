@@ -14,9 +14,9 @@ from celery_dlock._celery.calls import arrival, holdings
 from celery_dlock._celery.calls.common import Execution
 from celery_dlock._celery.calls.waiting import Waiting
 from celery_dlock._celery.locking import Locking
-from celery_dlock._celery.results import NotStarted, SentAway
+from celery_dlock._celery.results import Dropped, NotStarted, SentAway
 from celery_dlock._celery.types import TaskRequest
-from celery_dlock._conditions.base import Body
+from celery_dlock._conditions.base import Body, SharedResult
 from celery_dlock._core import markers
 from celery_dlock._core.decide import Said, decide
 from celery_dlock._core.decisions import (
@@ -25,8 +25,10 @@ from celery_dlock._core.decisions import (
     Decision,
     Drop,
     Fail,
+    FindResult,
     Inspect,
     Run,
+    Share,
     Skip,
     Wait,
 )
@@ -52,6 +54,7 @@ class Delivery(Execution):
     _gave_up = False
     _tries = 0
     _lease: Lease | None = None
+    _result: SharedResult | None = None
 
     def __init__(self, locking: Locking, request: TaskRequest) -> None:
         #: Keys that a failed attempt has left free. Their lines are woken once this call has its
@@ -91,6 +94,8 @@ class Delivery(Execution):
         if self._lease and not (self._requeued or is_exiting):
             self.done()
         self._release_the_rest(wake=not is_exiting)
+        if self._lease and not is_exiting:
+            self.after_running()
 
     def give_up(self) -> None:
         """Free what is kept for a call that will not run."""
@@ -114,6 +119,7 @@ class Delivery(Execution):
         said: Said | Busy = Said.NOTHING_YET
         try:
             self._leave_the_line()
+            self.arrive()
             if self.call.options.needs:
                 holdings.record(self.store.backend, self.received.token, self.call)
             while True:
@@ -141,7 +147,24 @@ class Delivery(Execution):
                 return Busy(need, holders, backend.inspect(self.call.marker), final=True)
             case CheckHolders(), Busy() as busy:
                 return busy._replace(holders_run=self.store.locker.holders_run(busy), final=True)
+            case FindResult(), Busy() as busy:
+                return self._find_result(busy._replace(no_result=True, final=True))
         return None
+
+    def _find_result(self, busy: Busy) -> Said | Busy:
+        """It holds no key that would keep a copy of its message out, so its marker has to."""
+        if not (result := self.find_result(busy)):
+            return busy
+        if self.call.may_have_copies:
+            backend, marker = self.store.backend, self.call.marker
+            if found := backend.inspect(marker):
+                return busy._replace(markers=found)
+            answer = backend.acquire(marker, markers.ending(self.call.options.ttl))
+            if answer.repeated or answer.fence is None:
+                return busy._replace(markers=backend.inspect(marker))
+            self._ending = True
+        self._result = result
+        return Said.RESULT_FOUND
 
     def _waited_for(self, header: Header) -> Sequence[Need]:
         return header.needs or [Need(self.call.key)]
@@ -223,7 +246,11 @@ class Delivery(Execution):
                 self._pass_turn(self.call.header, has_left=True)
                 reason = "another delivery of this message has finished"
                 self.report("dropped", busy, self._waited, reason)
-                raise NotStarted("a copy of a message that has finished")
+                raise Dropped(reason)
+            case Share():
+                assert self._result
+                self.give_up()
+                return self.share(self._result, busy, self._waited)
             case Fail(_, outcome):
                 raise self._refuse(outcome, busy)
             case Skip(_, reason):

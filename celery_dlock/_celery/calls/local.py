@@ -4,7 +4,7 @@ import math
 
 from celery_dlock._blocking import BlockingWait, Try
 from celery_dlock._celery.calls.common import Execution
-from celery_dlock._conditions.base import Body
+from celery_dlock._conditions.base import Body, SharedResult
 from celery_dlock._core.decisions import Fail
 from celery_dlock._core.holders import Busy
 from celery_dlock._core.ids import token
@@ -18,6 +18,8 @@ from celery_dlock.errors import BackendUnavailable
 
 class LocalCall(Execution):
     _outage: BackendUnavailable | None = None
+    _result: SharedResult | None = None
+    _waited = 0.0
 
     def run(self, body: Body, args: Args, kwargs: Kwargs) -> object:
         self.call = self.call._replace(local=True)
@@ -25,6 +27,7 @@ class LocalCall(Execution):
         self.store.check_ttl("lock_ttl", self.call.options.ttl)
         if self.call.needs:
             self.store.check_waitlist(f"task {self.task.name}: lock_needs")
+        self.locking.check_conditions(across_processes=False)
         if isinstance(got := self._attempt(Try()), Busy):
             got = self._wait(got)
         if isinstance(got, Busy):
@@ -34,6 +37,7 @@ class LocalCall(Execution):
             return self.run_body(lease, body)
         finally:
             self.store.locker.release(lease)
+            self.after_running()
 
     @property
     def _patience(self) -> float:
@@ -57,15 +61,21 @@ class LocalCall(Execution):
     def _awaited(self, busy: Busy) -> tuple[Need, ...]:
         call = self.call
         polls = busy.outage or (call.is_up_to_policy(busy) and not call.options.policy.parks)
+        # A line would not tell it of a result while a minimum hold lasts.
+        polls = polls or (call.joins and busy.key == call.key)
         return () if polls else call.awaited(busy.need)
 
     def _attempt(self, this: Try) -> list[HeldLease] | Busy:
-        self._outage = None
+        self._outage, self._waited = None, this.waited
         self.call = self.call.with_header(self.call.header._replace(turn=this.turn))
         try:
+            self.arrive()
             got = self._acquire(this.waited, this.turn, fair=not this.turn)
             if isinstance(got, Busy) and (hold := self.call.own_hold(got)):
                 got = self._acquire(this.waited, hold.owner, fair=False)
+            if isinstance(got, Busy) and self.call.joins:
+                self._result = self.find_result(got)
+                return got._replace(final=bool(self._result))
             if isinstance(got, Busy) and not self._waits_for(got):
                 return got._replace(final=self.store.locker.holders_run(got))
         except BackendUnavailable as error:
@@ -89,6 +99,8 @@ class LocalCall(Execution):
 
     def _end(self, busy: Busy) -> object:
         options = self.call.options
+        if self._result:
+            return self.share(self._result, busy, self._waited)
         if self._outage:
             self.report_outage(self._outage)
             raise self._outage

@@ -64,7 +64,7 @@ class Waiting:
             turn=max(ttl, min(ttl * 2 ** min(header.misses, 16), _LONGEST_TURN)),
             group=group,
             sent=header.sent,
-            id=call.place if call.is_ordered else group + token(),
+            id=call.place if call.is_ordered else (call.joiners if call.joins else group) + token(),
             needs=tuple(needs),
             since=header.since,
             until=time.time() + time_left if time_left < math.inf else 0,
@@ -126,6 +126,9 @@ class Waiting:
         if len(packed) > LARGEST_MESSAGE and not (call.is_ordered and header.rank):
             return self._cannot_park(f"it has {len(packed)} bytes, over {LARGEST_MESSAGE}")
         if self._store.line.park(self.info(needs), packed, header.rank, always=call.is_ordered):
+            with suppress(BackendUnavailable):  # It is parked all the same.
+                for condition in self._execution.locking.conditions:
+                    condition.when_parked(call, self._store)
             return True
         return self._cannot_park(f"the waitlist has {LONGEST_WAITLIST} messages")
 

@@ -22,6 +22,7 @@ def check_app(app: Celery) -> Store:
     store = runtime_of(app).store()
     for locking in locked_tasks(app):
         store.check(locking.task.name, locking.options)
+        locking.check_conditions(across_processes=store.capabilities.across_processes)
     return store
 
 

@@ -36,6 +36,8 @@ class Defaults:
     reservation_ttl: Any = 3600
     lock_ordered: Any = False
     lock_needs: Any = None
+    lock_debounce: Any = None
+    lock_debounce_max: Any = None
 
 
 _NAMES = list(inspect.get_annotations(Defaults))
@@ -112,6 +114,8 @@ def _read(task: Task | type[Task], values: Attributes) -> Options:
         min_hold=seconds("lock_min_hold", values["lock_min_hold"] or 0),
         max_hold=bound("lock_max_hold", 0.1),
         max_wait=bound("lock_max_wait", 0),
+        debounce=seconds("lock_debounce", values["lock_debounce"] or 0),
+        debounce_max=bound("lock_debounce_max", 0.001),
         dedupe=switch("dedupe_on_send", values["dedupe_on_send"]),
         reservation_ttl=seconds("reservation_ttl", values["reservation_ttl"], least=0.1),
     )
@@ -122,6 +126,25 @@ def _signature(task: Task | type[Task]) -> inspect.Signature:
     if isinstance(task, type) and not isinstance(inspect.getattr_static(task, "run"), staticmethod):
         run = run.__get__(task)  # Leaves out `self`.
     return inspect.signature(run)
+
+
+def _faults_of_join_and_debounce(options: Options, keyed: bool) -> list[tuple[str, object, str]]:
+    joins, debounce, most = options.policy.joins, options.debounce, options.debounce_max
+    return [
+        ("lock_key", joins and keyed, '"join" is for equal calls of one task. Use unique_on'),
+        (
+            "dedupe_on_send",
+            joins and options.dedupe,
+            'it gives callers one task id, and "join" gives each its own. Remove one of them',
+        ),
+        ("lock_debounce_max", most < math.inf and not debounce, "give lock_debounce too"),
+        ("lock_debounce_max", most < debounce, "give at least as much as lock_debounce"),
+        (
+            "lock_max_wait",
+            debounce and options.max_wait <= debounce,
+            "each call waits for lock_debounce, so none would run. Give more than that",
+        ),
+    ]
 
 
 def _refuse_pairs(options: Options, values: Attributes, given: Attributes) -> None:
@@ -144,6 +167,7 @@ def _refuse_pairs(options: Options, values: Attributes, given: Attributes) -> No
         ("lock_needs", twice, f"{twice} is in lock_key too. A key is asked for in one way only"),
         ("lock_ordered", options.ordered and shared, "it needs lock_limit=1. Remove one of them"),
         ("lock_key", keyed and undecided, decide),
+        *_faults_of_join_and_debounce(options, keyed),
         ("lock_limit", shared and undecided, decide),
         ("lock_min_hold", shared and options.min_hold, "it needs lock_limit=1. Remove one of them"),
         (

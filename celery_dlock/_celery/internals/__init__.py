@@ -56,6 +56,11 @@ def ignores_result(task: Task, request: Context) -> bool:
     return bool(task.ignore_result if of_call is None else of_call)
 
 
+def stored_result(backend: Any, task_id: str) -> dict[str, Any]:
+    """`get_task_meta` would warn under ``task_always_eager``."""
+    return dict(backend._get_task_meta_for(task_id))
+
+
 def running_requests() -> list[Request]:
     """Safe from any thread: only the weak set's inner set is copied atomically."""
     return [request for ref in state.active_requests.data.copy() if (request := ref())]

@@ -3,6 +3,7 @@
 from celery_dlock._core.policies.base import Policy
 from celery_dlock._core.policies.coalesce import CoalescePolicy
 from celery_dlock._core.policies.fail import RaisePolicy
+from celery_dlock._core.policies.join import JoinPolicy
 from celery_dlock._core.policies.queue import QueuePolicy
 from celery_dlock._core.policies.retry import RetryPolicy
 from celery_dlock._core.policies.skip import SkipPolicy
@@ -10,7 +11,14 @@ from celery_dlock._values import wrong
 
 __all__ = ["POLICIES", "Policy", "policy_named"]
 
-POLICIES = (SkipPolicy(), RaisePolicy(), RetryPolicy(), QueuePolicy(), CoalescePolicy())
+POLICIES = (
+    SkipPolicy(),
+    RaisePolicy(),
+    RetryPolicy(),
+    QueuePolicy(),
+    CoalescePolicy(),
+    JoinPolicy(),
+)
 
 
 def policy_named(name: object) -> Policy:
