@@ -346,6 +346,16 @@ def test_a_shared_last_run_from_a_fast_clock_hides_no_tick(world):
     assert world.times("hour") == [40]
 
 
+def test_a_shared_last_run_hides_no_tick_from_a_beat_that_started_in_an_outage(world, outage):
+    outage.on = True
+    scheduler = world.beat({"hour": crontab(0)}).scheduler
+    world.run(50)
+    scheduler.schedule["hour"].last_run_at = START + timedelta(seconds=45)
+    outage.on = False
+    world.run(60)
+    assert len(world.sent) == 1
+
+
 def test_a_clock_that_was_a_year_ahead_does_not_stop_the_entry(world):
     world.beat({"minute": crontab()}, skew=365 * 86400)
     world.run(45)

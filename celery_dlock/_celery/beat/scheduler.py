@@ -55,6 +55,12 @@ class _State:
             )
         return Gate(store, app.conf.get("beat_cron_starting_deadline"))
 
+    def reconcile(self, entry: Entry) -> None:
+        """A shared ``last_run_at`` may be past an unsent tick, so ours stands if it is earlier."""
+        schedule, moment = self.sent_until.get(entry.key, ("", 0))
+        entry.rewind(min(moment, entry.now) if schedule == entry.schedule else entry.now)
+        self.sent_until[entry.key] = entry.schedule, entry.last_run
+
     def settled(self, entry: ScheduleEntry) -> Settled | None:
         asked, verdict = self.latest or (None, None)
         return verdict if asked is entry and isinstance(verdict, Settled) else None
@@ -81,14 +87,12 @@ class _Deduplicating(Scheduler):
         return min(sleep, POLL) if state.unread or state.waiting else sleep
 
     def populate_heap(self, *args: Any, **kwargs: Any) -> None:
-        """A shared ``last_run_at`` may be from a clock that is ahead, so ours stands if earlier."""
         state = self._dlock
-        before, state.sent_until = state.sent_until, {}
-        for entry in map(self._dlock_view, self.schedule.values()):
-            schedule, moment = before.pop(entry.key, ("", 0))
-            entry.rewind(min(moment, entry.now) if schedule == entry.schedule else entry.now)
-            state.sent_until[entry.key] = entry.schedule, entry.last_run
-        for key in before:
+        entries = [self._dlock_view(entry) for entry in self.schedule.values()]
+        for entry in entries:
+            state.reconcile(entry)
+        for key in state.sent_until.keys() - {entry.key for entry in entries}:
+            del state.sent_until[key]
             state.gate.forget(key)
         super().populate_heap(*args, **kwargs)
 
@@ -159,7 +163,7 @@ class _Deduplicating(Scheduler):
                 if not gate.catch_up(view):
                     state.unread.rotate(-1)  # It may be only this record that can't be read.
                     return
-                state.sent_until[view.key] = view.schedule, view.last_run
+                state.reconcile(view)
                 internals.rebuild_heap(self)
             state.unread.popleft()
 
