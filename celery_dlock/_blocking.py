@@ -59,7 +59,11 @@ class BlockingWait:
 
     def run(self, attempt: Attempt, busy: Busy) -> Got:
         """Blocks this thread."""
-        return sleep_through(self.steps(attempt, busy), self._store.clock)
+        (scope := current_scope()).waits_for = busy.key
+        try:
+            return sleep_through(self.steps(attempt, busy), self._store.clock)
+        finally:
+            scope.waits_for = ""
 
     def steps(self, attempt: Attempt, busy: Busy) -> Steps:
         got: Got = busy

@@ -63,8 +63,6 @@ class _Recorder:
         self._hold = histogram("dlock_hold_seconds", "Time under a lock", task, buckets=_BUCKETS)
         self._lost = counter("dlock_leases_lost", "Leases that ended under their holder", task)
         self._errors = counter("dlock_backend_errors", "Failed requests to the backend", task)
-        #: By task id, the one key that stands for all that a running call holds.
-        self._counted: dict[str, str] = {}
         # A fork in mid-update would leave the child with the client's lock taken for good.
         self._guard = guard = mutex()
         os.register_at_fork(
@@ -75,11 +73,10 @@ class _Recorder:
         task = event.task_name or ""
         with self._guard:
             match event.kind:
-                case "acquired" if self._stands_for_its_call(event):
+                case "acquired" if event.is_first:
                     self._outcomes.labels(task, "acquired").inc()
                     self._wait.labels(task).observe(event.seconds)
-                case "released" if self._stands_for_its_call(event):
-                    self._counted.pop(event.task_id or "", None)
+                case "released" if event.is_first:
                     self._hold.labels(task).observe(event.seconds)
                 case "conflict":
                     self._outcomes.labels(task, event.outcome).inc()
@@ -87,11 +84,6 @@ class _Recorder:
                     self._lost.labels(task).inc()
                 case "backend_error":
                     self._errors.labels(task).inc()
-
-    def _stands_for_its_call(self, event: Event) -> bool:
-        if event.task_id and event.kind == "acquired":
-            self._counted.setdefault(event.task_id, event.key)
-        return not event.task_id or self._counted.get(event.task_id) == event.key
 
 
 class _Step(bootsteps.StartStopStep):

@@ -5,7 +5,7 @@ Load it in your top ``conftest.py`` with ``pytest_plugins = ["celery_dlock.testi
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from datetime import timedelta
 
@@ -17,16 +17,18 @@ from celery_dlock._celery.app import find_publisher
 from celery_dlock._celery.locking import locking_of
 from celery_dlock._celery.task import SingletonTask
 from celery_dlock._clock import Clock
-from celery_dlock._core.holders import Busy, Caller
+from celery_dlock._core.holders import Busy, Caller, clashes
 from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
 from celery_dlock._keys.limits import check_key
+from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.environment import Environment
 from celery_dlock._leases.lease import renew
 from celery_dlock._leases.renewer import Renewer
+from celery_dlock._leases.watch import deferring
 from celery_dlock._runtime import runtime
 from celery_dlock._store import Store
-from celery_dlock.backends import Claim, Name
+from celery_dlock.backends import Claim
 from celery_dlock.backends._memory import EPOCH, MemoryBackend
 from celery_dlock.errors import LockNotHeld, LockTimeout
 
@@ -74,41 +76,54 @@ class DlockFixture:
     def hold(
         self, task: SingletonTask | str, /, *args: object, **kwargs: object
     ) -> AbstractContextManager[object]:
-        """Acquire the keys of this call, or a key given as a string, as another worker would.
+        """Acquire this call's keys and needs, or a key given as a string, as another worker would.
 
         They are held from now until the test ends, or until the end of a ``with`` block.
         """
+        needs: Sequence[Need]
         if isinstance(task, SingletonTask):
-            keys, limit = task.keys_for(*args, **kwargs), locking_of(task).options.limit
-            caller = Caller(task.name, uuid())
+            needs, caller = _leases_of(task, args, kwargs), Caller(task.name, uuid())
         elif isinstance(task, str) and not (args or kwargs):
-            keys, limit, caller = [check_key(task)], 1, Caller()
+            needs, caller = [Need(check_key(task))], Caller()
         else:
             raise TypeError(f"give a SingletonTask and its arguments, or a key alone, not {task!r}")
         # Not through the locker, or this thread would re-enter the key and send signals for it.
-        claim = Claim(token(), _FOR_EVER, caller.info(), limit)
+        owner = token()
         with ExitStack() as held:
-            for key in keys:
-                answer = self._store.backend.acquire(Name(key), claim)
-                if answer.fence is None:
-                    busy = Busy(Need(key), answer.holders)
-                    raise LockTimeout(str(busy), key, busy.holder)
-                held.callback(self._store.locker.drop, Name(key), claim.owner)
+            for need in needs:
+                info = caller.info(shared=True) if need.kind == "shared" else caller.info()
+                held.callback(self._store.locker.drop, need.name, owner)
+                answer = self._store.backend.acquire(
+                    need.name, Claim(owner, _FOR_EVER, info, need.limit)
+                )
+                others = [x for x in self._store.backend.inspect(need.name) if x.owner != owner]
+                if answer.fence is None or clashes(need, others):
+                    busy = Busy(need, others)
+                    raise LockTimeout(str(busy), need.key, busy.holder)
             return held.pop_all()
 
     def lose(self) -> None:
         """Take away every lease that the code under test holds now, and let it know."""
         if not (leases := list(self._store.renewer.leases)):
             raise LockNotHeld("there is no lease to lose: call this while a task's body runs")
-        for held in leases:
-            self._store.locker.drop(held.name, held.owner)
-        renew(leases, self._store.clock.now())
-        runtime.flush_events()
+        with deferring(leases):
+            for held in leases:
+                self._store.locker.drop(held.name, held.owner)
+            renew(leases, self._store.clock.now())
+            runtime.flush_events()
 
     def advance(self, seconds: float | timedelta) -> None:
         """Move the locks' clock on. Leases are renewed on the way, as in a worker."""
-        self._store.clock.sleep(_values.seconds("seconds", seconds))
-        runtime.flush_events()
+        with deferring(list(self._store.renewer.leases)):
+            self._store.clock.sleep(_values.seconds("seconds", seconds))
+            runtime.flush_events()
+
+
+def _leases_of(task: SingletonTask, args: Args, kwargs: Kwargs) -> list[Need]:
+    options = locking_of(task).options
+    keys = options.keys(args, kwargs)
+    needs = options.needs.of_call(args, kwargs, keys) if options.needs else ()
+    return [*(Need(key, limit=options.limit) for key in keys), *(n for n in needs if n.is_lease)]
 
 
 @pytest.fixture

@@ -28,19 +28,25 @@ class Event:
     outcome: Outcome | None = None
     #: Who was in its way, for ``conflict``, if known.
     holder: Holder | None = None
-    #: For ``conflict``, ``lost`` and ``backend_error``.
+    #: For ``conflict``, ``lost`` and ``backend_error``, and for ``released`` after a loss.
     reason: str = ""
+    #: False for the second and later keys of one call.
+    is_first: bool = True
 
 
 _LEVELS = {"conflict": logging.INFO, "backend_error": logging.WARNING, "lost": logging.ERROR}
 
 
+def who(task_name: str | None, task_id: str | None) -> str:
+    return f"{task_name}[{task_id or ''}]" if task_name else "Lock"
+
+
 def _log(event: Event) -> None:
     level = _LEVELS.get(event.kind, logging.DEBUG)
     if logger.isEnabledFor(level):
-        who = f"{event.task_name}[{event.task_id or ''}]" if event.task_name else "Lock"
+        caller = who(event.task_name, event.task_id)
         what = (event.outcome or event.kind).replace("_", " ")
-        logger.log(level, "%s %s: %s", who, what, event.reason or f"key {event.key!r}")
+        logger.log(level, "%s %s: %s", caller, what, event.reason or f"key {event.key!r}")
 
 
 class Events:

@@ -41,6 +41,7 @@ class Options:
     dedupe: bool = False
     reservation_ttl: float = 3600.0
     ordered: bool = False
+    stop_on_loss: bool = False
     needs: DeclaredNeeds | None = None
     debounce: float = 0.0
     debounce_max: float = math.inf

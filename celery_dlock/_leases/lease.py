@@ -13,7 +13,7 @@ A lease is *held*, then perhaps *lost*, and in the end *closed*.
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from celery_dlock._core.events import Event, Kind
 from celery_dlock._core.holders import Caller
@@ -35,6 +35,14 @@ class Holding(NamedTuple):
     max_hold: float
 
 
+class Watching(Protocol):
+    """See `Watch`."""
+
+    is_deferred: bool
+
+    def interrupt(self) -> None: ...
+
+
 class HeldLease:
     """One key, as held by one owner."""
 
@@ -51,6 +59,12 @@ class HeldLease:
     is_of_workflow = False
     #: Reading it may ask the store. An event loop must not wait for that.
     asks_when_read = True
+    #: It stands for all that its call holds, where a call is to count once.
+    is_first = True
+    #: The log has said that it is held for unusually long.
+    was_long = False
+    #: One for each running body that is to be interrupted if it is lost.
+    watches: tuple[Watching, ...] = ()
 
     def __init__(
         self, env: Environment, need: Need, fence: int, holding: Holding, started: float
@@ -77,34 +91,49 @@ class HeldLease:
         if not (self.loss or self.closed) and (now := self.env.clock.now()) >= self._trusted_until:
             if self.inherited:
                 if not self._is_stored():
-                    self.loss = f"the lease on key {self.name.key!r} is gone: {TAKEN_AWAY}"
+                    self._mark(TAKEN_AWAY)
             elif self.asks_when_read:
                 renew([self], now)
             else:
-                self.give_up()
+                self.distrust()
+                self.report_loss()
         return bool(self.loss)
+
+    def is_trusted(self, now: float) -> bool:
+        return now < self._trusted_until
 
     def is_used_up(self, now: float) -> bool:
         """Whether its maximum hold is over."""
         return now >= (self._trusted_until if self._is_last_term else self._ends)
 
-    def give_up(self) -> None:
-        """Count it as lost, since it can no longer be trusted."""
+    def distrust(self) -> None:
+        """Count it as lost, since its time has run out. `report_loss` has to follow."""
         if self.is_used_up(self.env.clock.now()):
-            self.lose(f"it was held for {'lock_max_hold' if self.caller.task_name else 'max_hold'}")
+            self._mark(
+                f"it was held for {'lock_max_hold' if self.caller.task_name else 'max_hold'}"
+            )
         else:
-            self.lose("it could not be renewed in time")
+            self._mark("it could not be renewed in time")
 
     def lose(self, reason: str) -> None:
+        self._mark(reason)
+        self.report_loss()
+
+    def report_loss(self) -> None:
         mine = object()
         self._losses.append(mine)  # Atomic, so only one of two threads reports the loss.
-        self.loss = self.loss or f"the lease on key {self.name.key!r} is gone: {reason}"
         if self._losses[0] is mine:
             self.report("lost", self.loss)
 
     def report(self, kind: Kind, reason: str = "") -> None:
         held = self.env.clock.now() - self.started
-        self.env.events.emit(Event(kind, self.name.key, *self.caller, held, reason=reason))
+        self.env.events.emit(
+            Event(kind, self.name.key, *self.caller, held, reason=reason, is_first=self.is_first)
+        )
+
+    def report_release(self) -> None:
+        if self.env.events.are_heard and self.is_reported:
+            self.report("released", self.loss)
 
     def on_answer(self, asked: float, renewed: bool | None) -> None:
         if renewed:
@@ -118,6 +147,9 @@ class HeldLease:
         self.due = min(self.env.clock.now() + self.ttl / 10, self._trusted_until)
         if asked >= self._trusted_until and not self.closed:
             self.lose(f"it could not be renewed in time ({error})")
+
+    def _mark(self, reason: str) -> None:
+        self.loss = self.loss or f"the lease on key {self.name.key!r} is gone: {reason}"
 
     def _is_stored(self) -> bool:
         try:
@@ -138,7 +170,8 @@ def renew(leases: Sequence[HeldLease], now: float) -> None:
     """Renew leases of one store in one request."""
     for held in leases:
         if held.is_used_up(now) and not held.closed:
-            held.give_up()
+            held.distrust()
+            held.report_loss()
     if not (leases := [held for held in leases if not (held.loss or held.closed)]):
         return
     hurry = min(held.ttl for held in leases) / RENEWALS_PER_TTL
@@ -201,6 +234,8 @@ class Lease:
         """Raise `LockLost` if the lease is lost, or `LockNotHeld` if it was released."""
         for held in self._held:
             if held.is_lost():
+                for watch in held.watches:  # Now, or it would land in the body's clean-up.
+                    watch.interrupt()
                 raise LockLost(held.loss)
             if held.closed:
                 raise LockNotHeld(f"the lease on key {held.name.key!r} was released")

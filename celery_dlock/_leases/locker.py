@@ -108,12 +108,11 @@ class Locker:
                 held.lose(TAKEN_AWAY)
             return None
         finally:
-            if self._env.events.are_heard and held.is_reported:
-                held.report("released")
+            held.report_release()
 
     def stop_renewing(self, held: HeldLease) -> None:
         held.closed = True
-        self._renewer.leases.discard(held)
+        self._renewer.remove(held)
 
     def close_later(self, held: HeldLease, error: Exception) -> Exception:
         """As `close`, when the store is known to be away."""
@@ -198,16 +197,20 @@ class Locker:
     def _keep(
         self, parts: Sequence[HeldLease], owner: str, waited: float, scope: ReentryScope
     ) -> None:
-        events = self._env.events
+        events, is_first = self._env.events, True
         for held in parts:
             if held.owner != owner:
                 held.depth += 1
                 continue
             scope.add(held)
-            self._renewer.add(held)
             held.is_reported = held.name.facet == LOCK or len(parts) == 1
+            held.is_first = is_first and held.is_reported
+            is_first = is_first and not held.is_reported
+            self._renewer.add(held)
             if events.are_heard and held.is_reported:
-                events.emit(Event("acquired", held.name.key, *held.caller, waited))
+                events.emit(
+                    Event("acquired", held.name.key, *held.caller, waited, is_first=held.is_first)
+                )
 
     def _undo(self, asked: list[Name], owner: str, wake: Callable[[Name], None]) -> None:
         while asked:

@@ -12,6 +12,7 @@ from functools import partial
 from celery_dlock._clock import Clock
 from celery_dlock._core.events import logger
 from celery_dlock._leases.lease import HeldLease, renew
+from celery_dlock._leases.long_holds import LongHolds
 from celery_dlock._native import WakeUp, mutex, start_thread
 from celery_dlock.errors import BackendUnavailable
 
@@ -24,7 +25,7 @@ _EXIT_PATIENCE = 3.0
 
 class Renewer:
     def __init__(self, clock: Clock) -> None:
-        self._now = clock.now
+        self._now, self._long_holds = clock.now, LongHolds()
         self.reset()
 
     def reset(self) -> None:
@@ -40,6 +41,10 @@ class Renewer:
         self.leases.add(held)
         self._wake_by(held.due)
 
+    def remove(self, held: HeldLease) -> None:
+        self.leases.discard(held)
+        self._long_holds.record(held, self._now())
+
     def later(self, request: Callable[[], object], patience: float) -> None:
         """Call ``request`` until the store answers it, for ``patience`` seconds at most."""
         self._requests.append((request, self._now() + patience))
@@ -50,6 +55,7 @@ class Renewer:
         held.closed = True
         self.leases.discard(held)
         self.later(partial(held.env.backend.release, held.name, held.owner), patience)
+        held.report_release()
 
     def look_now(self) -> None:
         """Have the thread look at its leases. Takes no mutex, so a finalizer may call it."""
@@ -83,6 +89,8 @@ class Renewer:
         due.sort(key=lambda held: held.due)
         for start in range(0, len(due), _BATCH):
             renew(due[start : start + _BATCH], self._now())
+        for held in due:
+            self._long_holds.look_at(held, now)
         soonest = min((h.due for h in self.leases.copy() if not h.loss), default=math.inf)
         return min(soonest, self._repeat_requests(until=soonest))
 

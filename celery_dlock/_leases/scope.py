@@ -41,6 +41,8 @@ class ReentryScope:
         self.ident = ident
         #: By `Lock`, oldest first.
         self.locks: dict[object, list[Acquisition]] = {}
+        #: The key that a local call lacked first, while it waits.
+        self.waits_for = ""
         self._held: dict[tuple[Backend, Name], HeldLease] = {}
 
     def add(self, held: HeldLease) -> None:

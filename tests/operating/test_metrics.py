@@ -13,7 +13,16 @@ from celery.concurrency.solo import TaskPool as Solo
 from prometheus_client import REGISTRY
 from prometheus_client.parser import text_string_to_metric_families
 
-from celery_dlock import ConfigurationError, SingletonTask, metrics, testing
+from celery_dlock import (
+    ConfigurationError,
+    Rate,
+    Shared,
+    SingletonTask,
+    Slots,
+    metrics,
+    pause,
+    testing,
+)
 from celery_dlock._core.events import Event
 from celery_dlock._runtime import runtime
 from tests.support.lab import Worker, outcome, value
@@ -71,6 +80,36 @@ def test_a_call_counts_once_however_many_keys_it_has(app, dlock):
         "dlock_hold_seconds_sum": pytest.approx(7),
         "dlock_leases_lost_total": 2,
         "dlock_backend_errors_total": 1,
+    }
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lock_key": [], "lock_needs": [Rate("api", "1/m")]},
+        {"lock_key": [], "lock_needs": [Shared("a"), Slots("b", 2), Rate("api", "1/m")]},
+        {"lock_needs": [Shared("a"), Rate("api", "1/m")]},
+    ],
+)
+def test_a_wait_for_a_rate_or_a_pause_counts_once(app, dlock, options):
+    metrics.enable(app)
+    name = secrets.token_hex(4)
+
+    @app.task(name=name, base=SingletonTask, shared=False, **options)
+    def job():
+        pass
+
+    job()
+    job()
+    pause("api", 600)
+    job.apply()
+    until(lambda: samples(REGISTRY.collect(), name).get("dlock_hold_seconds_count") == 3)
+    assert samples(REGISTRY.collect(), name) == {
+        "dlock_outcomes_total acquired": 3,
+        "dlock_wait_seconds_count": 3,
+        "dlock_wait_seconds_sum": pytest.approx(660, abs=0.1),
+        "dlock_hold_seconds_count": 3,
+        "dlock_hold_seconds_sum": pytest.approx(0, abs=0.1),
     }
 
 

@@ -15,9 +15,14 @@ from celery_dlock import (
     LockLost,
     LockNotHeld,
     LockTimeout,
+    Rate,
+    Shared,
     SingletonTask,
+    Slots,
     TaskSkipped,
     current_lease,
+    pause,
+    resume,
     signals,
     testing,
 )
@@ -145,6 +150,39 @@ def test_a_lost_lease_is_signalled_by_the_time_that_lose_returns(dlock, define, 
     with pytest.raises(LockLost):
         job(1)
     assert len(job.holders(1)) == 1
+
+
+def test_a_hold_reads_a_shared_key(dlock, define):
+    job = define(lock_key=[], lock_needs=[Shared("k{n}")])
+    with dlock.hold(job, 1), dlock.hold(job, 1):
+        assert [holder.state for holder in Lock("k1").holders()] == ["shared"] * 2
+        assert (job(1), Lock("k1").acquire(blocking=False)) == ("ran", False)
+    with dlock.hold("k1"), pytest.raises(LockTimeout, match="'k1' is held"):
+        dlock.hold(job, 1)
+    assert Lock("k1").holders() == []
+
+
+def test_a_hold_takes_one_of_the_slots_and_none_of_the_rate(dlock, define):
+    job = define(lock_needs=lambda n, m: [Slots("db", 2), Rate("api", "1/h")], lock_max_wait=0)
+    dlock.hold(job, 1)
+    assert job(2) == "ran"
+    dlock.hold(job, 2)
+    with pytest.raises(LockTimeout, match="'db' is held"):
+        dlock.hold(job, 3)
+    assert job.holders(3) == []
+
+
+def test_a_pause_ends_with_the_clock_or_with_resume(dlock, define):
+    job = define(lock_key="k", on_conflict="skip", lock_max_wait=0)
+    pause("k", 600)
+    dlock.advance(599.9)
+    with pytest.raises(LockTimeout, match="paused"):
+        job(1)
+    dlock.advance(0.1)
+    assert job(1) == "ran"
+    pause("k", 600)
+    resume("k")
+    assert job(1) == "ran"
 
 
 def test_misuse_is_refused(dlock):

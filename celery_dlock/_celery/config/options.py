@@ -32,6 +32,7 @@ class Defaults:
     lock_min_hold: Any = 0
     lock_max_hold: Any = None
     lock_max_wait: Any = None
+    lock_stop_on_loss: Any = False
     dedupe_on_send: Any = False
     reservation_ttl: Any = 3600
     lock_ordered: Any = False
@@ -116,6 +117,7 @@ def _read(task: Task | type[Task], values: Attributes) -> Options:
         max_wait=bound("lock_max_wait", 0),
         debounce=seconds("lock_debounce", values["lock_debounce"] or 0),
         debounce_max=bound("lock_debounce_max", 0.001),
+        stop_on_loss=switch("lock_stop_on_loss", values["lock_stop_on_loss"]),
         dedupe=switch("dedupe_on_send", values["dedupe_on_send"]),
         reservation_ttl=seconds("reservation_ttl", values["reservation_ttl"], least=0.1),
     )

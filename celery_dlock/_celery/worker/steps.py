@@ -15,7 +15,7 @@ from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.config import checks
 from celery_dlock._celery.locking import locked_tasks, locking_of
 from celery_dlock._celery.types import ConnectedConsumer, TaskRequest, Worker
-from celery_dlock._celery.worker import children
+from celery_dlock._celery.worker import children, stopping
 from celery_dlock._celery.worker.direct.setup import direct_start_of
 from celery_dlock._celery.worker.loop import Loop
 from celery_dlock._core.events import Event, logger
@@ -42,6 +42,7 @@ class Step(bootsteps.StartStopStep):
                 "locks in memory:// exclude nothing between the processes of a prefork pool. "
                 "Set dlock_backend_url to a shared store, or use --pool=solo or --pool=threads"
             )
+        stopping.check_pool(worker)
         # Before the pool forks.
         self._of_app.pinned = self._store
         limits = (worker.time_limit, worker.soft_time_limit)
