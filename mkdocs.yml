@@ -21,6 +21,7 @@ nav:
       - how-to/use-asyncio.md
       - how-to/test-your-tasks.md
       - how-to/monitor.md
+      - how-to/trace.md
       - how-to/free-a-stuck-key.md
       - troubleshooting.md
       - how-to/migrate.md
