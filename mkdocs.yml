@@ -16,6 +16,7 @@ nav:
       - how-to/limit-work.md
       - how-to/rebuild-after-changes.md
       - how-to/share-a-result.md
+      - how-to/lock-a-workflow.md
       - how-to/protect-a-write.md
       - how-to/django-and-flask.md
       - how-to/use-asyncio.md

@@ -3,6 +3,7 @@
 from celery_dlock._celery.beat import dedupe_beat
 from celery_dlock._celery.calls.common import current_lease
 from celery_dlock._celery.task import SingletonTask
+from celery_dlock._celery.workflow import exclusive
 from celery_dlock._core.declared import Rate, Shared, Slots
 from celery_dlock._holder import Holder
 from celery_dlock._leases.lease import Lease
@@ -38,6 +39,7 @@ __all__ = [
     "TaskSkipped",
     "current_lease",
     "dedupe_beat",
+    "exclusive",
     "pause",
     "resume",
 ]

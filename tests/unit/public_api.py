@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from celery.canvas import Signature
 from typing_extensions import assert_type
 
 from celery_dlock import (
@@ -13,6 +14,7 @@ from celery_dlock import (
     SingletonTask,
     current_lease,
     dedupe_beat,
+    exclusive,
 )
 from celery_dlock.backends import Backend, open_backend
 from celery_dlock.signals import Event
@@ -48,3 +50,8 @@ def use(task: SingletonTask, error: DuplicateTask, event: Event) -> None:
     assert_type(error.holder, Holder | None)
     assert_type(event.seconds, float)
     task.apply_async((1,), on_conflict=3)  # type: ignore[arg-type]
+
+
+def lock_a_workflow(workflow: Signature[int]) -> None:
+    exclusive(workflow, "key", on_conflict="queue", max_idle=timedelta(hours=2)).delay()
+    exclusive(workflow, "key", "queue")  # type: ignore[call-arg]

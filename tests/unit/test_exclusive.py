@@ -1,0 +1,164 @@
+"""`exclusive` without a worker: its definition, eager mode, and the leases of a workflow."""
+
+import pickle
+from datetime import timedelta
+
+import pytest
+from celery import chain, chord, group, signature
+from kombu.utils import json
+
+from celery_dlock import (
+    ConfigurationError,
+    DuplicateTask,
+    Lock,
+    LockLost,
+    LockTimeout,
+    SingletonTask,
+    TaskSkipped,
+    exclusive,
+)
+from celery_dlock._celery.workflow.header import HEADER, StepHeader, Workflow
+from celery_dlock._celery.workflow.leases import WorkflowLeases
+from celery_dlock.backends import Claim, Name
+from celery_dlock.testing import dlock  # noqa: F401 (a fixture)
+
+WORKFLOW = Workflow("k", "entry", "id", fence=1, max_idle=100, ttl=10, since=0)
+
+
+@pytest.fixture
+def locks(dlock):  # noqa: F811
+    return dlock
+
+
+@pytest.fixture
+def add(app, locks):
+    app.conf.task_always_eager = True
+
+    @app.task(shared=False)
+    def add(a, b):
+        assert Lock("k").holders()
+        return (sum(a) if isinstance(a, list) else a) + b
+
+    return add
+
+
+@pytest.mark.parametrize(
+    "travel",
+    [lambda x: x, lambda x: json.loads(json.dumps(x)), lambda x: pickle.loads(pickle.dumps(x))],
+    ids=["as it is", "json", "pickle"],
+)
+def test_eagerly_the_result_is_the_workflows(app, add, travel):
+    locked = exclusive(add.s(1) | group(add.s(n) for n in range(3)) | add.s(10), "k")
+    assert signature(travel(locked), app=app).delay(1).get() == 19
+    assert not Lock("k").holders()
+
+
+def test_eagerly_each_kind_of_signature_works_and_can_be_sent_twice(add):
+    pairs = [(1, 1), (2, 2), (3, 3)]
+    for workflow, expected in [
+        (add.si(1, 2), 3),
+        (group(add.s(1, 2), group(add.s(3, 4))), [3, 7]),
+        (chord([add.s(1, 2)], add.s(1)), 4),
+        (add.starmap(pairs), [2, 4, 6]),
+        (add.chunks(pairs, 2), [[2, 4], [6]]),
+        (exclusive(add.s(1, 2), "k") | add.s(1), 4),
+    ]:
+        locked = exclusive(workflow, "k", max_idle=timedelta(hours=1))
+        assert [locked.delay().get(), locked.apply().get()] == [expected] * 2
+
+
+def test_eagerly_each_policy_applies(add, locks):
+    locks.hold("k")
+    for policy, error in ("skip", TaskSkipped), (" Raise", DuplicateTask), ("queue", LockTimeout):
+        with pytest.raises(error):
+            exclusive(add.s(1, 2), "k", on_conflict=policy, max_idle="60").delay().get()
+
+
+def test_eagerly_the_rest_fails_once_the_key_is_lost(app, add, locks):
+    @app.task(shared=False)
+    def lose():
+        locks.lose()
+
+    with pytest.raises(LockLost):
+        exclusive(lose.s() | add.si(1, 2), "k").delay().get()
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (lambda add: {"workflow": add}, "give a signature"),
+        (lambda add: {"workflow": [add.s()]}, "give a signature"),
+        (lambda add: {"workflow": chain()}, "has no task"),
+        (lambda add: {"workflow": group([])}, "has no task"),
+        (lambda add: {"workflow": chord([add.s()])}, "has no body"),
+        (lambda add: {"key": ""}, "a key must be a string"),
+        (lambda add: {"key": ["a", "b"]}, "a key must be a string"),
+        (lambda add: {"on_conflict": "coalesce"}, 'use "skip", "raise" or "queue"'),
+        (lambda add: {"max_idle": 0}, "max_idle=0"),
+        (lambda add: {"max_idle": None}, "max_idle=None"),
+    ],
+)
+def test_bad_input_is_refused_at_definition(add, wrong, message):
+    with pytest.raises(ConfigurationError, match=f"^exclusive: .*{message}"):
+        exclusive(**{"workflow": add.s(), "key": "k", **wrong(add)})
+
+
+def test_an_ordered_task_on_the_workflows_key_and_protocol_1_are_refused(app, add):
+    @app.task(base=SingletonTask, shared=False, lock_key="k", on_conflict="queue", lock_ordered=1)
+    def ordered(): ...
+
+    with pytest.raises(ConfigurationError, match="would wait for the workflow to end"):
+        exclusive(add.s() | ordered.si(), "k")
+    app.conf.task_protocol = 1
+    with pytest.raises(ConfigurationError, match="task_protocol=1"):
+        exclusive(add.s(), "k")
+
+
+def test_a_header_is_read_only_if_it_is_whole_and_of_this_call():
+    header = StepHeader("task", "id", "token", (WORKFLOW,))
+    stored = header.as_stored()
+    assert StepHeader.read({"id": "id", HEADER: stored}) == header
+    assert StepHeader.read({"id": "another", HEADER: stored}) is None
+    for damaged in 7, "[]", stored[:-1], stored.replace("100", "-1"), stored.replace("1,", "2,", 1):
+        assert StepHeader.read({"id": "id", HEADER: damaged}) is None
+
+
+@pytest.fixture
+def leases(locks):
+    """A workflow in which the run "first" has its lease."""
+    store = locks._store
+    store.backend.acquire(Name("k"), Claim("entry", 10))
+    store.backend.renew([(Name("k"), "entry", 10)], 1)
+    leases = WorkflowLeases(store, WORKFLOW)
+    assert leases.enter("first", "task", "id")
+    store.backend.release(Name("k"), "entry")
+    return leases
+
+
+def test_a_workflow_that_has_lost_its_key_never_gets_it_back(leases, locks):
+    leases.list_message("second")
+    leases.end_run("first")
+    locks.advance(99)
+    assert Lock("k").holders()
+    locks.advance(2)
+    # Another late step has come as far as its tentative lease.
+    leases.store.backend.acquire(Name("k"), Claim(leases.owner_of("third"), 10))
+    assert not leases.enter("second", "task", "id")
+    assert len(Lock("k").holders()) == 1
+
+
+def test_a_message_that_is_listed_as_its_record_empties_keeps_the_key(leases, monkeypatch):
+    place, backend = leases._place_of("old"), leases.store.backend
+    new = next(m for m in map(str, range(1000)) if leases._place_of(m) == place)
+    leases.list_message("old")
+    release = backend.release
+
+    def list_then_release(name, owner, **options):
+        if owner == place[1]:
+            leases.list_message(new)
+        return release(name, owner, **options)
+
+    monkeypatch.setattr(backend, "release", list_then_release)
+    leases.unlist_message("old")
+    leases.end_run("first")
+    assert [holder.expires_in for holder in Lock("k").holders()] == [pytest.approx(100, abs=1)]
