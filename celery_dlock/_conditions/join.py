@@ -22,7 +22,7 @@ from celery_dlock._store import Store
 from celery_dlock._values import wrong
 from celery_dlock._waitlist.dispatch import BrokerUnavailable, waitlist_of
 from celery_dlock._waitlist.needs import UNTIL
-from celery_dlock.backends import Claim, Name, Tenure
+from celery_dlock.backends import Claim, Entry, Name, Tenure
 from celery_dlock.errors import BackendUnavailable
 
 #: The facets of the pointer, and of the timer for a retry.
@@ -51,7 +51,7 @@ class Join(Condition):
 
     def when_arrived(self, call: Call, store: Store) -> Call:
         if not call.joins:
-            return call
+            return _ahead_of_its_joiners(call, store) if call.continues else call
         if not call.header.seen:
             pointer = _pointer(call, store)
             seen = digest(pointer.owner) if pointer else _NO_POINTER
@@ -60,7 +60,7 @@ class Join(Condition):
 
     def when_parked(self, call: Call, store: Store) -> None:
         """The run may have ended, and woken its joiners, just before this one was in line."""
-        if call.joins and _is_news(call, _pointer(call, store)):
+        if call.joins and _line_may_stall(call) and _is_news(call, _pointer(call, store)):
             _wake_joiners(call, store)
 
     def may_start(self, call: Call, store: Store) -> Busy | None:
@@ -99,7 +99,7 @@ class Join(Condition):
 
     def after_running(self, call: Call, store: Store) -> None:
         with suppress(BackendUnavailable):
-            pointer = _pointer(call, store)
+            pointer = _pointer(call, store) if _line_may_stall(call) else None
             if pointer and info_of(pointer).get("id") == call.caller.task_id:
                 _wake_joiners(call, store)
 
@@ -144,12 +144,29 @@ def _still_holds(pointer: Tenure, busy: Busy) -> bool:
     return any(t.owner == pointer.owner and (t.running or not failed) for t in busy.holders)
 
 
+def _joiners(call: Call, store: Store) -> list[tuple[Name, Entry]]:
+    """Oldest first, from each line that they may be in."""
+    needs = {*call.own, _timer(call.key), *call.needs} if store.can_park else ()
+    found = [
+        (n.name, e) for n in needs for e in waitlist_of(store.backend).find(n.name, call.joiners)
+    ]
+    return sorted(found, key=lambda each: each[1].rank)
+
+
+def _ahead_of_its_joiners(call: Call, store: Store) -> Call:
+    """A retry may wait for a need for longer than its timer lasts."""
+    if call.header.rank or not (call.needs and (joiners := _joiners(call, store))):
+        return call
+    return call.with_header(call.header._replace(rank=max(joiners[0][1].rank - 1, 1)))
+
+
+def _line_may_stall(call: Call) -> bool:
+    """Otherwise each joiner is woken in its turn, takes the result and wakes the next."""
+    return bool(call.options.min_hold or call.options.needs)
+
+
 def _wake_joiners(call: Call, store: Store) -> None:
     """All at once and with no turn, since they need neither the key nor anything else now."""
-    if not store.can_park:
-        return
     with suppress(BackendUnavailable, BrokerUnavailable):  # Then each is woken in its turn.
-        for need in dict.fromkeys((*call.own, _timer(call.key), *call.needs)):
-            entries = waitlist_of(store.backend).find(need.name, call.joiners)
-            for entry in sorted(entries, key=lambda entry: entry.rank):
-                store.line.dispatcher.evict(need.name, entry, "due")
+        for line, entry in _joiners(call, store):
+            store.line.dispatcher.evict(line, entry, "due")

@@ -95,11 +95,17 @@ def _by_policy(call: Call, busy: Busy, waited: float) -> Decision:
         return policy.on_conflict(header)
     if waited >= call.options.max_wait:
         return Fail(header, "timed_out")
-    if busy.outage:
+    if busy.outage or _meets_its_own_run(call, busy):
         return Wait(header)
     if not is_up_to_policy:
         return Wait(header, park=True)
     return policy.on_conflict(header) if policy.waits else Wait(header)
+
+
+def _meets_its_own_run(call: Call, busy: Busy) -> bool:
+    """In line, a retry would be woken only after the minimum hold that this run is to leave."""
+    may_pass_hold = call.continues and call.options.min_hold > 0 and not call.is_ordered
+    return may_pass_hold and any(map(call.has_my_id, busy.holders))
 
 
 def _try_again(call: Call, busy: Busy, duplicate: Tenure | None) -> Acquire | None:

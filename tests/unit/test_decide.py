@@ -29,8 +29,8 @@ WOKEN = H._replace(rank=5, turn="turn", reason="turn", copied=True)
 DUPLICATE = H._replace(met_duplicate=True, copied=True)
 
 
-def call(policy="skip", header=H, **facts):
-    options = Options(None, policy_named(policy), max_wait=60)
+def call(policy="skip", header=H, min_hold=0, **facts):
+    options = Options(None, policy_named(policy), max_wait=60, min_hold=min_hold)
     return Call(Caller("task", "id"), options, ["k"], header, **facts)
 
 
@@ -95,6 +95,12 @@ TABLE = {
     "it died": (call(), same_message(running=False), 0, Acquire(DUPLICATE, "owner", final=True)),
     # Leases that give way.
     "a retry passes its own hold": (RETRY, OWN_HOLD, 0, Acquire(H, "owner", final=True)),
+    "and does not park behind it": (
+        call("queue", min_hold=60, attempt=(0, 1)),
+        held(lease("id", attempt=[0, 0])),
+        0,
+        Wait(H),
+    ),
     "a younger turn": (QUEUED, held(lease(rank=6)), 0, Acquire(WOKEN, "owner", final=True)),
     "but not an older one": (QUEUED, held(lease(rank=4)), 0, Wait(WOKEN, park=True)),
     "and only once": (QUEUED, held(lease(rank=6), final=True), 0, Wait(WOKEN, park=True)),

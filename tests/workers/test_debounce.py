@@ -6,6 +6,7 @@ import time
 import pytest
 
 from celery_dlock import TaskSkipped
+from celery_dlock._waitlist.needs import UNTIL
 from tests.support.lab import outcome, value
 from tests.support.waiting import until
 
@@ -54,7 +55,8 @@ def test_a_call_during_a_run_gets_a_later_run(lab, name):
 
 
 def test_a_retry_is_not_debounced(lab, name):
-    result = lab.t.debounced_at_most.delay(name, "again", how="retry_later")
+    # With no countdown, Celery may store the first attempt's RETRY over the final result.
+    result = lab.t.debounced_at_most.delay(name, "again", how="retry_later", seconds=1)
     assert value(result) == "again"
     assert (
         lab.logs().count(
@@ -67,11 +69,13 @@ def test_a_retry_is_not_debounced(lab, name):
 def test_no_slot_is_held_and_the_last_edit_outlives_its_worker(redis_lab, name):
     lab = redis_lab()
     first = lab.start(slots=1)
-    edits = [lab.t.debounced.delay(name, label) for label in "abc"]
+    edits = [lab.t.debounced_long.delay(name, label) for label in "abc"]
     assert value(lab.t.echo.delay("between")) == "between"
     assert outcome(edits[1])[0] == "REVOKED"
     first.kill()
     assert lab.labels(name) == []
+    (timer,) = lab.backend.waitlist.names()
+    assert lab.backend.release(timer, UNTIL).held  # As if the ten minutes had passed.
     lab.start(slots=1)
     assert value(edits[-1]) == "c"
     assert lab.labels(name) == ["c"]

@@ -84,9 +84,18 @@ def test_joiners_wait_through_a_retry_s_countdown(lab, name, task):
     assert lab.labels(name) == ["holder"] * 2
 
 
-def test_joiners_wait_through_retries_that_overlap(lab, name):
-    lab.hold(lab.t.join, name, how="retry_thrice", seconds=0.2)
-    joiners = [lab.t.join.delay(name, "joiner") for _ in range(3)]
+def test_a_retry_that_waits_for_a_rate_stays_ahead_of_its_joiners(lab, name):
+    holder = lab.t.join_slowly.delay(name, "holder", how="retry_later", seconds=1)
+    lab.seen(name, "end")
+    joiner = lab.t.join_slowly.delay(name, "joiner")
+    assert (value(holder), value(joiner)) == ("holder", "holder")
+
+
+@pytest.mark.parametrize("task", ["join", "join_held"])
+def test_joiners_wait_through_retries_that_overlap(lab, name, task):
+    task = getattr(lab.t, task)
+    lab.hold(task, name, how="retry_thrice", seconds=0.2)
+    joiners = [task.delay(name, "joiner") for _ in range(3)]
     parked(lab, *joiners)
     lab.open(name)
     assert [value(joiner) for joiner in joiners] == ["holder"] * 3

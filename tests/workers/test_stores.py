@@ -71,6 +71,17 @@ def test_calls_wait_in_turn_or_the_worker_says_which_stores_can(lab, name, tmp_p
             assert "PostgreSQL" in worker.logs()
 
 
+def test_calls_are_joined_and_debounced(lab, name):
+    if not lab.parks:
+        pytest.skip("the store has no waitlist")
+    edits = [lab.t.debounced_at_most.delay(f"d{name}", n) for n in range(3)]
+    lab.hold(lab.t.join_held, name)
+    joiners = [lab.park(lab.t.join_held, name) for _ in range(2)]
+    lab.open(name)
+    assert [value(joiner) for joiner in joiners] == ["holder"] * 2
+    assert (value(edits[-1]), lab.labels(f"d{name}")) == (2, [2])
+
+
 def test_calls_are_de_duplicated_and_a_twin_is_dropped(lab, name):
     pending = lab.hold(lab.t.deduped, name)
     assert lab.t.deduped.delay(name).id == pending.id
