@@ -146,7 +146,7 @@ def _still_holds(pointer: Tenure, busy: Busy) -> bool:
 
 def _joiners(call: Call, store: Store) -> list[tuple[Name, Entry]]:
     """Oldest first, from each line that they may be in."""
-    needs = {*call.own, _timer(call.key), *call.needs} if store.can_park else ()
+    needs = dict.fromkeys((*call.own, _timer(call.key), *call.needs) if store.can_park else ())
     found = [
         (n.name, e) for n in needs for e in waitlist_of(store.backend).find(n.name, call.joiners)
     ]
