@@ -32,7 +32,8 @@ class Capturing:
         if intercept:
             policy = options.get("retry_policy") or {}
             for entity in options.get("declare") or ():
-                self._producer.maybe_declare(entity, bool(options.get("retry")), **policy)
+                bound = entity(self._producer.channel)  # kombu 5.3 can't retry with an unbound one.
+                self._producer.maybe_declare(bound, bool(options.get("retry")), **policy)
             if intercept(_pack(body, options)):
                 return
         self._producer.publish(body, **options)
