@@ -12,6 +12,7 @@ UNLIMITED = 2**31 - 1
 PAUSE = "pause"
 
 Kind = Literal["key", "shared", "rate", "unpaused", "timer"]
+_KINDS = get_args(Kind)
 
 
 class Need(NamedTuple):
@@ -69,7 +70,7 @@ def read_needs(stored: object) -> tuple[Need, ...] | None:
     for fields in stored:
         match fields:
             case [str(key), kind, str(facet), int(limit), int(s) | float(s), bool(stays), *_] if (
-                kind in get_args(Kind)
+                kind in _KINDS
                 and facet.isascii()
                 and facet.replace(".", "").isalnum()
                 and 1 <= limit <= UNLIMITED

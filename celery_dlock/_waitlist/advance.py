@@ -100,9 +100,7 @@ class Advance:
         if outcome is not None:
             return outcome
         self.touched |= {other.name for other in waiter.info.needs if not other.is_exclusive}
-        if publish is None:
-            self._notify(waiter)
-        elif not self._send(waiter, publish, owner):
+        if not (self._send(waiter, publish, owner) if publish else self._notify(waiter)):
             return self._once_gone([(self._name, waiter.entry)])
         if need.is_exclusive:
             return Stop()
@@ -150,14 +148,17 @@ class Advance:
             sent = send(self._name, waiter, publish, wake)
         finally:
             if not sent:
-                self._take_turns_back(
-                    [need.name for need in waiter.info.needs if need.has_turns], owner
-                )
+                self._take_turns_back(waiter.info.turns, owner)
         return sent
 
-    def _notify(self, waiter: Waiter) -> None:
+    def _notify(self, waiter: Waiter) -> bool:
+        """A listener releases its turns as it leaves. One that has left already never will."""
+        if not self._dispatcher.is_listed(self._name, waiter.entry):
+            self._take_turns_back(waiter.info.turns, waiter.info.id)
+            return False
         if self._backend.capabilities.wake_ups:
             self._waitlist.notify(waiter.info.needs[0].name, waiter.info.id)
+        return True
 
     def _on_lack(self, waiter: Waiter, here: Need, lack: Lack) -> Stop | _Next:
         if lack.woken:
@@ -168,17 +169,23 @@ class Advance:
         # A waiter that leaves needs a new entry there: one that it has may be about to leave too.
         keeps_place = here.stays or (here.is_lease and not (lack.timed or lack.behind))
         if not keeps_place and self._holds_up_others(there):
-            self._join(waiter, there)
+            self._join(waiter, lack.need)
             self._waitlist.remove(self._name, waiter.entry.id)
             return _Next.LOOK_AGAIN
         if not self._waitlist.find(there, waiter.info.id):
-            self._join(waiter, there)
+            self._join(waiter, lack.need)
         return _Next.PASS_IT if keeps_place and not here.is_exclusive else Stop()
 
-    def _join(self, waiter: Waiter, line: Name) -> None:
-        entry, info, _ = waiter
-        id = info.id + token()[:12]
+    def _join(self, waiter: Waiter, need: Need) -> None:
+        """An entry that stays never moves on, so the waiter needs no second one in that line.
+
+        If the entry here has gone meanwhile, the waiter has left, or another process has moved it.
+        """
+        (entry, info, _), line = waiter, need.name
+        id = info.id if need.stays else info.id + token()[:12]
         self._waitlist.park(line, id, entry.data, due=info.due_in, room=UNLIMITED, rank=entry.rank)
+        if not (need.stays or self._dispatcher.is_listed(self._name, entry)):
+            self._waitlist.remove(line, id)
         self.touched.add(line)
 
     def _holds_up_others(self, there: Name) -> bool:

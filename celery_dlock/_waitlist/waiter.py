@@ -64,6 +64,11 @@ class WaiterInfo(NamedTuple):
         """Whether it is still in line after it was woken."""
         return any(need.stays for need in self.needs)
 
+    @property
+    def turns(self) -> list[Name]:
+        """What is kept for it once it is woken."""
+        return [need.name for need in self.needs if need.has_turns]
+
     def need_for(self, line: Name) -> Need | None:
         return next((need for need in self.needs if need.name == line), None)
 
