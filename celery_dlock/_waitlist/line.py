@@ -110,13 +110,7 @@ class Line:
             self.advance(line, reason)
 
     def wake_later(self, line: Name, seconds: float = 0.0, *, thorough: bool = False) -> None:
-        def wake() -> None:
-            try:
-                with self._or_left_to_the_sweep(line):
-                    self.advance(line, thorough=thorough)
-            except Exception:  # The timers of other lines must still run.
-                logger.exception("Waking the line of key %r failed", line.key)
-
+        wake = partial(self._on_timer, line, thorough=thorough)
         self._env.set_timer((self._env.backend, line), seconds, wake)
 
     def pass_turn(self, needs: Sequence[Need], turn: str, reason: Reason = "turn") -> set[Name]:
@@ -152,21 +146,30 @@ class Line:
         if stop.unfinished:
             self.wake_later(line, thorough=True)
         elif stop.lack and stop.lack.timed and stop.lack.seconds <= TIMER_HORIZON:
-            seconds = stop.lack.seconds + 0.001  # The store counts milliseconds.
-            if not self._has_timer_elsewhere(line, seconds):
-                self.wake_later(line, seconds)
+            self._wake_once(line, stop.lack.seconds + 0.001)  # The store counts milliseconds.
         return stop
 
-    def _has_timer_elsewhere(self, line: Name, seconds: float) -> bool:
+    def _wake_once(self, line: Name, seconds: float) -> None:
         """Otherwise every process that has parked a call at a fast rate would wake it for ever.
 
-        The lease that says so ends just before the timer does, so the next timer finds it free.
+        A lease says that a process has set the timer. It ends just before the timer does, so the
+        next timer finds it free. That timer has a name of its own: an earlier one of this process
+        must not stand in for it, since it would leave the line to the lease.
         """
-        ttl = seconds - 2 * self._backend.capabilities.clock_step
-        if not 0 < ttl < _BRIEF_TIMER:
-            return False
-        answer = self._backend.acquire(Name(line.key, f"timer.{line.facet}"), Claim(token(), ttl))
-        return any(other.remaining <= seconds for other in answer.holders)
+        claim = Claim(token(), seconds - 2 * self._backend.capabilities.clock_step)
+        if not 0 < claim.ttl < _BRIEF_TIMER:
+            self.wake_later(line, seconds)
+        elif (answer := self._backend.acquire(Name(line.key, f"timer.{line.facet}"), claim)).fence:
+            self._env.set_timer(claim.owner, seconds, partial(self._on_timer, line))
+        elif all(other.remaining > seconds for other in answer.holders):
+            self.wake_later(line, seconds)
+
+    def _on_timer(self, line: Name, *, thorough: bool = False) -> None:
+        try:
+            with self._or_left_to_the_sweep(line):
+                self.advance(line, thorough=thorough)
+        except Exception:  # The timers of other lines must still run.
+            logger.exception("Waking the line of key %r failed", line.key)
 
     @contextmanager
     def _or_left_to_the_sweep(self, line: Name) -> Iterator[None]:
