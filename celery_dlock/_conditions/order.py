@@ -9,11 +9,12 @@ import math
 import time
 from functools import partial
 
-from celery_dlock._conditions.base import Condition, Outgoing, Send
+from celery_dlock._conditions.base import Body, Condition, Outgoing, Send
 from celery_dlock._core import markers
 from celery_dlock._core.call import Call, place_of
 from celery_dlock._core.holders import Busy
 from celery_dlock._core.needs import Need
+from celery_dlock._leases.lease import Lease
 from celery_dlock._store import Store
 from celery_dlock._waitlist.line import LARGEST_MESSAGE, LONGEST_WAITLIST
 from celery_dlock._waitlist.needs import UNTIL
@@ -49,10 +50,15 @@ class Order(Condition):
                 return Busy(need)
         return None
 
-    def before_starting(self, call: Call, store: Store) -> None:
-        """Without ``acks_late`` a call starts at most once, so its entry must not bring it back."""
+    def around_body(self, call: Call, store: Store, lease: Lease, body: Body) -> object:
+        """Without ``acks_late`` a call starts at most once, so its entry must not bring it back.
+
+        Any sooner, a store that fails could still make the call wait, and the marker would end it.
+        """
         if call.is_ordered and not self.results.acks_late:
-            store.backend.acquire(call.marker, markers.done(self.results.marker_lifetime))
+            done = markers.done(self.results.marker_lifetime)
+            store.locker.persist(partial(store.backend.acquire, call.marker, done), done.ttl)
+        return body()
 
     def when_done(self, call: Call, store: Store) -> None:
         if needs := [need for need in call.header.needs if need.stays]:
