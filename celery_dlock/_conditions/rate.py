@@ -26,8 +26,8 @@ class Rates(Condition):
 
     def may_start(self, call: Call, store: Store) -> Busy | None:
         header, needs = call.header, [need for need in call.needs if need.kind == "rate"]
-        for need in () if header.turn or header.warned else needs:
-            if not store.line.is_empty(need.name):
+        for need in needs:
+            if not (call.may_pass(need) or store.line.is_empty(need.name)):
                 return Busy(need)
         return (
             (_paused(store, needs) or _Start(store, needs, header.turn).wait()) if needs else None

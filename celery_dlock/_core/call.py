@@ -119,8 +119,15 @@ class Call(NamedTuple):
         for need in self.needs:
             if need.is_lease:
                 its = self.caller.info(**facts, shared=True) if need.kind == "shared" else info
-                claims.append((need, own._replace(info=its, limit=need.limit, hold=0, fair=fair)))
+                queues = fair or (bool(self.header.turn) and not self.may_pass(need))
+                claims.append((need, own._replace(info=its, limit=need.limit, hold=0, fair=queues)))
         return claims
+
+    def may_pass(self, need: Need) -> bool:
+        """Whether it may pass a need's line. A turn is good only for what the call waited for."""
+        header = self.header
+        has_waited = self.local or any(need.name == other.name for other in header.needs)
+        return header.warned or (bool(header.turn) and has_waited)
 
     def has_my_id(self, tenure: Tenure) -> bool:
         return bool(self.caller.task_id) and info_of(tenure).get("id") == self.caller.task_id
