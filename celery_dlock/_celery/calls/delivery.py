@@ -233,7 +233,9 @@ class Delivery(Execution):
         woken = self.call.header
         outcome = Waiting(self).begin(wait, busy)
         if not busy.outage:
-            self._pass_turn(woken)
+            # An ordered call that went to the broker is still in line. A wake-up would copy it.
+            staying = [need for need in woken.needs if need.stays and outcome != "parked"]
+            self._pass_turn(woken, unless=staying)
         if outcome:
             self.report(outcome, busy, self._waited)
             raise NotStarted(str(busy)) if wait.quietly else SentAway(str(busy))
