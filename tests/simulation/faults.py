@@ -1,0 +1,78 @@
+"""What can happen at a step, and two ways to choose: by a seed, or by a plan."""
+
+from enum import Enum
+
+from tests.simulation.tasks import TTL
+
+
+class Fault(Enum):
+    #: The process dies before the step.
+    CRASH = "crash"
+    #: The process freezes before the step, until its leases have expired.
+    FREEZE = "freeze"
+    #: The same, between the step and its reply.
+    LATE_REPLY = "late-reply"
+    #: The request fails, and has no effect.
+    LOST_REQUEST = "lost-request"
+    #: The request takes effect, and then fails.
+    LOST_REPLY = "lost-reply"
+    #: The store is away for this process, until its leases have expired.
+    OUTAGE = "outage"
+    #: The broker delivers the message that this thread works on once more.
+    DUPLICATE = "duplicate"
+    # These two are no faults, but pre-emptions.
+    #: The step waits until each other thread has blocked.
+    YIELD = "yield"
+    #: The step waits for the length of two bodies.
+    LAG = "lag"
+
+
+DELAYS = {Fault.YIELD: 0.0001, Fault.LAG: 0.025}
+#: How long a freeze or an outage lasts. A `Lock` has lost its entry by then, too.
+STALL = max(1.5 * TTL, 3.5)
+
+_ANYWHERE = (Fault.CRASH, Fault.FREEZE, *DELAYS)
+_WRITE = (*_ANYWHERE, Fault.LATE_REPLY, Fault.LOST_REQUEST, Fault.LOST_REPLY)
+#: By the kind of step. To lose the reply to a read is the same as to lose the request.
+_POSSIBLE = {
+    "local": _ANYWHERE,
+    "publish": _WRITE,
+    "write": (*_WRITE, Fault.OUTAGE),
+    "read": (*_ANYWHERE, Fault.LATE_REPLY, Fault.LOST_REQUEST, Fault.OUTAGE),
+}
+
+
+def possible(kind, has_message):
+    return (*_POSSIBLE[kind], Fault.DUPLICATE) if has_message else _POSSIBLE[kind]
+
+
+class Seeded:
+    """Every step takes a random time, and those with the given numbers meet a random fault."""
+
+    def __init__(self, random, numbers, jitter):
+        self._random, self._numbers, self._jitter = random, numbers, jitter
+
+    def delay(self):
+        chance = self._random.random()
+        return chance * 0.0005 if chance > self._jitter else chance / self._jitter * 0.03
+
+    def fault(self, number, kind, has_message):
+        if number not in self._numbers:
+            return None
+        return self._random.choice([x for x in possible(kind, has_message) if x not in DELAYS])
+
+
+class Planned:
+    """Steps take no time, so a thread runs until it blocks, unless the plan says otherwise."""
+
+    def __init__(self, plan):
+        self._plan = plan
+        #: What could have happened at each step.
+        self.choices = []
+
+    def delay(self):
+        return 0.0
+
+    def fault(self, number, kind, has_message):
+        self.choices.append(possible(kind, has_message))
+        return self._plan.get(number)

@@ -1,0 +1,107 @@
+"""What is to happen in a run, and the record of what did."""
+
+import math
+from dataclasses import dataclass, field
+
+from tests.simulation.tasks import KINDS
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    kind_name: str
+    #: When it is sent.
+    at: float = 0.0
+    a: str = "x"
+    b: str = "y"
+    seconds: float = 0.01
+    #: The countdown of each of its retries.
+    retries: tuple = ()
+    fails: bool = False
+    revoked_at: float = math.inf
+    id: str = ""
+
+    #: When `delay` was called, and when it returned. It never does if it fails.
+    sending: float = math.inf
+    sent: float = math.inf
+    #: The id of the pending call that `delay` gave instead.
+    stand_in: str = ""
+    #: When it first had an entry.
+    parked: float = math.inf
+    state: str = "PENDING"
+    #: An exception, or the id of the call that ran.
+    result: object = None
+    visits: list = field(default_factory=list)
+    #: The faults that struck a thread which was working on it.
+    faults: list = field(default_factory=list)
+
+    @property
+    def kind(self):
+        return KINDS[self.kind_name]
+
+    @property
+    def holds(self):
+        names = {"a": self.a, "b": self.b, "own": f"{self.kind_name}:{self.a}"}
+        return {names.get(key, key): limit for key, limit in self.kind.holds.items()}
+
+    @property
+    def runs(self):
+        return [visit for visit in self.visits if visit.start is not None]
+
+    def __str__(self):
+        return f"{self.id} ({self.kind_name} {self.a} {self.b})"
+
+
+@dataclass(slots=True, eq=False)
+class Visit:
+    """One thread's work on a call: a delivery, or a local call. It is a run if the body started."""
+
+    call: Call
+    process: object
+    arrived: float
+    message: object = None
+    attempt: int = 0
+    left: float = math.inf
+    #: The state that it stored.
+    state: str = ""
+    crashed: bool = False
+
+    #: When it asked for the first of its leases, and when its body started and ended.
+    asked: float = math.inf
+    start: float | None = None
+    end: float = math.inf
+    fences: dict | None = None
+
+    @property
+    def was_stalled(self):
+        """Its process was frozen or cut off, so its leases may have expired."""
+        return self.process.was_stalled(min(self.asked, self.left), min(self.end, self.left))
+
+    def cut_short(self, now):
+        self.crashed, self.left, self.end = True, now, min(self.end, now)
+
+    def __str__(self):
+        return f"{self.call} on {self.process.name} at {self.start or self.arrived:.4f}"
+
+
+@dataclass(slots=True)
+class Pause:
+    key: str
+    at: float
+    seconds: float
+    #: `resume` is called this long after it, if at all.
+    resumed_after: float | None = None
+    #: The time for which it was certainly in force.
+    since: float = math.inf
+    until: float = math.inf
+
+
+@dataclass
+class Case:
+    calls: list
+    pauses: list = field(default_factory=list)
+    workers: int = 2
+    slots: int = 1
+    sweeps: bool = True
+    wake_ups: bool = True
+    #: The least and the most time that a message spends in the broker.
+    transit: tuple = (0.0, 0.0)

@@ -1,0 +1,63 @@
+"""Makes a whole case from a seed: its calls, its workers, its timing and its faults."""
+
+import math
+import random
+
+from tests.simulation.checks import check
+from tests.simulation.faults import Seeded
+from tests.simulation.history import Call, Case, Pause
+from tests.simulation.scheduler import Violation
+from tests.simulation.tasks import KINDS, TTL
+
+#: About as many steps as a call that waits takes. It spreads the faults over a run.
+_STEPS_FOR_A_CALL = 20
+
+
+def play(stage, seed, tracer=None, kinds=()):
+    dice = random.Random(seed)
+    faults = dice.choice([0, 0, 1, 2, 4])
+    case = _case(dice, kinds, is_faulty=faults > 0)
+    numbers = {dice.randint(1, _STEPS_FOR_A_CALL * len(case.calls)) for _ in range(faults)}
+    # Faults that come close together strike the recovery from each other.
+    numbers |= {number + dice.randint(1, 30) for number in sorted(numbers) if dice.random() < 0.3}
+    chooser = Seeded(dice, numbers, jitter=dice.choice([0.001, 0.02, 0.1]))
+    try:
+        check(world := stage.play(case, chooser, seed, tracer))
+    except Violation as violation:
+        raise violation.replayed_by(f"--replay {seed}") from None
+    return world
+
+
+def _case(dice, kinds, is_faulty):
+    kinds = kinds or dice.sample(list(KINDS), dice.choice([1, 2, 2, 3, 4]))
+    keys, gap = "xyzw"[: dice.randint(2, 4)], dice.choice([0.001, 0.01, 0.03, 0.1])
+    calls, now = [], 0.0
+    for _ in range(dice.choice([3, 5, 8, 15, 40])):
+        now += dice.expovariate(1 / gap)
+        calls.append(_call(dice, dice.choice(kinds), now, keys))
+    is_slow = dice.random() < 0.03
+    paused = dice.sample([*keys, "api", "db", "pool"], dice.choice([0, 0, 0, 2]))
+    return Case(
+        calls,
+        [Pause(key, dice.uniform(0, now), 0.3, dice.choice([None, 0.05])) for key in paused],
+        workers=dice.randint(1, 3),
+        slots=dice.randint(1, 3),
+        sweeps=is_faulty or is_slow,
+        wake_ups=dice.random() < 0.8,
+        transit=(0.0, 2.5 * TTL if is_slow else dice.choice([0.001, 0.001, 0.05])),
+    )
+
+
+def _call(dice, kind, now, keys):
+    a, b = dice.sample(keys, 2)
+    chance = dice.random()
+    return Call(
+        kind,
+        now,
+        a,
+        b,
+        seconds=1.2 * TTL if 0.5 < chance < 0.503 else dice.choice([0.001, 0.01, 0.05]),
+        retries=(dice.choice([0.0, 0.1]),) if chance < 0.06 else (),
+        fails=0.04 < chance < 0.08,
+        revoked_at=now + dice.uniform(0, 0.1) if chance > 0.97 else math.inf,
+    )

@@ -1,0 +1,68 @@
+"""Small cases, played under every plan within a bound. A plan says what happens at which step."""
+
+from dataclasses import replace
+
+from tests.simulation.checks import check
+from tests.simulation.faults import DELAYS, Fault, Planned
+from tests.simulation.history import Call, Case, Pause
+from tests.simulation.scheduler import Violation
+
+
+def _three(*kinds, **more):
+    """The second and the third call come while the first runs."""
+    kinds = (kinds * 3)[:3]
+    calls = [kind if isinstance(kind, Call) else Call(kind) for kind in kinds]
+    return Case([replace(call, at=call.at or n * 0.001) for n, call in enumerate(calls)], **more)
+
+
+CASES = {
+    **{kind: _three(kind) for kind in ("skip", "raise", "retry", "queue", "coalesce", "join")},
+    **{kind: _three(kind) for kind in ("debounce", "dedupe", "skip-dedupe", "hold", "rate")},
+    **{kind: _three(kind) for kind in ("ordered", "ordered-early-ack")},
+    "ordered-retry": _three(Call("ordered", retries=(0.05,)), "ordered", "ordered"),
+    "ordered-slots": _three("ordered-slots", Call("slots", a="y"), Call("ordered-slots", a="z")),
+    "transfer": _three("queue", "transfer", Call("queue", a="y")),
+    "readers": _three("reader", "queue", "reader"),
+    "lock": _three("queue", "lock", "queue"),
+    "shared-lock": _three("lock", "shared-lock", "queue"),
+    "direct-transfer": _three(Call("queue", a="y"), "direct-transfer", "queue"),
+    "pause": _three("queue", "skip", "reader", pauses=[Pause("x", 0.0005, 0.1)]),
+}
+
+
+def play(stage, name, plan, tracer=None):
+    """Returns what could have happened at each step. With no fault, there is no sweep."""
+    case = CASES[name]
+    case = replace(
+        case,
+        calls=[replace(call, visits=[], faults=[]) for call in case.calls],
+        pauses=[replace(pause) for pause in case.pauses],
+        sweeps=any(fault not in DELAYS for fault in plan.values()),
+    )
+    chooser = Planned(plan)
+    try:
+        check(stage.play(case, chooser, tracer=tracer))
+    except Violation as violation:
+        raise violation.replayed_by(f"--replay {name} {as_text(plan)}") from None
+    return chooser.choices
+
+
+def explore(stage, name, *, faults, preemptions, plan=None):
+    """Play every plan that has at most so many of each. Returns their number."""
+    plan, runs = plan or {}, 1
+    choices = play(stage, name, plan)
+    for number in range(max(plan, default=0) + 1, len(choices) + 1) if faults + preemptions else ():
+        for fault in choices[number - 1]:
+            left = (faults, preemptions - 1) if fault in DELAYS else (faults - 1, preemptions)
+            if min(left) >= 0:
+                longer = {**plan, number: fault}
+                runs += explore(stage, name, faults=left[0], preemptions=left[1], plan=longer)
+    return runs
+
+
+def as_text(plan):
+    return " ".join(f"{number}:{fault.value}" for number, fault in plan.items())
+
+
+def read_plan(words):
+    return {int(number): Fault(fault) for number, fault in (word.split(":") for word in words)}

@@ -1,0 +1,79 @@
+"""The kinds of call: each one's options, and beside them what the checks expect of it."""
+
+import math
+from typing import NamedTuple
+
+from celery_dlock import Rate, Shared, Slots
+
+TTL = 2.0
+HOLD = DEBOUNCE = 0.1
+#: The limit of a key that is held as a reader.
+READER = math.inf
+#: By key: the seconds between two starts, and the burst.
+RATES = {"api": (0.05, 1), "mail": (0.1, 3)}
+
+
+class Kind(NamedTuple):
+    #: The limit of each key that it holds. "a" and "b" stand for the call's two arguments, and
+    #: "own" for the key that is derived from its task and "a".
+    holds: dict
+    #: ``None`` for a `Lock`.
+    options: dict | None
+    rates: tuple = ()
+    #: It is called in the sender's own process.
+    is_local: bool = False
+
+    def option(self, name, default=None):
+        return (self.options or {}).get(name, default)
+
+    @property
+    def policy(self):
+        return self.option("on_conflict", "queue")
+
+
+def _task(policy="queue", key="{a}", holds=None, rates=(), **options):
+    options = {"on_conflict": policy, "lock_key": key, **options}
+    return Kind({"a": 1} if holds is None else holds, options, rates)
+
+
+def _unique(policy, **options):
+    return Kind({"own": 1}, {"on_conflict": policy, "unique_on": "a", **options})
+
+
+_BOTH = {"key": ["{a}", "{b}"], "holds": {"a": 1, "b": 1}}
+_API, _MAIL, _DB = Rate("api", "20/s"), Rate("mail", "10/s", burst=3), Slots("db", 2)
+
+KINDS = {
+    **{policy: _task(policy) for policy in ("skip", "raise", "retry", "queue", "coalesce")},
+    "early-ack": _task(acks_late=False),
+    "impatient": _task(lock_max_wait=0.1),
+    "hold": _task(lock_min_hold=HOLD),
+    "skip-hold": _task("skip", lock_min_hold=HOLD),
+    "three": _task(key="pool", holds={"pool": 3}, lock_limit=3),
+    "transfer": _task(**_BOTH),
+    "skip-transfer": _task("skip", **_BOTH),
+    "ordered": _task(lock_ordered=True),
+    "ordered-early-ack": _task(lock_ordered=True, acks_late=False),
+    "ordered-transfer": _task(lock_ordered=True, **_BOTH),
+    "ordered-slots": _task(holds={"a": 1, "db": 2}, lock_ordered=True, lock_needs=[_DB]),
+    "ordered-rate": _task(rates=("api",), lock_ordered=True, lock_needs=[_API]),
+    "reader": _task(key=[], holds={"a": READER}, lock_needs=[Shared("{a}")]),
+    "copier": _task(holds={"a": 1, "b": READER}, lock_needs=[Shared("{b}")]),
+    "export": _task(key=[], holds={"a": READER, "db": 2}, lock_needs=[Shared("{a}"), _DB]),
+    "slots": _task(holds={"a": 1, "db": 2}, lock_needs=[_DB]),
+    "skip-slots": _task("skip", holds={"a": 1, "db": 2}, lock_needs=[_DB]),
+    "coalesce-slots": _task("coalesce", holds={"a": 1, "db": 2}, lock_needs=[_DB]),
+    "rate": _task(key=[], holds={}, rates=("api",), lock_needs=[_API]),
+    "burst": _task(key=[], holds={}, rates=("mail",), lock_needs=[_MAIL]),
+    "key-rate": _task(rates=("api",), lock_needs=[_API]),
+    "two-rates": _task(key=[], holds={}, rates=("api", "mail"), lock_needs=[_API, _MAIL]),
+    "dedupe": _unique("queue", dedupe_on_send=True),
+    "skip-dedupe": _unique("skip", dedupe_on_send=True),
+    "join": _unique("join"),
+    "join-hold": _unique("join", lock_min_hold=HOLD),
+    "debounce": _task("coalesce", lock_debounce=DEBOUNCE),
+    "debounce-max": _task("coalesce", lock_debounce=DEBOUNCE, lock_debounce_max=2 * DEBOUNCE),
+    "lock": Kind({"a": 1}, None, is_local=True),
+    "shared-lock": Kind({"a": READER}, None, is_local=True),
+    "direct-transfer": _task(**_BOTH)._replace(is_local=True),
+}

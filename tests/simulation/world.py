@@ -1,0 +1,252 @@
+"""One run of one case."""
+
+import logging
+import random
+import time
+import traceback
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from celery import Celery, states
+from celery.exceptions import Retry
+from greenlet import getcurrent
+
+from celery_dlock import Lock, SingletonTask
+from celery_dlock._celery.app import runtime_of
+from celery_dlock._celery.calls import sending
+from celery_dlock._core import ids
+from celery_dlock._leases.lease import parts_of
+from celery_dlock._pause import pause_in, resume_in
+from celery_dlock._runtime import runtime
+from celery_dlock._waitlist.dispatch import BrokerUnavailable
+from celery_dlock._waitlist.sweep import SWEEP_INTERVAL
+from celery_dlock._waitlist.waiter import read
+from celery_dlock.backends import Name
+from celery_dlock.errors import DlockError
+from tests.simulation.celery_side import Broker, Failed, Outgoing, Results, Worker
+from tests.simulation.history import Visit
+from tests.simulation.process import Process
+from tests.simulation.scheduler import EPOCH, Scheduler, Violation
+from tests.simulation.speed import shortcuts
+from tests.simulation.store import Leases
+from tests.simulation.tasks import KINDS, READER, TTL
+
+#: A run that goes on for this long after its last call was sent will never end.
+_PATIENCE = 600.0
+_MOST_STEPS_FOR_A_CALL = 500
+
+
+class Stage:
+    """The app and its tasks, which every run shares."""
+
+    world = None
+
+    def __init__(self):
+        self.app = Celery("simulation", broker="memory://", set_as_current=False)
+        self.app.finalize()
+        self.results, self.idle = Results(self.app), []
+        self.tasks = {name: self._define(name) for name in KINDS if KINDS[name].options}
+
+    def _define(self, name):
+        def body(task, a, b):
+            return self.world.body(task)
+
+        options = {"acks_late": True, "lock_ttl": TTL, **KINDS[name].options}
+        task = self.app.task(
+            body, name=name, base=SingletonTask, bind=True, shared=False, **options
+        )
+        task.backend = self.results
+        return task
+
+    @contextmanager
+    def installed(self):
+        """Everything that the package asks of the machine comes from the current run."""
+        tokens = SimpleNamespace(urandom=lambda size: self.world.random.randbytes(size))
+        logger, state = logging.getLogger("celery_dlock"), random.getstate()
+        with ExitStack() as stack:
+            for owner, name, value in [
+                (time, "time", lambda: EPOCH + self.world.scheduler.time),
+                (ids, "os", tokens),
+                (sending, "uuid", lambda: self.world.next_id),
+                (runtime, "overrides", [None]),
+                (runtime, "calls", {}),
+                (runtime, "started", EPOCH),
+                (runtime.events, "subscribers", []),
+                (logger, "disabled", True),
+                *shortcuts(),
+            ]:
+                stack.enter_context(patch.object(owner, name, value))
+            stack.callback(random.setstate, state)
+            stack.callback(self.app.close)
+            self.world = SimpleNamespace(scheduler=Scheduler([]))
+            yield self
+
+    def play(self, case, chooser, seed=0, tracer=None):
+        """Returns the world as the run has left it, or raises a `Violation`."""
+        random.seed(seed)
+        runtime.calls.clear()
+        self.world = self.results.world = world = World(self, case, chooser, seed, tracer)
+        Outgoing.world, runtime_of(self.app).publisher = world, world.broker
+        world.run()
+        return world
+
+
+class World:
+    def __init__(self, stage, case, chooser, seed, tracer):
+        self.tasks, self.case, self.chooser, self.tracer = stage.tasks, case, chooser, tracer
+        self.random, self.scheduler = random.Random(seed), Scheduler(stage.idle)
+        self.store, self.broker = Leases(self.scheduler.unix_time), Broker(self)
+        self.listeners = {} if case.wake_ups else None
+        self.store.waitlist.on_park, self.store.on_expiry = self._on_park, self._on_expiry
+        self.workers = [Worker(self, f"worker{n}") for n in range(case.workers)]
+        self.calls, self.shared_results, self.next_id = {}, {}, ""
+        self.steps, self.faults, self.expired = 0, [], []
+        self._most_steps = _MOST_STEPS_FOR_A_CALL * len(case.calls)
+        self._deadline = max(call.at for call in case.calls) + _PATIENCE
+        self._outside = SimpleNamespace(is_dead=False, frozen_until=0.0, enter=lambda: None)
+        self._sender, self._is_sweeping = None, False
+        if tracer:
+            tracer.begin(self)
+
+    def run(self):
+        for number, call in enumerate(self.case.calls):
+            call.id = f"call{number}"
+            self.calls[call.id] = call
+            self.later(partial(self._as_client, self._make, call), call.at)
+        for pause in self.case.pauses:
+            self.later(partial(self._as_client, self._pause, pause), pause.at)
+        try:
+            self.scheduler.run()
+        except Exception as error:
+            raise Violation("errors", traceback.format_exc()) from error
+        finally:
+            self.scheduler.stop()
+
+    def later(self, function, delay):
+        """For what no fault can strike."""
+        self.scheduler.start(self._outside, function, delay)
+
+    def next_step(self, kind, visit):
+        self.steps += 1
+        if self.steps > self._most_steps or self.scheduler.time > self._deadline:
+            raise Violation("draining", f"the run does not end: {self.store.waitlist.names()}")
+        return self.chooser.fault(self.steps, kind, bool(visit and visit.message))
+
+    def note_fault(self, process, fault, visit):
+        self.faults.append((self.scheduler.time, fault))
+        if visit:
+            visit.call.faults.append(fault)
+        if self.tracer:
+            self.tracer.fault(process, fault)
+
+    def transit(self):
+        least, most = self.case.transit
+        return least + (most - least) * self.random.random()
+
+    def replace(self, worker):
+        self.workers[self.workers.index(worker)] = Worker(self, worker.name + "'")
+        self.broker.hand_out()
+
+    def body(self, task):
+        visit = self._hold(task.lease)
+        call = visit.call
+        if visit.message and visit.attempt < len(call.retries):
+            options = {"retries": visit.attempt + 1, "countdown": call.retries[visit.attempt]}
+            Outgoing(task._dlock, (call.a, call.b), {}, call.id, None, options).send(None)
+            raise Retry
+        if call.fails:
+            raise Failed(call.id)
+        return call.id
+
+    def _hold(self, lease):
+        process, scheduler = self.scheduler.process, self.scheduler
+        visit, parts = process.visits[getcurrent()], parts_of(lease)
+        visit.asked, visit.fences = min(held.started for held in parts), lease.fences
+        if "own" in visit.call.kind.holds:
+            visit.fences = dict.fromkeys(visit.call.holds, lease.fence)
+
+        def start():
+            visit.start = scheduler.time
+
+        def end():
+            visit.end = scheduler.time
+            stored = (self.store.inspect(held.name) for held in parts)
+            return all(any(t.owner == parts[0].owner for t in each) for each in stored)
+
+        process.step("local", start)
+        scheduler.sleep(visit.call.seconds)
+        if not process.step("local", end) and not lease.lost:
+            raise Violation("loss", f"{visit} has lost its lease, and is not told")
+        return visit
+
+    def _as_client(self, function, argument):
+        if self._sender is None or self._sender.is_dead or self._sender.stalls:
+            self._sender = Process(self, f"client{self.steps}")
+        self.scheduler.start(self._sender, partial(function, self._sender, argument))
+
+    def _make(self, process, call):
+        visit = process.visits[getcurrent()] = Visit(call, process, self.scheduler.time)
+        call.sending = self.scheduler.time
+        try:
+            if call.kind.is_local:
+                call.visits.append(visit)
+                self._call_here(call)
+                call.state = visit.state = states.SUCCESS
+            else:
+                self._send(call)
+        except (Failed, DlockError, BrokerUnavailable) as error:
+            if call.kind.is_local:
+                call.state, call.result = states.FAILURE, error.with_traceback(None)
+        visit.left = self.scheduler.time
+        del process.visits[getcurrent()]
+
+    def _send(self, call):
+        self.next_id, task = call.id, self.tasks[call.kind_name]
+        result = Outgoing(task._dlock, (call.a, call.b), {}, None, None, {}).send(None)
+        call.sent, call.stand_in = self.scheduler.time, result.id if result.id != call.id else ""
+
+    def _call_here(self, call):
+        call.sent = self.scheduler.time
+        if call.kind.options:
+            self.tasks[call.kind_name](call.a, call.b)
+        else:
+            with Lock(call.a, ttl=TTL, shared=call.holds[call.a] == READER) as lease:
+                self._hold(lease)
+
+    def _pause(self, process, pause):
+        with suppress(DlockError):
+            pause.until = self.scheduler.time + pause.seconds - 0.001
+            pause_in(process.store, pause.key, pause.seconds)
+            pause.since = self.scheduler.time
+            if pause.resumed_after is not None:
+                self.scheduler.sleep(pause.resumed_after)
+                pause.until = min(pause.until, self.scheduler.time)
+                resume_in(process.store, pause.key)
+
+    def _on_park(self, name, entry):
+        if task_id := read(entry, name.key).info.task_id:
+            call = self.calls[task_id]
+        else:
+            visit = self.scheduler.process.visits.get(getcurrent())
+            call = visit.call if visit and visit.call.kind.is_local else None
+        if call:
+            call.parked = min(call.parked, self.scheduler.time)
+        if self.case.sweeps and not self._is_sweeping:
+            self._is_sweeping = True
+            self.later(self._sweep, 0)
+
+    def _on_expiry(self, name, owner):
+        if name == Name(name.key):
+            self.expired.append((name.key, owner))
+        if self.tracer:
+            self.tracer.expiry(name, owner)
+
+    def _sweep(self):
+        """The workers take turns, as they do by the sweep's own lease."""
+        while self.store.waitlist.lists:
+            self.scheduler.sleep(SWEEP_INTERVAL)
+            worker = self.random.choice(self.workers)
+            self.scheduler.start(worker, worker.sweep)
+        self._is_sweeping = False
