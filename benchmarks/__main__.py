@@ -18,6 +18,8 @@ BENCHMARKS = {
     "sweeps": "growth",
     "memory": "tasks",
     "stores": "cycle",
+    "natives": "cycle",
+    "renewals": "cycle",
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -10,6 +10,11 @@ from typing import NamedTuple
 
 from celery_dlock.backends._contract import Name
 
+#: An earlier release does not say when a list needs a look. So `Waitlist.neglected` checks this
+#: many random lists for being unknown, and returns `SPOT_CHECKS` of them in any case.
+SCANNED = 500
+SPOT_CHECKS = 3
+
 
 class Entry(NamedTuple):
     #: Lower-case hex digits, at most 64.
@@ -62,6 +67,20 @@ class Waitlist(ABC):
     @abstractmethod
     def names(self, most: int | None = None) -> list[Name]:
         """The names of all lists that have entries, or of any ``most`` of them."""
+
+    def neglected(self, most: int) -> list[Name]:
+        """The lists that need a look now. By default, all that have entries.
+
+        A store that implements `postpone` returns at most ``most``, the longest neglected first.
+        """
+        return self.names()
+
+    def postpone(self, name: Name, seconds: float) -> None:  # noqa: B027 (it is optional)
+        """Say that a list, which the last `neglected` returned, needs no look for this long.
+
+        It needs one sooner if an entry is due or is parked, or if a lease of the name is released.
+        That includes all that has happened since the call of `neglected`.
+        """
 
     def notify(self, name: Name, id: str) -> None:
         """End the wait of whoever listens for this entry. It does nothing if no one does."""

@@ -267,6 +267,23 @@ class WaitlistSuite(_Fixtures):
             assert sorted(entry.id for entry in entries) == left
         assert waitlist.length(_KEY) == 12
 
+    def test_a_postponed_list_is_neglected_again_when_it_needs_a_look(
+        self, backend: Backend, waitlist: Waitlist
+    ) -> None:
+        names = released, parked, due, elapsed, raced, emptied = [Name(key) for key in "abcdef"]
+        for name in names:
+            backend.acquire(name, Claim("a", _LONG))
+            waitlist.park(name, "a", b"", due=0 if name == due else _LONG, room=9)
+        assert set(waitlist.neglected(99)) == set(names)
+        backend.release(raced, "a")
+        for name in names:
+            waitlist.postpone(name, 0 if name == elapsed else _LONG)
+        backend.release(released, "a")
+        waitlist.park(parked, "b", b"", due=_LONG, room=9)
+        waitlist.remove(emptied, "a")
+        for _ in range(8):  # A store may add any list now and then.
+            assert set(waitlist.neglected(99)) == set(names) - {emptied}
+
     def test_a_notification_ends_a_sleep(self, backend: Backend, waitlist: Waitlist) -> None:
         if not backend.capabilities.wake_ups:
             pytest.skip("the store does not declare wake_ups")
@@ -312,6 +329,8 @@ class WaitlistSuite(_Fixtures):
 
     def test_leases_know_whether_anyone_waits(self, backend: Backend, waitlist: Waitlist) -> None:
         waitlist.park(_KEY, "a", b"", due=_LONG, room=9)
+        assert backend.acquire(_KEY, Claim("w", _LONG)).fence
+        assert backend.release(_KEY, "w").waiting
         assert backend.acquire(_KEY, Claim("x", _LONG, fair=True)).fence is None
         assert backend.acquire(_KEY, Claim("y", _LONG)).fence
         assert backend.release(_KEY, "y").waiting

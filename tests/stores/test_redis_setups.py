@@ -8,7 +8,7 @@ import pytest
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.backends.suite import BackendSuite, WaitlistSuite
 from celery_dlock.errors import BackendUnavailable
-from tests.stores import wake_ups
+from tests.stores import schedules, wake_ups
 from tests.support.redis_sets import documented_acl, limit_user
 from tests.support.servers import Redis
 
@@ -63,6 +63,14 @@ def test_an_entry_goes_last_even_if_the_clock_has_gone_back(backend):
     backend.waitlist.park(KEY, "b", b"", due=60, room=9, rank=2**52)
     park(backend, KEY)
     assert [entry.id for entry in backend.waitlist.first(KEY, 9)] == ["b", "a"]
+
+
+def test_lists_are_postponed_and_those_of_the_last_release_are_found(server, backend):
+    schedule = f"{backend.prefix}:wait-schedule"
+    schedules.check(backend.waitlist, forget=lambda: server.client.delete(schedule))
+    server.client.delete(*server.client.keys(f"{backend.prefix}:wait*:lock:*"))
+    assert backend.waitlist.neglected(99) == []
+    assert not server.client.exists(schedule)
 
 
 def test_a_user_without_info_is_told_what_was_not_checked(server, caplog):

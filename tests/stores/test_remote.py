@@ -10,10 +10,12 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from unittest.mock import Mock
 
 import pytest
 
 from celery_dlock.backends import Claim, Name, open_backend
+from celery_dlock.backends._record import Record
 from celery_dlock.backends.suite import BackendSuite
 from celery_dlock.errors import BackendUnavailable
 from tests.stores import silence, unreadable, wake_ups
@@ -73,22 +75,99 @@ class TestContract(BackendSuite):
         return PATIENT
 
 
-def test_a_lease_whose_reply_is_lost_is_found_by_asking_again(server, proxy, monkeypatch):
+@pytest.fixture
+def warm(server, proxy):
+    """A backend behind the proxy that is connected, and knows the store's time."""
+    backend = backend_on(server, proxy)
+    for _ in range(3):
+        cycle(backend)
+    return backend
+
+
+def cycle(backend):
+    assert backend.acquire(KEY, Claim("a", LONG, fair=True), also="mark").fence
+    assert backend.release(KEY, "a", unless_contested=True) == (True, False, False)
+
+
+def test_a_lease_whose_reply_is_lost_is_found_by_asking_again(server, proxy):
     direct = backend_on(server)
     backend = backend_on(server, proxy, direct.prefix, timeout=0.5)
-    swap = backend._swap
 
-    def swap_unheard(*arguments):
-        monkeypatch.undo()
+    def acquire_unheard():
+        proxy.heal()
+        eventually(lambda: backend.acquire(KEY, Claim("a", LONG)))
+        eventually(lambda: backend.release(KEY, "a"))
         proxy.replies_to_drop = 1
         with pytest.raises(BackendUnavailable):
-            swap(*arguments)
-        until(lambda: owners(direct) == ["a"])
-        raise backend.unavailable("the reply was lost")
+            backend.acquire(KEY, Claim("a", LONG))
+        return owners(direct) == ["a"]  # Unless the lost reply was to a new connection.
 
-    monkeypatch.setattr(backend, "_swap", swap_unheard)
+    until(acquire_unheard)
     assert eventually(lambda: backend.acquire(KEY, Claim("a", LONG))).repeated
     assert owners(direct) == ["a"]
+
+
+def test_a_free_key_takes_one_request_to_acquire_and_one_to_release(warm, monkeypatch):
+    if hasattr(warm, "_execute"):
+        sender, method = warm, "_execute"
+    else:
+        sender, method = warm._client, "_send" if "zookeeper" in repr(warm) else "_request"
+    monkeypatch.setattr(sender, method, send := Mock(wraps=getattr(sender, method)))
+
+    def requests():
+        send.reset_mock()
+        cycle(warm)
+        return send.call_count
+
+    until(lambda: requests() == 2)  # A wrong prediction of the store's time costs more.
+
+
+def test_a_connection_that_was_closed_fails_no_acquire_and_no_release(warm, proxy):
+    proxy.cut()
+    answer = warm.acquire(KEY, Claim("a", LONG))
+    assert (bool(answer.fence), answer.repeated) == (True, False)
+    proxy.cut()
+    assert warm.release(KEY, "a").held
+
+
+def test_a_lease_that_was_broken_is_not_released_again(server, warm):
+    other = backend_on(server, prefix=warm.prefix)
+    first = warm.acquire(KEY, Claim("a", LONG)).fence
+    assert other.acquire(KEY, Claim("a", LONG)).fence == first
+    assert other.release(KEY, "a").held
+    assert other.acquire(KEY, Claim("b", LONG)).fence > first
+    assert not warm.release(KEY, "a").held
+    assert owners(warm) == ["b"]
+
+
+def test_the_last_release_s_way_to_acquire_gives_a_higher_fence(server, warm):
+    """It reads the stored record, and knows of no other place for a fence."""
+    first = warm.acquire(KEY, Claim("a", LONG, limit=2)).fence
+    cell = warm._read(KEY)
+    record = Record.load(cell.text, cell.now)
+    assert LONG - 30 < record.tenures()[0].remaining < LONG + 1.1
+    assert record.acquire(Claim("b", LONG, limit=2), floor=cell.floor, waiting=False).fence > first
+
+
+@pytest.mark.parametrize("error", [3600, -3600])
+@pytest.mark.parametrize("contested", [False, True])
+def test_a_wrong_prediction_of_the_time_is_corrected(server, warm, monkeypatch, error, contested):
+    if not hasattr(warm, "_offset"):
+        pytest.skip("the statement reads the clock")
+    warm._offset += error * 1000
+    create = warm._create_with
+
+    def create_and_meet_a_rival(*arguments):
+        created = create(*arguments)
+        backend_on(server, prefix=warm.prefix).acquire(KEY, Claim("b", LONG, limit=2))
+        return created
+
+    if contested:
+        monkeypatch.setattr(warm, "_create_with", create_and_meet_a_rival)
+    answer = warm.acquire(KEY, Claim("a", LONG, limit=2))
+    assert (bool(answer.fence), answer.repeated) == (True, False)
+    assert sorted(owners(warm)) == ["a", "b"][: 1 + contested]
+    assert all(LONG - 30 < tenure.remaining <= LONG + 1 for tenure in warm.inspect(KEY))
 
 
 def test_every_call_fails_at_once_while_the_server_is_down(server, proxy):
@@ -120,7 +199,7 @@ def test_a_call_to_a_frozen_server_ends(server):
     server.freeze()
     try:
         os.waitid(os.P_PID, server.process.pid, os.WSTOPPED)  # Its threads stop one by one.
-        assert_fails_soon(lambda: backend.release(KEY, "a"))
+        assert_fails_soon(lambda: backend.renew([(KEY, "a", LONG)], LONG))
     finally:
         server.thaw()
     assert eventually(lambda: owners(backend)) == ["a"]

@@ -4,6 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
@@ -11,7 +12,7 @@ from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.backends._swap import digest
 from celery_dlock.backends.suite import WaitlistSuite
 from celery_dlock.errors import BackendUnavailable
-from tests.stores import wake_ups
+from tests.stores import schedules, wake_ups
 from tests.support.databases import PgBouncer
 from tests.support.servers import ROOT
 from tests.support.stores import DATABASES, PATIENT, backend_on
@@ -174,15 +175,21 @@ def test_no_statement_reads_a_whole_table(server, monkeypatch):
     fill(server, backend, 500, expires=2**62)
     execute, plans, name = backend._execute, {}, Name("7")
 
-    def explain_first(statement, values):
-        if not statement.startswith("INSERT"):
-            explain = either(server, "EXPLAIN", "EXPLAIN FORMAT = TRADITIONAL")
-            plans[statement] = str(execute(f"{explain} {statement}", values).rows)
-        return execute(statement, values)
+    def explain_first(request, values):
+        for statement in request.split("; "):
+            if not statement.startswith(("INSERT", "BEGIN", "COMMIT")):
+                explain = either(server, "EXPLAIN", "EXPLAIN FORMAT = TRADITIONAL")
+                plans[statement] = str(execute(f"{explain} {statement}", values).rows)
+        return execute(request, values)
 
     monkeypatch.setattr(backend, "_execute", explain_first)
     backend.acquire(KEY, Claim("a", LONG))
     backend.release(KEY, "a")
+    for each in KEY, name:
+        backend.acquire(each, Claim("a", LONG))
+    backend.renew([(KEY, "a", LONG), (name, "a", LONG)], LONG)
+    backend.release(name, "a")
+    backend.waitlist.postpone(backend.waitlist.neglected(3)[0], LONG)
     server.run("INSERT INTO dlock_leases VALUES ('old', '', '', '', '', 1)")
     backend.purge()
     backend.waitlist.length(name)
@@ -191,8 +198,47 @@ def test_no_statement_reads_a_whole_table(server, monkeypatch):
     backend.waitlist.remove(name, "7")
     assert len(backend.waitlist.names()) == 100
     whole = either(server, "Seq Scan", r"'dlock_\w+', (None, )?'(ALL|index)'")
-    assert len(plans) == 11
+    assert len(plans) >= 19
     assert {statement: plan for statement, plan in plans.items() if re.search(whole, plan)} == {}
+
+
+def test_many_leases_are_renewed_in_few_statements(server, monkeypatch):
+    backend, names = backend_on(server), [Name(key) for key in "abcde"]
+    for name in names[1:]:
+        backend.acquire(name, Claim("a", 60))
+    backend.acquire(names[1], Claim("b", 60, limit=2))
+    leases = [(name, "a", LONG) for name in names] + [(names[1], "b", LONG)]
+    monkeypatch.setattr(backend, "_execute", execute := Mock(wraps=backend._execute))
+    assert backend.renew(leases, LONG) == [False] + [True] * 5
+    assert execute.call_count == 2
+    assert [x.remaining > 500 for _, tenures in backend.scan() for x in tenures] == [True] * 5
+
+
+def test_a_batch_renews_no_lease_that_was_broken_after_it_was_read(server, monkeypatch):
+    backend, other = backend_on(server), Name("other")
+    for name in KEY, other:
+        backend.acquire(name, Claim("a", 60))
+    read_all = backend._read_all
+
+    def read_and_be_overtaken(digests):
+        cells = read_all(digests)
+        backend.acquire(KEY, Claim("b", 60, replacing="a"))
+        return cells
+
+    monkeypatch.setattr(backend, "_read_all", read_and_be_overtaken)
+    assert backend.renew([(KEY, "a", LONG), (other, "a", LONG)], LONG) == [False, True]
+    assert [tenure.owner for tenure in backend.inspect(KEY)] == ["b"]
+
+
+def test_lists_are_postponed_and_those_of_the_last_release_are_found(server):
+    backend = backend_on(server)
+    rows = f"dlock_waiters WHERE digest = '{backend.waitlist.schedule.digest}'"
+    schedules.check(backend.waitlist, forget=lambda: server.run(f"DELETE FROM {rows}"))
+    backend.waitlist.park(KEY, "a", b"", due=LONG, room=9)
+    backend.waitlist.remove(KEY, "a")
+    server.run(f"UPDATE {rows.replace('WHERE', 'SET due = 1 WHERE')}")
+    backend.purge()
+    assert server.run(f"SELECT COUNT(*) FROM {rows}") == [(len(schedules.NAMES),)]
 
 
 def test_a_deadlock_does_not_reach_the_caller(server):

@@ -1,6 +1,6 @@
 import pytest
 from kazoo.client import KazooClient
-from kazoo.security import make_digest_acl
+from kazoo.security import make_acl, make_digest_acl
 
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.backends.suite import WaitlistSuite
@@ -78,6 +78,18 @@ def test_a_long_waitlist_is_read_in_small_parts_and_leaves_nothing(server, admin
 def test_a_damaged_entry_is_handed_over_and_can_be_removed(server, admin):
     waitlist = backend_on(server).waitlist
     trees.check_a_damaged_entry(waitlist, lambda: admin.set(f"{waitlist.path(KEY)}/a", b"7"))
+
+
+def test_a_user_who_may_write_only_the_leases_still_locks(server, admin):
+    admin.ensure_path("/narrow/dlock.leases")
+    admin.set_acls("/narrow", [make_acl("world", "anyone", read=True)])
+    backend = open_backend(f"zookeeper://127.0.0.1:{server.port}/narrow", PATIENT)
+    for _ in range(3):
+        assert backend.acquire(KEY, Claim("a", LONG, fair=True)).fence
+        assert backend.release(KEY, "a").held
+    assert backend.waitlist.names() == []
+    with pytest.raises(BackendUnavailable, match="NoAuth"):
+        backend.waitlist.park(KEY, "a", b"", due=LONG, room=9)
 
 
 def test_a_dead_server_in_the_list_is_passed_over(server):

@@ -29,6 +29,12 @@ def counts_of(name: Name) -> str:
     return f"{_COUNTS}{digest(*name)}/"
 
 
+def no_one_waits(name: Name) -> list[Step]:
+    """Steps that fail a transaction if the name's list has entries."""
+    counts = counts_of(name)
+    return [Step("check-not-exists", counts + digit) for digit in "0123456789abcdef"]
+
+
 def _entries_of(name: Name) -> str:
     return f"wait/entries/{digest(*name)}/"
 

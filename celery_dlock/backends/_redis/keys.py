@@ -6,6 +6,8 @@ from urllib.parse import quote
 
 from celery_dlock.backends._contract import Name
 
+#: After a root: the sorted set that says when each waitlist next needs a look.
+SCHEDULE = b"wait-schedule"
 _WAITLIST_PARTS = (b"order", b"due", b"ids", b"data")
 #: With another number of buckets, a key would be looked for in the wrong place.
 _BUCKETS = 16
@@ -51,7 +53,7 @@ class Keys:
         """The keys that ``waitlist.lua`` expects."""
         root, encoded = self.root(name), encode_name(name)
         parts = [b"%bwait-%b:%b" % (root, part, encoded) for part in _WAITLIST_PARTS]
-        return [*parts, root + b"waitlists"]
+        return [*parts, root + b"waitlists", root + SCHEDULE]
 
     def waitlist_sets(self) -> list[bytes]:
         """The sets of the names whose waitlists have entries."""

@@ -77,7 +77,7 @@ end
 -- KEYS: the record, its waitlist's order, and perhaps a second record to read.
 -- Returns the fence if there is nothing else to report, and otherwise JSON.
 if operation == 'acquire' then
-  local owner, ttl, info, tag, limit, hold, replacing, fair = unpack(ARGV, 2)
+  local owner, ttl, info, tag, fair, limit, hold, replacing = unpack(ARGV, 2)
   limit, hold = limit or 1, hold or '0'
   local leases, fence = load(KEYS[1])
   local also = KEYS[3] and load(KEYS[3]) or {}
@@ -106,12 +106,13 @@ if operation == 'acquire' then
     since = now, expires = now + ttl, hold = hold == '0' and 0 or now + hold,
   }
   save(KEYS[1], others, fence)
+  if #also + #others == 1 then return next_fence end
   table.remove(others)
-  if #also + #others == 0 then return next_fence end
   return cjson.encode({now = now, also = also, fence = fence, holders = others})
 end
 
--- KEYS: the record and its waitlist's order. Returns bits: 1 held, 2 waiting, 4 kept.
+-- KEYS: the record, its waitlist's order, and the schedule of waitlist.lua.
+-- Returns bits: 1 held, 2 waiting, 4 kept.
 if operation == 'release' then
   local owner, keep_hold, unless_contested = ARGV[2], ARGV[3]:match('(.)(.)')
   local leases, fence = load(KEYS[1])
@@ -128,6 +129,7 @@ if operation == 'release' then
       break
     end
   end
+  if bits >= 2 then redis.pcall('ZADD', KEYS[3], digits(micros), KEYS[2]) end
   return bits
 end
 

@@ -6,6 +6,7 @@ from celery_dlock.backends._contract import Answer, Claim, Name, Released, Tenur
 from celery_dlock.backends._record import milliseconds, tenure
 from celery_dlock.backends._redis.base import RedisBase, Renewable
 from celery_dlock.backends._redis.errors import FAILURES
+from celery_dlock.backends._redis.keys import SCHEDULE
 from celery_dlock.backends._redis.options import Options, address_of, one_server, pop_replicas
 from celery_dlock.backends._redis.scripts import (
     LEASES,
@@ -41,9 +42,14 @@ class RedisBackend(RedisBase):
         keys = self._record_and_order(name)
         if also:
             keys += (self._keys.record(Name(name.key, also)),)
-        args: tuple[Part, ...] = (b"acquire", owner, milliseconds(ttl), info, tag)
-        if limit > 1 or hold or replacing or fair:  # Otherwise the script's defaults apply.
-            args += (limit, milliseconds(hold), replacing, int(fair))
+        # redis-py packs bytes fastest, and each argument shows in the cost of a lock.
+        args: tuple[Part, ...] = (
+            b"acquire", owner.encode(), b"%d" % milliseconds(ttl), info.encode(), tag.encode(),
+        )  # fmt: skip
+        if limit > 1 or hold or replacing:  # Otherwise the script's defaults apply.
+            args += (int(fair), limit, milliseconds(hold), replacing)
+        elif fair:
+            args += (b"1",)
         reply = self._run(name, Call(LEASES, keys, args))
         if isinstance(reply, int):
             return Answer(reply)
@@ -62,8 +68,9 @@ class RedisBackend(RedisBase):
     def release(
         self, name: Name, owner: str, *, keep_hold: bool = True, unless_contested: bool = False
     ) -> Released:
-        args = (b"release", owner, b"%d%d" % (keep_hold, unless_contested))
-        bits: int = self._run(name, Call(LEASES, self._record_and_order(name), args))
+        args = (b"release", owner.encode(), b"%d%d" % (keep_hold, unless_contested))
+        keys = (*self._record_and_order(name), self._keys.root(name) + SCHEDULE)
+        bits: int = self._run(name, Call(LEASES, keys, args))
         return RELEASED[bits]
 
     def _open(self, url: str, given: Options) -> Route:
@@ -88,7 +95,7 @@ class RedisBackend(RedisBase):
         fences = map(self._renewed_fence, (name for name, _, _ in leases), replies)
         return [None if fence is None else bool(fence) for fence in fences]
 
-    def _run(self, about: Name | None, call: Call, hurry: float | None = None) -> Reply:
+    def _run(self, about: Name | str | None, call: Call, hurry: float | None = None) -> Reply:
         try:
             return self._route.run(call, hurry)
         except FAILURES as error:

@@ -4,9 +4,12 @@ import math
 from collections.abc import Sequence
 
 import pymysql  # type: ignore[import-untyped]
-from pymysql.constants import ER  # type: ignore[import-untyped]
+from pymysql.constants import CLIENT, ER  # type: ignore[import-untyped]
 
-from celery_dlock.backends._sql.server import ServerBackend
+from celery_dlock._values import count
+from celery_dlock.backends._contract import Name
+from celery_dlock.backends._sql.base import ANYONE_WAITS, DELETE
+from celery_dlock.backends._sql.server import ServerBackend, record_at
 from celery_dlock.backends._sql.statements import Result, Value
 from celery_dlock.backends._urls import malformed
 
@@ -36,6 +39,31 @@ CREATE TABLE IF NOT EXISTS dlock_waiters (
     INDEX dlock_waiters_scope (scope, digest)
 ) ENGINE = InnoDB CHARACTER SET ascii COLLATE ascii_bin;
 """
+#: SYSDATE is the only clock that goes on during a statement.
+_SYSDATE = "CAST(UNIX_TIMESTAMP(SYSDATE(6)) * 1000000 AS SIGNED)"
+
+
+def _insert(condition: str) -> str:
+    """The second row finds the first, and fills it. An assignment sees those before it."""
+    row = "(:digest, :scope, :name, '', :version, {now} + 60000000)"
+    record = record_at("(expires - :ttl)", "DIV", ":lease")
+    return (
+        f"INSERT INTO dlock_leases (digest, scope, name, record, version, expires) VALUES {row}, "
+        "(:digest, '', '', '', '', 0) ON DUPLICATE KEY UPDATE "
+        f"expires = IF({condition}, LAST_INSERT_ID({_SYSDATE}) + :ttl, expires), "
+        f"record = IF({condition}, {record}, record)"
+    )
+
+
+_INSERT = _insert("version = :version")
+#: In the INSERT itself, this subquery would lock out those who park until the commit.
+_INSERT_FAIRLY = f"SELECT EXISTS ({ANYONE_WAITS}) INTO @dlock_waiting; " + _insert(
+    "version = :version AND NOT @dlock_waiting"
+)
+#: With INTO the reply is only a count of rows, which PyMySQL reads much sooner than a table.
+_PROBE = "; SELECT 1 INTO @dlock_found FROM {} WHERE digest = {} LIMIT 1"
+_PROBE_ALSO = _PROBE.format("dlock_leases", ":also")
+_READ_ALSO = "SELECT record FROM dlock_leases WHERE digest = :also"
 
 
 class MySQLBackend(ServerBackend[pymysql.Connection]):
@@ -45,8 +73,8 @@ class MySQLBackend(ServerBackend[pymysql.Connection]):
     _no_table = ER.NO_SUCH_TABLE
     _rolled_back = (ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT, ER.CHECKREAD)
     _now = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
-    # SYSDATE is the only clock that goes on during a statement.
-    _floor = "CAST(UNIX_TIMESTAMP(SYSDATE(6)) * 1000000 AS SIGNED)"
+    _floor = _SYSDATE
+    _delete_and_look = DELETE + _PROBE.format("dlock_waiters", ":digest")
 
     def risks(self, *, parking: bool) -> list[str]:
         ((flush,),) = self._run("SELECT @@innodb_flush_log_at_trx_commit").rows
@@ -61,6 +89,8 @@ class MySQLBackend(ServerBackend[pymysql.Connection]):
             raise malformed(self._url, "it names no database", "mysql://user:password@host/name")
         bounds = dict.fromkeys(("connect_timeout", "read_timeout", "write_timeout"), self.timeout)
         arguments = {**bounds, **given, "autocommit": True, "use_unicode": True}
+        flags = count("client_flag", arguments.get("client_flag", 0), least=0, most=2**32)
+        arguments["client_flag"] = flags | CLIENT.MULTI_STATEMENTS
         if isinstance(password := arguments.get("password"), str):
             arguments["password"] = password.encode()  # PyMySQL would send Latin-1.
         try:
@@ -85,7 +115,23 @@ class MySQLBackend(ServerBackend[pymysql.Connection]):
     ) -> Result:
         cursor = connection.cursor()
         cursor.execute(sql, values)
-        return Result(cursor.fetchall(), cursor.rowcount)
+        rows, counts, insert_id = cursor.fetchall(), [cursor.rowcount], cursor.lastrowid
+        while cursor.nextset():
+            counts.append(cursor.rowcount)
+            insert_id = insert_id or cursor.lastrowid
+        return Result(rows, counts[0], counts[-1] > 0, insert_id or 0)
+
+    def _insert_row(
+        self, name: Name, fair: bool, values: dict[str, Value]
+    ) -> tuple[int, str | None] | None:
+        statement = (_INSERT_FAIRLY if fair else _INSERT) + (_PROBE_ALSO if values["also"] else "")
+        result = self._run(statement, name, **values)
+        if not result.insert_id:
+            return None
+        if values["also"] and result.found:
+            for (record,) in self._run(_READ_ALSO, also=values["also"]).rows:
+                return result.insert_id, record
+        return result.insert_id, None
 
     def _schema(self) -> Sequence[str]:
         return _LEASES, _WAITERS

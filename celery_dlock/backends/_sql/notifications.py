@@ -5,15 +5,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 
 import psycopg
-from psycopg.rows import TupleRow
 
 from celery_dlock.backends._contract import Backend, Name
 from celery_dlock.backends._sql.base import SQLBackend
+from celery_dlock.backends._sql.pg_session import Session
 from celery_dlock.backends._sql.waitlist import SQLWaitlist
 from celery_dlock.backends._swap import digest
 from celery_dlock.backends._wake_ups import Refused, Sleep, WakeUps
 
-_Connect = Callable[[], psycopg.Connection[TupleRow]]
+_Connect = Callable[[], Session]
 
 
 class NotifyingWaitlist(SQLWaitlist):
@@ -37,14 +37,11 @@ class _Subscription:
         self._backend = backend
         try:
             with ExitStack() as unless_subscribed:
-                self._connection = connection = connect()
-                unless_subscribed.callback(connection.close)
-                # A pooler makes up the process id that it tells a client. Behind one, LISTEN would
-                # stay on a connection that other clients use.
-                pid = connection.execute("SELECT pg_backend_pid()").fetchone()
-                if pid != (connection.info.backend_pid,):
+                self._session = session = connect()
+                unless_subscribed.callback(session.close)
+                if not session.direct:  # LISTEN would stay on a session that others use.
                     raise Refused
-                connection.execute(f"LISTEN {channel}")
+                session.connection.execute(f"LISTEN {channel}")
                 unless_subscribed.pop_all()
         except psycopg.NotSupportedError:
             raise Refused from None
@@ -52,7 +49,7 @@ class _Subscription:
             raise backend.unavailable(error) from None
 
     def read(self, timeout: float) -> list[str]:
-        libpq = self._connection.pgconn
+        libpq = self._session.connection.pgconn
         try:
             with selectors.DefaultSelector() as selector:
                 selector.register(libpq.socket, selectors.EVENT_READ)
@@ -63,4 +60,4 @@ class _Subscription:
         return [each.extra.decode() for each in iter(libpq.notifies, None)]
 
     def close(self) -> None:
-        self._connection.close()
+        self._session.close()

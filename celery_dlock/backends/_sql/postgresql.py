@@ -1,24 +1,19 @@
-"""PostgreSQL through psycopg 3. No state is kept in a session, so PgBouncer may pool them."""
+"""PostgreSQL through psycopg 3. PgBouncer may pool the sessions."""
 
 import math
 import os
-import selectors
-import time
 from collections.abc import Sequence
-from typing import TypeVar, cast
 
 import psycopg
-from psycopg.abc import PQGen
 from psycopg.conninfo import make_conninfo
-from psycopg.rows import TupleRow
 
-from celery_dlock.backends._record import milliseconds
+from celery_dlock.backends._contract import Name
+from celery_dlock.backends._sql.base import ANYONE_WAITS, DELETE
 from celery_dlock.backends._sql.notifications import NotifyingWaitlist
-from celery_dlock.backends._sql.server import ServerBackend
+from celery_dlock.backends._sql.pg_session import Session
+from celery_dlock.backends._sql.server import ServerBackend, record_at
 from celery_dlock.backends._sql.statements import Result, Value
 from celery_dlock.errors import BackendUnavailable
-
-T = TypeVar("T")
 
 _TABLES = """
 CREATE TABLE IF NOT EXISTS dlock_leases (
@@ -67,32 +62,28 @@ SELECT pg_advisory_xact_lock(hashtext('celery_dlock'));
 """
 
 
-class _Connection(psycopg.Connection[TupleRow]):
-    """Gives up on a silent server, which psycopg never does, and lets other greenlets run."""
-
-    timeout: float
-
-    def wait(self, gen: PQGen[T], *_: object, **__: object) -> T:
-        deadline = time.monotonic() + self.timeout
-        try:
-            events = next(gen)
-            while True:
-                with selectors.DefaultSelector() as selector:
-                    selector.register(self.fileno(), events)
-                    ready = selector.select(deadline - time.monotonic())
-                if not ready:
-                    raise TimeoutError(f"no reply within {self.timeout:g} s")
-                events = gen.send(ready[0][1])
-        except StopIteration as finished:
-            return cast(T, finished.value)
+_INSERT = (
+    "INSERT INTO dlock_leases (digest, scope, name, record, version, expires) "
+    "SELECT :digest, :scope, :name, '', :version, 0 {} ON CONFLICT (digest) DO NOTHING; "
+)
+_INSERT_ANYWAY = _INSERT.format("")
+_INSERT_FAIRLY = _INSERT.format(f"WHERE NOT EXISTS ({ANYONE_WAITS})")
+#: As a statement of its own, it sees all that was committed before the insert.
+_FILL = (
+    f"UPDATE dlock_leases SET record = {record_at('clock', '/', 'CAST(:lease AS text)')}, "
+    "expires = clock + :ttl FROM (SELECT {now} AS clock) AS store "
+    "WHERE digest = :digest AND version = :version "
+    "RETURNING clock, (SELECT record FROM dlock_leases WHERE digest = :also)"
+)
 
 
-class PostgreSQLBackend(ServerBackend[_Connection]):
+class PostgreSQLBackend(ServerBackend[Session]):
     _driver = "postgresql+psycopg"
     _errors = (psycopg.Error, OSError)
     _no_table = "42P01"
     _rolled_back = ("40001", "40P01")
     _now = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000000 AS bigint)"
+    _delete_and_look = f"BEGIN; {DELETE}; COMMIT; {ANYONE_WAITS}"
 
     def __init__(self, url: str, prefix: str, **options: object) -> None:
         super().__init__(url, prefix, **options)
@@ -142,22 +133,19 @@ class PostgreSQLBackend(ServerBackend[_Connection]):
             raise TypeError(str(error).strip()) from None
         return arguments
 
-    def _connect(self) -> _Connection:
-        connection = _Connection.connect(autocommit=True, prepare_threshold=None, **self._arguments)  # type: ignore[arg-type]
-        connection.timeout = self.timeout
-        return connection
+    def _connect(self) -> Session:
+        return Session(self._arguments, self.timeout)
 
     def _send(
-        self, connection: _Connection, sql: str, values: dict[str, Value] | None = None
+        self, connection: Session, sql: str, values: dict[str, Value] | None = None
     ) -> Result:
-        # SET LOCAL ends with the transaction, so PgBouncer can't pass it on to another client.
-        # A client-side cursor sends both statements as one request, which is one transaction.
-        # The server gives up a little before we do, so that its error tells the cause.
-        limit = min(milliseconds(self.timeout * 0.9), 2**31 - 1)
-        cursor = psycopg.ClientCursor(connection)
-        cursor.execute(f"SET LOCAL statement_timeout = {limit}; {sql}", values)
-        cursor.nextset()
-        return Result(cursor.fetchall() if cursor.description else (), cursor.rowcount)
+        return connection.send(sql, values)
+
+    def _insert_row(
+        self, name: Name, fair: bool, values: dict[str, Value]
+    ) -> tuple[int, str | None] | None:
+        rows = self._run((_INSERT_FAIRLY if fair else _INSERT_ANYWAY) + _FILL, name, **values).rows
+        return (rows[0][0], rows[0][1]) if rows else None
 
     def _code(self, error: Exception) -> object:
         return getattr(error, "sqlstate", None)

@@ -4,8 +4,10 @@ SQLAlchemy parses the URL and compiles the statements. Its pool is not used. Tha
 connections between threads, and rolls back on those that it collects, even in a forked child.
 """
 
+import json
 import random
 import re
+import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -17,8 +19,12 @@ from typing import Generic, Protocol, TypeVar
 import sqlalchemy
 
 from celery_dlock.backends._connections import Connections
+from celery_dlock.backends._contract import Claim, Name
+from celery_dlock.backends._optimistic import Inserted, OptimisticBackend
+from celery_dlock.backends._record import FORMAT, Record, milliseconds
 from celery_dlock.backends._sql.base import SQLBackend
 from celery_dlock.backends._sql.statements import Result, Value
+from celery_dlock.backends._swap import Cell
 from celery_dlock.backends._urls import malformed, scheme_of
 
 _AT_SIGN_IN_PASSWORD = re.compile(r"[^:]*://[^:/]*:[^@]*@.*@")
@@ -39,7 +45,7 @@ class _Pooled(Generic[C]):
     used: bool = False
 
 
-class ServerBackend(SQLBackend, Generic[C]):
+class ServerBackend(SQLBackend, OptimisticBackend, Generic[C]):
     #: SQLAlchemy's name for the dialect and the driver.
     _driver: str
     #: What the driver raises, and `OSError` for a timeout.
@@ -48,6 +54,8 @@ class ServerBackend(SQLBackend, Generic[C]):
     _no_table: object
     #: The error codes for a statement that lost a race and was rolled back.
     _rolled_back: Sequence[object]
+    #: Statements that delete a row, commit, and then select a waiter.
+    _delete_and_look: str
 
     def __init__(self, url: str, prefix: str, *, timeout: object = 2.0, **options: object) -> None:
         super().__init__(url, prefix, timeout=timeout)
@@ -68,7 +76,11 @@ class ServerBackend(SQLBackend, Generic[C]):
 
     @abstractmethod
     def _send(self, connection: C, sql: str, values: dict[str, Value] | None = None) -> Result:
-        """Run a statement once. If it has to wait, the server too must give up on it."""
+        """Make one request. If it has to wait, the server too must give up on it.
+
+        It may have several statements, with "; " between them. `Result.changed` is then about the
+        first that reads or writes.
+        """
 
     @abstractmethod
     def _schema(self) -> Sequence[str]:
@@ -78,9 +90,38 @@ class ServerBackend(SQLBackend, Generic[C]):
     def _code(self, error: Exception) -> object:
         """The server's code for the error."""
 
+    @abstractmethod
+    def _insert_row(
+        self, name: Name, fair: bool, values: dict[str, Value]
+    ) -> tuple[int, str | None] | None:
+        """Insert a row with a `record_at`. Return its fence, and the record of the row ``:also``.
+
+        The fence must be a time from after the insert, since another client may have acquired and
+        released the key after the statement began. So the row is inserted empty, and then filled.
+        """
+
+    def _insert(self, name: Name, claim: Claim, also: Name | None) -> Inserted | None:
+        version = secrets.token_hex(16)
+        values: dict[str, Value] = {
+            "lease": json.dumps({"owner": claim.owner, "info": claim.info, "tag": claim.tag})[1:-1],
+            "ttl": milliseconds(claim.ttl) * 1000,
+            "version": version,
+            "also": self._digest(*also) if also else None,
+        }
+        if not (inserted := self._insert_row(name, claim.fair, values)):
+            return None
+        fence, second = inserted
+        return Inserted(fence, version, Cell(second, None, fence // 1000, 0) if second else None)
+
+    def _save_and_look(self, name: Name, cell: Cell, record: Record) -> bool | None:
+        if record.leases:
+            return super()._save_and_look(name, cell, record)
+        result = self._run(self._delete_and_look, name, was=cell.version)
+        return result.found if result.changed == 1 else None
+
     def _execute(self, statement: str, values: dict[str, Value]) -> Result:
-        # If a compare-and-swap succeeded unseen, running it again would report a failure.
-        repeatable = ":was" not in statement
+        # If a conditional write succeeded unseen, running it again would report a failure.
+        repeatable = ":was" not in statement and ":lease" not in statement
         sql, started = self._compile(statement), time.monotonic()
         while True:
             reused = False
@@ -115,6 +156,16 @@ class ServerBackend(SQLBackend, Generic[C]):
     def _close(self, pooled: _Pooled[C]) -> None:
         with suppress(*self._errors):
             pooled.connection.close()
+
+
+def record_at(now: str, divided_by: str, lease: str) -> str:
+    """An SQL expression for a record with the one lease, acquired at ``now``."""
+    since, expires = f"{now} {divided_by} 1000", f"({now} + :ttl) {divided_by} 1000"
+    return (
+        f"""CONCAT('{{"v": {FORMAT}, "fence": "', {now}, '", "leases": [{{', {lease}, """
+        f"""', "fence": "', {now}, '", "since": ', {since}, ', "expires": ', {expires}, """
+        """', "hold": 0}]}')"""
+    )
 
 
 def _parse(url: str, driver: str) -> tuple[sqlalchemy.Dialect, dict[str, object]]:

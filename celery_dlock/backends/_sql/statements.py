@@ -14,6 +14,10 @@ Value = str | int | bytes | None
 class Result(NamedTuple):
     rows: Sequence[Sequence[Any]]
     changed: int
+    #: Whether the last of several statements found a row.
+    found: bool = False
+    #: MySQL only: what the statement gave to LAST_INSERT_ID.
+    insert_id: int = 0
 
 
 class Run(Protocol):

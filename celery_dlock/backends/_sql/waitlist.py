@@ -6,6 +6,7 @@ from contextlib import suppress
 from celery_dlock.backends._contract import Name
 from celery_dlock.backends._damage import Damage
 from celery_dlock.backends._record import load_json, load_name
+from celery_dlock.backends._sql.schedule import COLUMNS, Schedule
 from celery_dlock.backends._sql.statements import BATCH, OnDuplicate, Run, Value
 from celery_dlock.backends._swap import digest
 from celery_dlock.backends._waitlist import Entry, Waitlist
@@ -17,6 +18,9 @@ class SQLWaitlist(Waitlist):
         self._run = run
         self._on_duplicate = on_duplicate
         self._damage = damage
+        self.schedule = Schedule(prefix, run, on_duplicate)
+        #: Of the last call of `neglected`.
+        self._token = -1
 
     def park(
         self, name: Name, id: str, data: bytes, *, due: float, room: int, rank: int | None = None
@@ -29,10 +33,11 @@ class SQLWaitlist(Waitlist):
         if rank is None:  # It goes last even if the clock has gone back.
             rank = max(now, last + 1) if isinstance(last, int) else now
         self._run(
-            "INSERT INTO dlock_waiters (digest, id, scope, name, place, due, data) "
-            "VALUES (:digest, :id, :scope, :name, :place, {now} + :due, :data) "
+            f"INSERT INTO {COLUMNS} VALUES {Schedule.row()}, "
+            "(:digest, :id, :scope, :name, :place, {now} + :due, :data) "
             + self._on_duplicate("digest, id", ("place", "due", "data")),
             name,
+            schedule=self.schedule.digest,
             id=id,
             place=rank,
             due=int(due * 1e6),
@@ -84,6 +89,13 @@ class SQLWaitlist(Waitlist):
         if most and len(names) < len(found.rows):  # A damaged list must not hide the others.
             return self.names()[:most]
         return names
+
+    def neglected(self, most: int) -> list[Name]:
+        self._token, found = self.schedule.claim(min(most, BATCH))
+        return list(filter(None, (self._parse(*row) or self._recover(row[0]) for row in found)))
+
+    def postpone(self, name: Name, seconds: float) -> None:
+        self.schedule.postpone(name, seconds, self._token)
 
     def _parse(self, list_digest: str, stored: str) -> Name | None:
         with suppress(ValueError):

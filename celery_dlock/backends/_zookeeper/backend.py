@@ -8,22 +8,26 @@ the name of its only child. Every write checks both that child and the version.
 import json
 import secrets
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from urllib.parse import quote
 
 from kazoo.client import KazooClient, TransactionRequest
-from kazoo.exceptions import NotEmptyError
+from kazoo.exceptions import NoAuthError, NoNodeError, NotEmptyError
 from kazoo.interfaces import IAsyncResult
 from kazoo.protocol.states import ZnodeStat
 
 from celery_dlock.backends._contract import Name
+from celery_dlock.backends._predicting import PredictingBackend, Version
 from celery_dlock.backends._record import Record, load_json, load_name
-from celery_dlock.backends._swap import Cell, SwapBackend, digest
+from celery_dlock.backends._swap import Cell, digest
 from celery_dlock.backends._zookeeper.client import BATCH, Client, Forbidden, failure_in, parse
 from celery_dlock.backends._zookeeper.waitlist import ZooKeeperWaitlist, length_of
 
 
-class ZooKeeperBackend(SwapBackend):
+class ZooKeeperBackend(PredictingBackend):
     waitlist: ZooKeeperWaitlist
+    #: False once it has turned out that this user may not write where the waitlists are.
+    _may_probe = True
 
     def __init__(self, url: str, prefix: str, *, timeout: object = 2.0, **options: object) -> None:
         super().__init__(url, prefix, timeout=timeout)
@@ -46,6 +50,42 @@ class ZooKeeperBackend(SwapBackend):
             bucket = self._path(name).rpartition("/")[0]
             self._client.ask(lambda client: [client.ensure_path_async(bucket)])
             self._write(name, None, "")
+
+    def _create_with(
+        self, name: Name, text: str, fair: bool, also: Name | None
+    ) -> tuple[Cell, Cell | None] | None:
+        if fair and not self._may_probe:
+            return None
+        path, generation = self._path(name), secrets.token_hex(16)
+        probe = self.waitlist.order_path(name)
+
+        def requests(client: KazooClient) -> list[IAsyncResult]:
+            transaction = client.transaction()
+            transaction.set_data(self._root, b"")  # Its reply has the time and the fence.
+            transaction.create(path, _pack(name, generation, text))
+            transaction.create(f"{path}/{generation}")
+            if fair:  # The only way to require that a node does not exist.
+                transaction.create(probe)
+                transaction.delete(probe)
+            reads = [client.get_async(self._path(also))] if also else []
+            return [transaction.commit_async(), *reads]
+
+        with self._reading(also or name, self._path(also or name)):
+            results, *nodes = self._client.send(requests)
+            if fair and isinstance(results[3], NoNodeError | NoAuthError):
+                self._prepare_probe(probe)
+                return None
+            if any(isinstance(result, Exception) for result in results):
+                return None
+            zxid, now = results[0].mzxid, results[0].mtime
+            second = _unpack(nodes[0], now)[1] if any(nodes) else None
+        return Cell(text, Version(zxid, 0, generation), now, floor=zxid), second
+
+    def _prepare_probe(self, probe: str) -> None:
+        try:
+            self._client.ask(lambda client: [client.ensure_path_async(probe.rpartition("/")[0])])
+        except Forbidden:
+            self._may_probe = False
 
     def _swap(self, name: Name, cell: Cell, text: str, expires: int) -> bool:
         return self._write(name, cell, text) is not None
@@ -87,14 +127,19 @@ class ZooKeeperBackend(SwapBackend):
             now = client.set_async(self._root, b"")
             return [now, *map(client.get_async, paths), *map(client.exists_async, lists)]
 
-        try:
+        with self._reading(name or "a key", paths[0]):
             root, *rest = self._client.ask(requests)
             nodes, stats = rest[: len(paths)], rest[len(paths) :]
             cells = [_unpack(node, root.mtime) if root and node else None for node in nodes]
+        return cells, any(map(length_of, stats))
+
+    @contextmanager
+    def _reading(self, what: Name | str, path: str) -> Iterator[None]:
+        try:
+            yield
         except (ValueError, Forbidden) as error:
             cause = "NoAuthError" if isinstance(error, Forbidden) else error
-            raise self._damage.error(name or "a key", f"{cause} ({paths[0]})") from None
-        return cells, any(map(length_of, stats))
+            raise self._damage.error(what, f"{cause} ({path})") from None
 
     def _write(
         self, name: Name, cell: Cell | None, text: str | None, lists: Sequence[str] = ()
@@ -118,7 +163,7 @@ class ZooKeeperBackend(SwapBackend):
         self, transaction: TransactionRequest, name: Name, cell: Cell | None, text: str | None
     ) -> TransactionRequest:
         path = self._path(name)
-        generation, version = cell.version if cell else (secrets.token_hex(16), 0)
+        _, version, generation = cell.version if cell else Version(0, 0, secrets.token_hex(16))
         if text is None:
             transaction.delete(f"{path}/{generation}")
             transaction.delete(path, version)
@@ -139,5 +184,6 @@ def _unpack(node: tuple[bytes | None, ZnodeStat], now: int) -> tuple[Name, Cell]
     data, stat = node
     match load_json(data or b""):
         case [name, str(generation), str(text)] if generation.isalnum():
-            return load_name(name), Cell(text, (generation, stat.version), now, floor=stat.mzxid)
+            version = Version(stat.czxid, stat.version, generation)
+            return load_name(name), Cell(text, version, now, floor=stat.mzxid)
     raise ValueError("it is not a lease record")

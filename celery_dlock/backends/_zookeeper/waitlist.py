@@ -38,6 +38,10 @@ class ZooKeeperWaitlist(TreeWaitlist):
         node = digest(*name)
         return f"{self._root}/lists/{node[:2]}/{node}"
 
+    def order_path(self, name: Name) -> str:
+        """A node that exists while the name's list has entries, and whose parent stays."""
+        return self._full(f"order/{digest(*name)}")
+
     def park(
         self, name: Name, id: str, data: bytes, *, due: float, room: int, rank: int | None = None
     ) -> bool:
