@@ -7,7 +7,7 @@ from pathlib import Path
 
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.publisher import Publisher
-from celery_dlock._celery.calls.delivery import Delivery
+from celery_dlock._celery.calls import marking
 from celery_dlock._celery.worker.direct.sender import Sender
 from celery_dlock._waitlist.dispatch import Dispatcher
 from tests.support import redelivery
@@ -46,4 +46,4 @@ if os.environ.get("LAB_TRAPS"):
     set_trap(backend, "release", "releasing")
     set_trap(Publisher, "publish", "publishing")
     set_trap(Dispatcher, "send", "removing")
-    set_trap(Delivery, "_leave_marker", "marking")
+    set_trap(marking, "set_done", "marking")

@@ -3,21 +3,18 @@
 import os
 import sys
 import time
-from collections.abc import Sequence
-from functools import partial
 
 from celery import states
 from celery.exceptions import Reject, TaskRevokedError
 
 from celery_dlock._celery.broker.messages import ReceivedMessage
-from celery_dlock._celery.calls import arrival, holdings
+from celery_dlock._celery.calls import arrival, holdings, marking, turn
 from celery_dlock._celery.calls.common import Execution
 from celery_dlock._celery.calls.waiting import Waiting
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.results import Dropped, NotStarted, SentAway
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._conditions.base import Body, SharedResult
-from celery_dlock._core import markers
 from celery_dlock._core.decide import Said, decide
 from celery_dlock._core.decisions import (
     Acquire,
@@ -41,7 +38,6 @@ from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.lease import Lease
 from celery_dlock._leases.scope import current_scope
 from celery_dlock._runtime import runtime
-from celery_dlock._waitlist.dispatch import Reason
 from celery_dlock.backends import Name
 from celery_dlock.errors import BackendUnavailable
 
@@ -59,7 +55,7 @@ class Delivery(Execution):
     def __init__(self, locking: Locking, request: TaskRequest) -> None:
         #: Keys that a failed attempt has left free. Their lines are woken once this call has its
         #: own place again, or younger calls would pass it.
-        self._freed: list[Name] = []
+        self._freed: set[Name] = set()
         self.received, self._pid = ReceivedMessage.of(request.properties), os.getpid()
         header = Header.read(self.received.headers, request.id)
         super().__init__(locking, request, header, request.args, request.kwargs)
@@ -88,7 +84,7 @@ class Delivery(Execution):
             return
         error = sys.exc_info()[1]
         if self._ending and isinstance(error, Exception | None):
-            self._leave_marker(state)
+            marking.set_done(self, state)
         # When the process is ending, the main process knows whether the call will run again.
         is_exiting = isinstance(error, SystemExit | KeyboardInterrupt)
         if self._lease and not (self._requeued or is_exiting):
@@ -103,7 +99,7 @@ class Delivery(Execution):
         for condition in self.locking.conditions:
             condition.when_refused(self.call, self.store)
         self.done()
-        self._pass_turn(self.call.header, has_left=True)
+        turn.pass_on(self, self.call.header, self._freed, has_left=True)
 
     def done(self) -> None:
         for condition in self.locking.conditions:
@@ -118,7 +114,7 @@ class Delivery(Execution):
         """Ask the store until there is a decision that needs no further answer."""
         said: Said | Busy = Said.NOTHING_YET
         try:
-            self._leave_the_line()
+            self.call = self.call.with_header(turn.on_arrival(self))
             self.arrive()
             if self.call.options.needs:
                 holdings.record(self.store.backend, self.received.token, self.call)
@@ -156,32 +152,11 @@ class Delivery(Execution):
         if not (result := self.find_result(busy)):
             return busy
         if self.call.may_have_copies:
-            backend, marker = self.store.backend, self.call.marker
-            if found := backend.inspect(marker):
+            if (found := marking.claim_ending(self)) is not None:
                 return busy._replace(markers=found)
-            answer = backend.acquire(marker, markers.ending(self.call.options.ttl))
-            if answer.repeated or answer.fence is None:
-                return busy._replace(markers=backend.inspect(marker))
             self._ending = True
         self._result = result
         return Said.RESULT_FOUND
-
-    def _waited_for(self, header: Header) -> Sequence[Need]:
-        return header.needs or [Need(self.call.key)]
-
-    def _leave_the_line(self) -> None:
-        """Remove a woken message's entries, in case the process that woke it is slow or dead."""
-        header, line = self.call.header, self.store.line
-        if header.entry and self.store.can_park:
-            line.dispatcher.remove(self._waited_for(header), header.entry)
-            coalesces = self.call.options.policy.coalesces and header.reason == "turn"
-            if coalesces and line.is_superseded(Waiting(self).info(self._waited_for(header))):
-                header = header._replace(reason="superseded")
-        # Workers keep revocations in memory, so one that started later may not know of this one.
-        unheard = header.entry and header.since < runtime.started
-        if unheard and self.locking.results.state(header.id) == states.REVOKED:
-            header = header._replace(reason="revoked")
-        self.call = self.call.with_header(header)
 
     def _acquire(self, replacing: str, fair: bool) -> Busy | None:
         self._tries += 1
@@ -197,7 +172,7 @@ class Delivery(Execution):
             marker=call.marker.facet,
             admit=self.admit,
             waited=self._waited,
-            wake=self._freed.append,
+            wake=self._freed.add,
         )
         if isinstance(got, Busy):
             return got
@@ -209,7 +184,7 @@ class Delivery(Execution):
         finished, call = False, self.call
         try:
             if call.header.needs or self._freed:  # `lock_needs` may have asked for more before.
-                self._pass_turn(call.header, unless=(*call.own, *call.needs))
+                turn.pass_on(self, call.header, self._freed, unless=(*call.own, *call.needs))
             if self.locking.tracks_started and not self.request.ignore_result:
                 started = {"pid": os.getpid(), "hostname": self.request.hostname}
                 self.task.update_state(state=states.STARTED, meta=started)
@@ -235,7 +210,7 @@ class Delivery(Execution):
         if not busy.outage:
             # An ordered call that went to the broker is still in line. A wake-up would copy it.
             staying = [need for need in woken.needs if need.stays and outcome != "parked"]
-            self._pass_turn(woken, unless=staying)
+            turn.pass_on(self, woken, self._freed, unless=staying)
         if outcome:
             self.report(outcome, busy, self._waited)
             raise NotStarted(str(busy)) if wait.quietly else SentAway(str(busy))
@@ -245,7 +220,7 @@ class Delivery(Execution):
         match decision:
             case Drop():
                 self.done()
-                self._pass_turn(self.call.header, has_left=True)
+                turn.pass_on(self, self.call.header, self._freed, has_left=True)
                 reason = "another delivery of this message has finished"
                 self.report("dropped", busy, self._waited, reason)
                 raise Dropped(reason)
@@ -271,17 +246,7 @@ class Delivery(Execution):
 
     def _mark_ending(self) -> None:
         self._ending = True
-        self.store.backend.acquire(self.call.marker, markers.ending(self.call.options.ttl))
-
-    def _leave_marker(self, state: str | None) -> None:
-        backend, marker, options = self.store.backend, self.call.marker, self.call.options
-        if state == states.FAILURE and arrival.leaves_failures_to_the_broker(self.task):
-            request, patience = partial(backend.release, marker, markers.ENDING), options.ttl
-            self.store.locker.persist(request, patience)
-        else:
-            lifetime = self.locking.results.marker_lifetime + options.min_hold
-            done = partial(backend.acquire, marker, markers.done(lifetime))
-            self.store.locker.persist(done, lifetime)
+        marking.set_ending(self)
 
     def _release_the_rest(self, *, wake: bool) -> None:
         """An ordered call's keys, and any whose release a signal has cut short."""
@@ -295,19 +260,3 @@ class Delivery(Execution):
                 self.store.locker.close(held)
             else:
                 self.store.renewer.release_later(held, held.ttl)
-
-    def _pass_turn(
-        self, header: Header, *, unless: Sequence[Need] = (), has_left: bool = False
-    ) -> None:
-        """Let the next waiters have what was kept for this call, and what it has left free."""
-        line, kept = self.store.line, {need.name for need in unless}
-        needs = [n for n in self._waited_for(header) if n.has_turns and n.name not in kept]
-        # Once only, or a steady stream of calls would supersede each other and none would run.
-        reason: Reason = "last_call" if header.reason == "superseded" else "turn"
-        freed, self._freed = set(self._freed), []
-        if header.turn:
-            freed -= line.pass_turn(needs, header.turn, reason)
-        elif has_left:  # An ordered call may have been at the front without a turn.
-            freed |= {need.name for need in needs if need.stays}
-        for name in sorted(freed - kept):
-            line.wake(name, reason)
