@@ -23,6 +23,7 @@ nav:
       - how-to/test-your-tasks.md
       - how-to/monitor.md
       - how-to/trace.md
+      - how-to/watch-the-locks.md
       - how-to/free-a-stuck-key.md
       - troubleshooting.md
       - how-to/migrate.md

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from celery import Celery
 
@@ -10,15 +11,26 @@ from celery_dlock._admin import templates, wording
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls.waiting import LONGEST_PAUSE
 from celery_dlock._celery.config.checks import check_app, unlocked_tasks
+from celery_dlock._celery.config.settings import refuse_misspelt
 from celery_dlock._celery.locking import Locking, locked_tasks
 from celery_dlock._celery.worker.direct.copies import UNACKNOWLEDGED
 from celery_dlock._core.ids import token
+from celery_dlock._store import Store
 from celery_dlock._waitlist.dispatch import ASIDE
 from celery_dlock.backends import Backend, Claim, Name
+from celery_dlock.errors import ConfigurationError
 
 IN_MEMORY = "locks in memory:// are seen by one process only. Set dlock_backend_url."
 #: Celery's defaults, for the brokers that deliver a message again after a time.
 _VISIBILITY = {"redis": 3600, "rediss": 3600, "sentinel": 3600, "sqs": 1800}
+
+
+def store_of(app: Celery) -> Store:
+    """Unlike `check_app`, this lets an operator work beside a task whose options are wrong."""
+    refuse_misspelt(app.conf)
+    with suppress(ConfigurationError):
+        app.finalize()  # A task from `compat` picks the store as it is bound.
+    return runtime_of(app).store()
 
 
 def try_backend(app: Celery) -> Backend:

@@ -118,13 +118,15 @@ class Survey:
         found = _once_each(waiter for name in names for waiter in self.entries(name, most))
         return [self._as_of_now(waiter) for waiter in found[:most]]
 
-    def summary(self, key: str) -> Summary:
+    def summary(self, key: str, most: int | None = None) -> Summary:
+        """A waiter counts once, if its entries are among the first ``most`` of their lists."""
         holders, lines = self.holders(key), self.lines.get(key, {})
         waiting = sum(lines.values())
         if len(lines) > 1:
-            waiting = len(_once_each(x for name in lines for x in self.entries(name)))
+            entries = [x for name in lines for x in self.entries(name, most)]
+            waiting -= len(entries) - len(_once_each(entries))
         if holders:
-            waiting -= sum(x.state in ("running", "woken") for x in self.waiters(key, 1))
+            waiting -= sum(x.state in ("running", "woken") for x in self.waiters(key, most or 1))
         return Summary(key, holders, waiting, len(self.retrying.get(key, ())), self.is_rate(key))
 
     def detail(self, key: str, most: int | None = None) -> Detail:

@@ -9,6 +9,7 @@ from celery.backends.rpc import RPCBackend
 
 from celery_dlock._admin.facts import Break, Waiting
 from celery_dlock._admin.survey import Caller, Survey
+from celery_dlock._admin.wording import duration
 from celery_dlock._celery.worker.direct.copies import UNACKNOWLEDGED
 from celery_dlock._core.needs import Need
 from celery_dlock._holder import Holder
@@ -45,6 +46,12 @@ class Place:
     holders: list[Holder]
     #: Seconds, for a timer.
     left: float | None
+
+    @property
+    def position(self) -> str:
+        if self.left is not None:
+            return f"{duration(self.left)} left"
+        return f"place {self.place} of {self.length}" if self.place else "not in its line"
 
 
 @dataclass

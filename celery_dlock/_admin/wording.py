@@ -90,7 +90,9 @@ def frequency(interval: float, burst: int) -> str:
 
 def pace(rate: Pace) -> str:
     numbers = f"{frequency(rate.interval, rate.burst or 1)}, " if rate.interval else ""
-    return f"{numbers}next start due {f'in {duration(rate.next_in)}' if rate.next_in else 'now'}"
+    return numbers + (
+        f"next start due in {duration(rate.next_in)}" if rate.next_in else "not used up"
+    )
 
 
 def broken(record: Break) -> str:

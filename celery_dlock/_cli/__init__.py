@@ -1,6 +1,5 @@
 """``celery dlock``. Every ``celery`` command imports this, so it imports no store's client."""
 
-from contextlib import suppress
 from typing import Any
 
 import click
@@ -12,9 +11,7 @@ from celery_dlock._admin.breaking import break_lease
 from celery_dlock._admin.lookup import Lookup, Mistake
 from celery_dlock._admin.survey import Survey, matching
 from celery_dlock._admin.wording import duration, escape
-from celery_dlock._celery.app import runtime_of
-from celery_dlock._celery.config.settings import refuse_misspelt
-from celery_dlock._cli import terminal
+from celery_dlock._cli import serving, terminal
 from celery_dlock._cli.flushing import Flush
 from celery_dlock._cli.terminal import hint, say, warn
 from celery_dlock._conditions.reservation import FACET
@@ -23,7 +20,7 @@ from celery_dlock._pause import pause_in, resume_in
 from celery_dlock._store import Store
 from celery_dlock._waitlist.dispatch import BrokerUnavailable
 from celery_dlock.backends import Name
-from celery_dlock.errors import ConfigurationError, DlockError
+from celery_dlock.errors import DlockError
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
@@ -171,17 +168,22 @@ def check(cli: CLIContext, strict: bool) -> None:
         raise click.exceptions.Exit(1)
 
 
+@dlock.command()
+@click.option("--port", "-p", type=click.IntRange(0, 65535), default=5556, show_default=True)
+@click.pass_context
+def web(ctx: click.Context, port: int) -> None:
+    """Serve a live, read-only page of the keys, to this host only."""
+    _store(ctx.obj.app)  # A wrong setting is reported here, and not only on the page.
+    serving.serve(ctx.obj.app, port, ctx.find_root().params.get("app"))
+
+
 def _explain(app: Celery, store: Store, key: str) -> None:
     for line in Lookup(app, Survey(store.backend)).why_not_held(key):
         hint(line)
 
 
 def _store(app: Celery) -> Store:
-    """Unlike `check_app`, this lets an operator work beside a task whose options are wrong."""
-    refuse_misspelt(app.conf)
-    with suppress(ConfigurationError):
-        app.finalize()  # A task from `compat` picks the store as it is bound.
-    store = runtime_of(app).store()
+    store = checkup.store_of(app)
     if not store.capabilities.across_processes:
         warn(checkup.IN_MEMORY)
     return store

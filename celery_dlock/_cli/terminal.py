@@ -8,7 +8,7 @@ import click
 
 from celery_dlock._admin import wording
 from celery_dlock._admin.facts import Detail, Summary
-from celery_dlock._admin.whereabouts import STATES, Place, Whereabouts
+from celery_dlock._admin.whereabouts import STATES, Whereabouts
 from celery_dlock._admin.wording import age, duration, escape
 from celery_dlock._core.needs import Need
 from celery_dlock._holder import Holder
@@ -71,7 +71,7 @@ def print_call(call: Whereabouts) -> None:
     for key, holder in call.holds.items():
         say(f"  Key {key}: {wording.holder(holder)}")
     for place in call.waits_for:
-        say(f"  Needs {wording.need(place.need)}: {_position(place)}")
+        say(f"  Needs {wording.need(place.need)}: {place.position}")
         if place.behind:
             say(f"    Behind {wording.call(place.behind)}")
         for holder in place.holders:
@@ -80,12 +80,6 @@ def print_call(call: Whereabouts) -> None:
         say(f"  Key {key} was broken {wording.broken(record)}")
     if call.result:
         say(f"  The result backend says {call.result}")
-
-
-def _position(place: Place) -> str:
-    if place.left is not None:
-        return f"{duration(place.left)} left"
-    return f"place {place.place} of {place.length}" if place.place else "not in its line"
 
 
 def _section(title: str, lines: Sequence[str]) -> None:

@@ -1,0 +1,37 @@
+"""The commands that an operator can paste into a shell to act on one key."""
+
+import os
+import shlex
+
+from celery_dlock._admin.facts import Detail
+
+_PAUSE_SECONDS = 300
+
+
+def for_key(celery: str, key: Detail, *, can_pause: bool) -> dict[str, str]:
+    """By what each does. ``celery`` is the start of the command, up to ``dlock``."""
+    if (word := _quoted(key.key)) is None:
+        return {}
+    word = f"-- {word}" if key.key.startswith("-") else word
+    states = {holder.state for holder in key.holders}
+    offered = {
+        "Show": (True, f"show {word}"),
+        "Break": (not key.rate or states - {"pause", "turn"}, f"break {word}"),
+        "End the reservation": (key.reservation, f"break --reservation {word}"),
+        "Pause for 5 minutes": (can_pause, f"pause {word} {_PAUSE_SECONDS}"),
+        "Resume": ("pause" in states, f"resume {word}"),
+    }
+    return {title: f"{celery} dlock {rest}" for title, (fits, rest) in offered.items() if fits}
+
+
+def _quoted(text: str) -> str | None:
+    """``None`` for text that no command's argument can hold."""
+    if text.isprintable():
+        return shlex.quote(text)
+    try:
+        data = os.fsencode(text)
+    except UnicodeEncodeError:
+        return None
+    # A control character would not survive the page and the clipboard. Bash and zsh read these.
+    parts = (chr(x) if 32 <= x < 127 and chr(x) not in "\\'!" else f"\\x{x:02x}" for x in data)
+    return None if 0 in data else f"$'{''.join(parts)}'"

@@ -1,0 +1,121 @@
+"""One page of keys, and how often the store is read for it."""
+
+import fnmatch
+import math
+import re
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from celery_dlock._admin import whereabouts
+from celery_dlock._admin.facts import Detail, Summary
+from celery_dlock._admin.survey import Caller, Survey
+from celery_dlock._admin.whereabouts import Whereabouts
+from celery_dlock.backends import Backend
+from celery_dlock.errors import DlockError
+
+PAGE = 25
+#: How many waiters of a key are read: among other keys, and when it is alone on the page.
+_FEW, _MANY = 5, 500
+#: A reading is used for this many times as long as it took, within these bounds in seconds.
+_REST, _SHORTEST, _LONGEST = 10, 1.0, 60.0
+
+VIEWS: dict[str, Callable[[Survey, str], bool]] = {
+    "all": lambda survey, key: True,
+    "held": lambda survey, key: any(x.state != "pause" for x in survey.holders(key)),
+    "waiting": lambda survey, key: key in survey.lines or key in survey.retrying,
+    "paused": lambda survey, key: any(x.state == "pause" for x in survey.holders(key)),
+    "rates": Survey.is_rate,
+}
+
+
+class Query(NamedTuple):
+    #: A part of a key, a task's name or a task id, or else a glob for the whole of one.
+    text: str = ""
+    view: str = "all"
+    page: int = 1
+    #: Only this key.
+    key: str = ""
+
+
+@dataclass(frozen=True)
+class Overview:
+    keys: list[tuple[Summary, Detail]]
+    #: By view: how many keys match.
+    counts: dict[str, int]
+    page: int
+    pages: int
+    #: The call whose id was searched for.
+    call: Whereabouts | None
+    #: Unix time.
+    read_at: float
+
+
+class Watch:
+    """All viewers share one reading, so more of them cost the store little more."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._survey: Survey | None = None
+        self._answers: dict[Query, Overview] = {}
+        self._failure: DlockError | None = None
+        self._began = self._read_at = self._spent = 0.0
+
+    def look(self, backend: Backend, query: Query) -> Overview:
+        with self._lock:
+            survey = self._current(backend)
+            if self._failure:  # Or each request in turn would wait for the store's timeout.
+                raise self._failure.with_traceback(None)
+            if query not in self._answers:
+                started = time.monotonic()
+                try:
+                    self._answers[query] = _overview(survey, query, self._read_at)
+                except DlockError as error:
+                    self._failure, self._began, self._spent = error, time.monotonic(), 0
+                    raise
+                self._spent += time.monotonic() - started
+            return self._answers[query]
+
+    def _current(self, backend: Backend) -> Survey:
+        lifetime = self._spent + min(max(_REST * self._spent, _SHORTEST), _LONGEST)
+        is_old = time.monotonic() - self._began > lifetime
+        if self._survey is None or self._survey.backend is not backend or is_old:
+            self._survey, self._answers, self._failure = Survey(backend), {}, None
+            self._began, self._read_at, self._spent = time.monotonic(), time.time(), 0.0
+        return self._survey
+
+
+def matcher(text: str) -> Callable[[str | None], bool]:
+    glob, part = re.compile(fnmatch.translate(text), re.IGNORECASE), text.casefold()
+    return lambda name: bool(name and (part in name.casefold() or glob.match(name)))
+
+
+def _overview(survey: Survey, query: Query, read_at: float) -> Overview:
+    found, call = _search(survey, query)
+    views = {view: [key for key in found if has(survey, key)] for view, has in VIEWS.items()}
+    # By name within each group, so that a key stays where it is while its line grows.
+    waited_for, paused = set(views["waiting"]), set(views["paused"])
+    keys = sorted(
+        views[query.view], key=lambda x: (x != query.text, x not in waited_for, x not in paused, x)
+    )
+    pages = max(math.ceil(len(keys) / PAGE), 1)
+    page, most = min(max(query.page, 1), pages), _MANY if query.key else _FEW
+    shown = [
+        (survey.summary(x, most), survey.detail(x, most)) for x in keys[(page - 1) * PAGE :][:PAGE]
+    ]
+    counts = {view: len(each) for view, each in views.items()}
+    return Overview(shown, counts, page, pages, call, read_at)
+
+
+def _search(survey: Survey, query: Query) -> tuple[list[str], Whereabouts | None]:
+    if query.key or not query.text:
+        return [query.key] if query.key else survey.in_use, None
+    matches = matcher(query.text)
+
+    def is_wanted(who: Caller) -> bool:
+        return matches(who.task_name) or matches(who.task_id)
+
+    keys = {*filter(matches, survey.in_use), *survey.keys_with(is_wanted)}
+    return list(keys), whereabouts.find(survey, query.text)
