@@ -105,8 +105,7 @@ def test_it_is_read_only_and_works_under_any_path(desk):
     page = create_app(desk.app, command="./run celery")
     client = Client(DispatcherMiddleware(None, {"/ops/locks": page}))
     reply = client.get("/ops/locks", follow_redirects=True)
-    assert reply.request.path == "/"
-    assert reply.request.script_root == "/ops/locks"
+    assert reply.request.path == "/ops/locks/"
     assert "./run celery dlock break k" in reply.text
     for link in re.findall(r'(?:href|src)="(.*?)"', reply.text):
         with client.get(f"/ops/locks/{link}") as linked:

@@ -146,8 +146,11 @@ def test_a_key_stays_text_and_fits_a_phone_in_either_scheme(desk, page):
 def test_it_says_when_the_store_or_its_server_is_away_and_then_goes_on(desk, redis, page):
     desk.occupy("steady")
     page.goto("?q=steady")
-    with redis.frozen():
+    redis.freeze()
+    try:
         expect(page.get_by_role("alert")).to_contain_text("The store can't be reached")
+    finally:
+        redis.thaw()
     expect(page.locator("h2")).to_have_text(["steady"])
     page.context.set_offline(True)
     expect(page.get_by_role("alert")).to_contain_text("This page can't reach its server")
