@@ -3,6 +3,7 @@
 import getpass
 import os
 
+from celery_dlock._admin.workflows import workflow_of
 from celery_dlock._core.holders import Caller, info_of
 from celery_dlock._core.needs import UNLIMITED
 from celery_dlock._store import Store
@@ -15,7 +16,10 @@ _REMEMBERED = 86400.0
 
 def break_lease(store: Store, name: Name, tenure: Tenure) -> bool:
     """By owner, so that a later holder keeps the key. Returns false if it had ended already."""
-    if not store.locker.drop(name, tenure.owner) and tenure.running:
+    if workflow := workflow_of(tenure):
+        if not _break_workflow(store, name, workflow):
+            return False
+    elif not store.locker.drop(name, tenure.owner) and tenure.running:
         return False
     if name.facet == LOCK:
         holder = info_of(tenure)
@@ -23,6 +27,16 @@ def break_lease(store: Store, name: Name, tenure: Tenure) -> bool:
         claim = Claim(tenure.owner, _REMEMBERED, info, UNLIMITED)
         store.locker.persist(lambda: store.backend.acquire(Name(name.key, FACET), claim), 10)
     return True
+
+
+def _break_workflow(store: Store, name: Name, workflow: str) -> bool:
+    """Its tasks acquire new leases for as long as it has any, so look until there is none."""
+    had_any = False
+    while leases := [x for x in store.backend.inspect(name) if workflow_of(x) == workflow]:
+        had_any = True
+        for lease in leases:
+            store.locker.drop(name, lease.owner)
+    return had_any
 
 
 def _user() -> str:

@@ -3,12 +3,12 @@
 import os
 import shlex
 
-from celery_dlock._admin.facts import Detail
+from celery_dlock._admin.facts import Detail, Kind
 
 _PAUSE_SECONDS = 300
 
 
-def for_key(celery: str, key: Detail, *, can_pause: bool) -> dict[str, str]:
+def for_key(celery: str, key: Detail, kind: Kind, *, can_pause: bool) -> dict[str, str]:
     """By what each does. ``celery`` is the start of the command, up to ``dlock``."""
     if (word := _quoted(key.key)) is None:
         return {}
@@ -16,9 +16,9 @@ def for_key(celery: str, key: Detail, *, can_pause: bool) -> dict[str, str]:
     states = {holder.state for holder in key.holders}
     offered = {
         "Show": (True, f"show {word}"),
-        "Break": (not key.rate or states - {"pause", "turn"}, f"break {word}"),
+        "Break": (kind == "lock" or states - {"pause", "turn"}, f"break {word}"),
         "End the reservation": (key.reservation, f"break --reservation {word}"),
-        "Pause for 5 minutes": (can_pause, f"pause {word} {_PAUSE_SECONDS}"),
+        "Pause for 5 minutes": (can_pause and kind != "beat", f"pause {word} {_PAUSE_SECONDS}"),
         "Resume": ("pause" in states, f"resume {word}"),
     }
     return {title: f"{celery} dlock {rest}" for title, (fits, rest) in offered.items() if fits}

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Literal
 
+from celery_dlock._conditions import join
 from celery_dlock._core.holders import info_of
 from celery_dlock._core.needs import Need
 from celery_dlock._holder import Holder
@@ -12,6 +13,8 @@ from celery_dlock.backends import Entry, Name, Tenure
 
 #: ``blocking`` is a `Lock` or a direct call. Only an ordered call is in line while it runs.
 State = Literal["parked", "blocking", "retrying", "woken", "running", "unreadable"]
+#: What a key stands for. ``beat`` is an entry of the schedule, under `dedupe_beat`.
+Kind = Literal["lock", "rate", "beat"]
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Waiting:
 
     @classmethod
     def in_broker(cls, key: str, note: Tenure) -> "Waiting":
-        info, stored = info_of(note), _stored(note)
+        info, stored = info_of(note), stored_with(note)
         keys = listed if isinstance(listed := stored.get("keys"), list) and listed else [key]
         return cls(
             entry="",
@@ -67,6 +70,10 @@ class Waiting:
     @property
     def is_ordered(self) -> bool:
         return any(need.stays for need in self.needs)
+
+    @property
+    def joins(self) -> bool:
+        return any(need.facet == join.RETRY for need in self.needs)
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,7 @@ class Break:
 
     @classmethod
     def of(cls, record: Tenure) -> "Break":
-        info, user = info_of(record), str(_stored(record).get("user"))
+        info, user = info_of(record), str(stored_with(record).get("user"))
         return cls(user, info.get("host"), record.since, info.get("task"), info.get("id"))
 
 
@@ -106,7 +113,7 @@ class Summary:
     waiting: int
     #: Waiting in the broker.
     retrying: int = 0
-    is_rate: bool = False
+    kind: Kind = "lock"
 
 
 @dataclass
@@ -124,10 +131,11 @@ class Detail:
 
     @property
     def is_idle(self) -> bool:
-        return self == Detail(self.key, broken=self.broken)
+        return self == Detail(self.key, broken=self.broken, notes=self.notes)
 
 
-def _stored(tenure: Tenure) -> dict[str, object]:
+def stored_with(tenure: Tenure) -> dict[str, object]:
+    """All of a lease's info, with what only one feature knows. Empty if it is damaged."""
     try:
         stored = json.loads(tenure.info)
     except (ValueError, RecursionError):

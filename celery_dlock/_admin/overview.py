@@ -13,7 +13,7 @@ from celery_dlock._admin import whereabouts
 from celery_dlock._admin.facts import Detail, Summary
 from celery_dlock._admin.survey import Caller, Survey
 from celery_dlock._admin.whereabouts import Whereabouts
-from celery_dlock.backends import Backend
+from celery_dlock._store import Store
 from celery_dlock.errors import DlockError
 
 PAGE = 25
@@ -27,7 +27,7 @@ VIEWS: dict[str, Callable[[Survey, str], bool]] = {
     "held": lambda survey, key: any(x.state != "pause" for x in survey.holders(key)),
     "waiting": lambda survey, key: key in survey.lines or key in survey.retrying,
     "paused": lambda survey, key: any(x.state == "pause" for x in survey.holders(key)),
-    "rates": Survey.is_rate,
+    "rates": lambda survey, key: survey.kind(key) == "rate",
 }
 
 
@@ -63,9 +63,9 @@ class Watch:
         self._failure: DlockError | None = None
         self._began = self._read_at = self._spent = 0.0
 
-    def look(self, backend: Backend, query: Query) -> Overview:
+    def look(self, store: Store, query: Query) -> Overview:
         with self._lock:
-            survey = self._current(backend)
+            survey = self._current(store)
             if self._failure:  # Or each request in turn would wait for the store's timeout.
                 raise self._failure.with_traceback(None)
             if query not in self._answers:
@@ -78,11 +78,11 @@ class Watch:
                 self._spent += time.monotonic() - started
             return self._answers[query]
 
-    def _current(self, backend: Backend) -> Survey:
+    def _current(self, store: Store) -> Survey:
         lifetime = self._spent + min(max(_REST * self._spent, _SHORTEST), _LONGEST)
         is_old = time.monotonic() - self._began > lifetime
-        if self._survey is None or self._survey.backend is not backend or is_old:
-            self._survey, self._answers, self._failure = Survey(backend), {}, None
+        if self._survey is None or self._survey.store is not store or is_old:
+            self._survey, self._answers, self._failure = Survey(store), {}, None
             self._began, self._read_at, self._spent = time.monotonic(), time.time(), 0.0
         return self._survey
 

@@ -7,16 +7,18 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from celery_dlock._admin import breaking
-from celery_dlock._admin.facts import Break, Detail, Pace, Summary, Waiting
+from celery_dlock._admin import breaking, notes, workflows
+from celery_dlock._admin.facts import Break, Detail, Kind, Pace, Summary, Waiting
+from celery_dlock._celery.beat import record as beat
 from celery_dlock._celery.worker.direct.copies import UNACKNOWLEDGED
 from celery_dlock._conditions import reservation, retrying
 from celery_dlock._core.holders import holder_of
 from celery_dlock._core.needs import Need
 from celery_dlock._holder import Holder
 from celery_dlock._leases import rates
+from celery_dlock._store import Store
 from celery_dlock._waitlist.dispatch import ASIDE, waitlist_of
-from celery_dlock.backends import Backend, Name, Tenure
+from celery_dlock.backends import Name, Tenure
 from celery_dlock.backends._contract import LOCK
 
 _PAGE = 200
@@ -31,8 +33,9 @@ Caller = Holder | Waiting
 class Survey:
     """One reading of the store. Each part is read when it is first needed, and then kept."""
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, store: Store) -> None:
+        self.store, self.backend = store, store.backend
+        self._holders: dict[str, list[Holder]] = {}
         self._entries: dict[tuple[Name, int], list[Waiting]] = {}
 
     @cached_property
@@ -71,8 +74,8 @@ class Survey:
 
     @cached_property
     def in_use(self) -> list[str]:
-        """The keys that are held, paused or waited for, and the rates that are not idle."""
-        held = (key for key in self.leases if self.holders(key) or self.is_rate(key))
+        """The keys that are held, paused or waited for, with the rates and the beat entries."""
+        held = (key for key in self.leases if self.holders(key) or self.kind(key) != "lock")
         return sorted({*held, *self.lines, *self.retrying} - {UNACKNOWLEDGED.key})
 
     def tenures(self, key: str, kind: str) -> list[Tenure]:
@@ -81,8 +84,15 @@ class Survey:
         return [x for facet, each in facets if facet.partition(".")[0] == kind for x in each]
 
     def holders(self, key: str) -> list[Holder]:
-        facets = self.leases.get(key, {})
-        return [holder_of(tenure) for facet in (LOCK, _RATE) for tenure in facets.get(facet, ())]
+        if key not in self._holders:
+            facets = self.leases.get(key, {})
+            tenures = [tenure for facet in (LOCK, _RATE) for tenure in facets.get(facet, ())]
+            self._holders[key] = [holder for _, holder in workflows.as_holders(tenures)]
+        return self._holders[key]
+
+    def steps(self, key: str) -> list[Holder]:
+        """The running tasks of the workflow that holds the key."""
+        return workflows.running_steps(self.tenures(key, LOCK))
 
     def keyless(self, task_name: str) -> list[Holder]:
         """The running calls of a task that has no key of its own."""
@@ -94,9 +104,11 @@ class Survey:
     def breaks(self, key: str) -> list[Break]:
         return [Break.of(record) for record in self.tenures(key, breaking.FACET)]
 
-    def is_rate(self, key: str) -> bool:
-        has_line = Name(key, _RATE) in self.lines.get(key, ())
-        return has_line or _NEXT_START in self.leases.get(key, ())
+    def kind(self, key: str) -> Kind:
+        facets = self.leases.get(key, {})
+        if _NEXT_START in facets or Name(key, _RATE) in self.lines.get(key, ()):
+            return "rate"
+        return "beat" if beat.FACET in facets else "lock"
 
     def entries(self, name: Name, most: int | None = None) -> list[Waiting]:
         """One list in order, or the front of it."""
@@ -127,11 +139,12 @@ class Survey:
             waiting -= len(entries) - len(_once_each(entries))
         if holders:
             waiting -= sum(x.state in ("running", "woken") for x in self.waiters(key, most or 1))
-        return Summary(key, holders, waiting, len(self.retrying.get(key, ())), self.is_rate(key))
+        return Summary(key, holders, waiting, len(self.retrying.get(key, ())), self.kind(key))
 
     def detail(self, key: str, most: int | None = None) -> Detail:
         """With at most so many waiters of each kind."""
         waiters = self.waiters(key, most)
+        tick = beat.read(self.store, key) if self.kind(key) == "beat" else None
         return Detail(
             key,
             self.holders(key),
@@ -139,8 +152,11 @@ class Survey:
             waiters,
             aside=self.entries(Name(key, ASIDE), most) if key else [],
             retrying=self.retrying.get(key, [])[:most],
-            rate=self._pace(key, waiters) if self.is_rate(key) else None,
+            rate=self._pace(key, waiters) if self.kind(key) == "rate" else None,
             broken=self.breaks(key),
+            notes=[notes.on_tick(tick)]
+            if tick
+            else notes.on_key(self.leases.get(key, {}), waiters),
         )
 
     def keys_with(self, wanted: Callable[[Caller], bool]) -> list[str]:
@@ -150,6 +166,8 @@ class Survey:
 
     def _callers(self, key: str) -> Iterator[Caller]:
         yield from self.holders(key)
+        yield from self.steps(key)
+        yield from map(holder_of, self.tenures(key, beat.FACET))
         yield from filter(None, [self.reservation(key)])
         yield from self.retrying.get(key, ())
         for name in self.lines.get(key, ()):

@@ -29,6 +29,7 @@ STATES = {
     "ended": "has run, and its minimum hold goes on",
     "elsewhere": "holds no key and waits for none",
 }
+_JOINS = "It joins the running call, and ends with the result of that."
 _BY_HOLDER = {"running": "running", "shared": "running", "turn": "woken", "hold": "ended"}
 _BY_WAITER = {"running": "running", "woken": "woken", "retrying": "retrying"}
 
@@ -68,6 +69,8 @@ class Whereabouts:
     broken: dict[str, Break] = field(default_factory=dict)
     #: What the result backend says, if the store does not know the call.
     result: str | None = None
+    #: Sentences about it, and about its keys.
+    notes: list[str] = field(default_factory=list)
 
 
 def find(survey: Survey, task_id: str) -> Whereabouts | None:
@@ -82,10 +85,12 @@ def find(survey: Survey, task_id: str) -> Whereabouts | None:
     found.state, who = min(traces, key=lambda trace: order.index(trace[0]))
     found.task_name, found.since = who.task_name, who.since
     if isinstance(who, Waiting) and found.state in ("waiting", "retrying"):
-        found.waits_for = [_place(survey, who, need) for need in who.needs]
+        places = (_place(survey, who, need) for need in who.needs)
+        found.waits_for = [place for place in places if place.left != 0]  # A timer has ended.
+        found.notes = [_JOINS] * who.joins
     else:
-        leases = ((key, x) for key in keys for x in (survey.reservation(key), *survey.holders(key)))
-        found.holds = {key: x for key, x in leases if x and x.task_id == task_id}
+        found.holds = {k: x for k in keys for x in _leases(survey, k) if x.task_id == task_id}
+    found.notes += [note for key in keys for note in survey.detail(key).notes]
     return found
 
 
@@ -101,9 +106,14 @@ def result_of(app: Celery, task_id: str) -> str | None:
     return f"{meta['status']}{when}" + (f": {error!r}" if isinstance(error, Exception) else "")
 
 
+def _leases(survey: Survey, key: str) -> list[Holder]:
+    return [*filter(None, [survey.reservation(key)]), *survey.steps(key), *survey.holders(key)]
+
+
 def _traces(survey: Survey, keys: list[str]) -> Iterator[tuple[str, Caller]]:
     for key in keys:
         yield from ((_BY_HOLDER.get(x.state, "running"), x) for x in survey.holders(key))
+        yield from (("running", x) for x in survey.steps(key))
         for waiter in (*survey.waiters(key), *survey.retrying.get(key, ())):
             yield _BY_WAITER.get(waiter.state, "waiting"), waiter
         yield from (("aside", x) for x in survey.entries(Name(key, ASIDE)))

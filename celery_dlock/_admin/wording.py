@@ -13,7 +13,11 @@ _STATES = {
     "woken": "woken, and not yet started",
     "running": "running, and keeps its place until it ends",
 }
-_TIMERS = {"countdown": "the countdown of its retry"}
+_TIMERS = {
+    "countdown": "the countdown of its retry",
+    "debounce": "the end of its debounce",
+    "retry": "the retry of the call that it joins",
+}
 
 
 def escape(text: str) -> str:
@@ -56,12 +60,13 @@ def waiter(who: Waiting, key: str) -> str:
 def remarks(who: Waiting, key: str) -> list[str]:
     """What sets it apart from a parked call that needs only this key."""
     said = [_STATES[who.state]] if who.state in _STATES else ["ordered"] * who.is_ordered
+    said += ["joins the running call"] * who.joins
     for each in who.needs:
         if each.key == key and each.kind == "shared":
             said.append("as a reader")
         elif each.name == (key, who.line) and each.kind in ("unpaused", "timer"):
             said.append(f"waits for {need(each)}")
-    if others := [need(each) for each in who.needs if each.key != key]:
+    if others := [need(each) for each in who.needs if each.key != key and each.kind != "timer"]:
         more = f" and {len(others) - 3} more" if len(others) > 3 else ""
         said.append(f"also needs {', '.join(others[:3])}{more}")
     return said

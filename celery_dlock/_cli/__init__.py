@@ -6,7 +6,7 @@ import click
 from celery import Celery
 from celery.bin.base import JSON_ARRAY, JSON_OBJECT, CLIContext, handle_preload_options
 
-from celery_dlock._admin import checkup, wording
+from celery_dlock._admin import checkup, wording, workflows
 from celery_dlock._admin.breaking import break_lease
 from celery_dlock._admin.lookup import Lookup, Mistake
 from celery_dlock._admin.survey import Survey, matching
@@ -15,7 +15,7 @@ from celery_dlock._cli import serving, terminal
 from celery_dlock._cli.flushing import Flush
 from celery_dlock._cli.terminal import hint, say, warn
 from celery_dlock._conditions.reservation import FACET
-from celery_dlock._core.holders import holder_of, pause_among
+from celery_dlock._core.holders import pause_among
 from celery_dlock._pause import pause_in, resume_in
 from celery_dlock._store import Store
 from celery_dlock._waitlist.dispatch import BrokerUnavailable
@@ -48,7 +48,7 @@ def dlock(ctx: click.Context, **preload_options: Any) -> None:
 @click.pass_obj
 def list_(cli: CLIContext, pattern: str, as_json: bool) -> None:
     """List the keys that are held, paused or waited for. PATTERN is a glob."""
-    survey = Survey(_store(cli.app).backend)
+    survey = Survey(_store(cli.app))
     keys = [survey.summary(key) for key in matching(pattern, survey.in_use)]
     if as_json:
         terminal.print_json(keys)
@@ -64,7 +64,7 @@ def list_(cli: CLIContext, pattern: str, as_json: bool) -> None:
 @click.pass_obj
 def show(cli: CLIContext, name: str, args: Any, kwargs: Any, as_json: bool) -> None:
     """Show a key, the keys of a task or of one call, or where the call with an id is."""
-    lookup = Lookup(cli.app, Survey(_store(cli.app).backend))
+    lookup = Lookup(cli.app, Survey(_store(cli.app)))
     if args is None and kwargs is None:
         found = lookup.by_name(name)
     else:
@@ -98,14 +98,15 @@ def break_(cli: CLIContext, key: str, reservation: bool, yes: bool) -> None:
     if not tenures:
         _explain(cli.app, store, key)
         return say(f"Key {key} is not {state}.")
-    for tenure in tenures:
-        say(f"Key {key} is {state} by {wording.holder(holder_of(tenure))}.")
+    holders = workflows.as_holders(tenures)
+    for _, holder in holders:
+        say(f"Key {key} is {state} by {wording.holder(holder)}.")
     if not yes:
         risk = "The call may be sent twice" if reservation else "This stops no running task"
         click.confirm(f"{risk}. Break it?", abort=True)
-    for tenure in tenures:
+    for tenure, holder in holders:
         outcome = "Broken" if break_lease(store, name, tenure) else "Already ended"
-        say(f"{outcome}: {holder_of(tenure)}")
+        say(f"{outcome}: {holder}")
     return None
 
 
@@ -116,7 +117,7 @@ def break_(cli: CLIContext, key: str, reservation: bool, yes: bool) -> None:
 def pause(cli: CLIContext, key: str, seconds: str) -> None:
     """Let nothing new start on a key or a rate for so long."""
     store = _store(cli.app)
-    Lookup(cli.app, Survey(store.backend)).refuse_a_task(key)
+    Lookup(cli.app, Survey(store)).refuse_a_task(key)
     pause_in(store, key, seconds)
     paused = pause_among(store.backend.inspect(Name(key)))
     say(f"Key {key} is {f'paused for {duration(paused.remaining)}' if paused else 'not paused'}.")
@@ -178,7 +179,7 @@ def web(ctx: click.Context, port: int) -> None:
 
 
 def _explain(app: Celery, store: Store, key: str) -> None:
-    for line in Lookup(app, Survey(store.backend)).why_not_held(key):
+    for line in Lookup(app, Survey(store)).why_not_held(key):
         hint(line)
 
 

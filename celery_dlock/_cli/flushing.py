@@ -30,7 +30,7 @@ class Flush:
         self, app: Celery, store: Store, pattern: str, *, revoke: bool, any_broker: bool
     ) -> None:
         self._app, self._store, self._revoke, self._any_broker = app, store, revoke, any_broker
-        self._publisher, self._survey = runtime_of(app).publisher, Survey(store.backend)
+        self._publisher, self._survey = runtime_of(app).publisher, Survey(store)
         self.chosen: list[tuple[Name, str]] = []
         #: How many entries stay, by key and by the broker that they name, if they can be read.
         self._passed: Counter[tuple[str, str | None]] = Counter()

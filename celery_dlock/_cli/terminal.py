@@ -78,6 +78,8 @@ def print_call(call: Whereabouts) -> None:
             say(f"    Held by {wording.holder(holder)}")
     for key, record in call.broken.items():
         say(f"  Key {key} was broken {wording.broken(record)}")
+    for note in call.notes:
+        say(f"  {note}")
     if call.result:
         say(f"  The result backend says {call.result}")
 
@@ -89,7 +91,7 @@ def _section(title: str, lines: Sequence[str]) -> None:
 
 
 def _row(key: Summary, holder: Holder | None) -> tuple[str, ...]:
-    cells: tuple[object, ...] = ("rate" if key.is_rate else "free", *[None] * 6)
+    cells: tuple[object, ...] = ("free" if key.kind == "lock" else key.kind, *[None] * 6)
     if holder:
         who = (holder.task_name, holder.task_id, holder.host, holder.pid)
         cells = (holder.state, *who, age(holder.since), duration(holder.expires_in))

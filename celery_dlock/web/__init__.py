@@ -77,7 +77,7 @@ def _render(app: Celery, watch: Watch, query: Query, celery: str) -> str:
     return render_template(
         "keys.html",
         query=query,
-        found=watch.look(store.backend, query),
+        found=watch.look(store, query),
         store=store,
         say=wording,
         states=whereabouts.STATES,

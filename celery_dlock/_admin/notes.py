@@ -1,0 +1,66 @@
+"""Explains what beats, joins, debounces and workflows have stored on a key."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from celery_dlock._admin import wording, workflows
+from celery_dlock._admin.facts import Waiting
+from celery_dlock._admin.wording import duration, moment
+from celery_dlock._celery.beat.record import Record
+from celery_dlock._conditions import debounce, join
+from celery_dlock._core.holders import holder_of, info_of
+from celery_dlock._waitlist.needs import UNTIL
+from celery_dlock.backends import Tenure
+from celery_dlock.backends._contract import LOCK
+
+_MOST_STEPS = 5
+
+Facets = Mapping[str, Sequence[Tenure]]
+
+
+def on_key(facets: Facets, waiters: Sequence[Waiting]) -> list[str]:
+    return [*_workflow(facets), *_debounces(facets, waiters), *_join(facets)]
+
+
+def on_tick(record: Record) -> str:
+    beat, tick = record.sender, record.tick
+    state = "is being sent" if tick.unconfirmed else "was sent"
+    return (
+        f"The last tick of the beat entry {tick.entry!r}, {wording.call(beat)}, {state} by the "
+        f"beat on {beat.host}, pid {beat.pid}, {duration(record.age)} ago."
+    )
+
+
+def _workflow(facets: Facets) -> Iterator[str]:
+    if not (leases := [x for x in facets.get(LOCK, ()) if workflows.workflow_of(x)]):
+        return
+    listed = (each for facet, each in facets.items() if _lists_messages(facet))
+    steps, queued = workflows.running_steps(leases), sum(map(len, listed))
+    yield f"An exclusive workflow holds the key. Its tasks: {len(steps)} running, {queued} queued."
+    yield from (f"Running: {step}, for {wording.age(step.since)}." for step in steps[:_MOST_STEPS])
+    if not steps:
+        left = duration(max(lease.remaining for lease in leases))
+        yield f"Unless one of them starts, the workflow loses the key in {left}."
+
+
+def _lists_messages(facet: str) -> bool:
+    return facet.startswith("workflow.") and not facet.endswith(".end")
+
+
+def _debounces(facets: Facets, waiters: Sequence[Waiting]) -> Iterator[str]:
+    timers = {need.facet: x.task_name for x in waiters for need in x.needs if need.kind == "timer"}
+    for facet, task_name in timers.items():
+        left = {tenure.owner: tenure.remaining for tenure in facets.get(facet, ())}
+        if facet.startswith("debounce.") and UNTIL in left:
+            latest = left.get(debounce.DEADLINE, 0) - debounce.OVERDUE
+            bound = f", and in {duration(latest)} at the latest" if latest > 0 else ""
+            due = duration(left[UNTIL])
+            yield f"{task_name} is debounced. It is due in {due} unless another call comes{bound}."
+
+
+def _join(facets: Facets) -> Iterator[str]:
+    for timer in facets.get(join.RETRY, ()):
+        yield f"Joiners wait for the retry of {wording.call(holder_of(timer))}."
+    for pointer in facets.get(join.POINTER, ()):
+        ended = "failed" if info_of(pointer).get("failed") else "succeeded"
+        run = wording.call(holder_of(pointer))
+        yield f"The last run, {run}, {ended} at {moment(pointer.since)}. Its joiners end as it did."

@@ -1,0 +1,54 @@
+"""The command on beats, joiners, debounces and workflows."""
+
+import pytest
+
+from celery_dlock import SingletonTask
+from celery_dlock._celery.app import runtime_of
+from celery_dlock._celery.beat import record
+from celery_dlock._core.holders import Caller
+from tests.operating.desk import Desk, invoke
+from tests.support.lab import outcome
+
+
+@pytest.fixture
+def desk(tmp_path, sqlite_settings):
+    with Desk(tmp_path, **sqlite_settings) as desk:
+        yield desk
+
+
+def test_a_beat_entry_is_listed_and_found_by_its_task(desk):
+    key, tick = record.key_of("lab", "nightly"), record.Tick("nightly", lifetime=600.0)
+    store = runtime_of(desk.app).store()
+    record.write(store, key, tick, Caller("skip", "tick-id"), version="1", replacing="")
+    assert desk.run("list").split()[9:11] == ["beat:lab:nightly", "beat"]
+    for name in key, "skip":
+        assert "entry 'nightly', skip[tick-id], was sent by the beat on" in desk.run("show", name)
+
+
+def test_a_debounced_call_says_when_it_is_due(desk):
+    def reindex():
+        pass
+
+    times = {"lock_debounce": 600, "lock_debounce_max": 7230}
+    options = {"base": SingletonTask, "on_conflict": "coalesce", "shared": False, **times}
+    result = desk.app.task(reindex, name="reindex", **options).delay()
+    desk.work()
+    assert "waits for the end of its debounce" in desk.run("show", "reindex")
+    output = desk.run("show", result.id)
+    assert "Needs the end of its debounce: 9m" in output
+    assert "unless another call comes, and in 2h00m at the latest" in output
+
+
+@pytest.mark.server
+def test_a_joiner_says_whom_it_joins(lab):
+    lab.start(slots=2)
+    holder, joiner = lab.hold(lab.t.join, "a"), lab.park(lab.t.join, "a")
+    assert "joins the running call" in invoke(lab.app, "show", "join")
+    output = invoke(lab.app, "show", joiner.id)
+    assert f"Held by join[{holder.id}]" in output
+    assert "It joins the running call" in output
+    assert "retry" not in output
+    lab.open("a")
+    outcome(joiner)
+    shown = invoke(lab.app, "show", "join", "--args", '["a"]')
+    assert f"The last run, join[{holder.id}], succeeded at" in shown
