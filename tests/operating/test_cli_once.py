@@ -1,13 +1,15 @@
 """The command on beats, joiners, debounces and workflows."""
 
+import click
 import pytest
 
-from celery_dlock import SingletonTask
+from celery_dlock import LockLost, SingletonTask, exclusive
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.beat import record
 from celery_dlock._core.holders import Caller
 from tests.operating.desk import Desk, invoke
 from tests.support.lab import outcome
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -52,3 +54,26 @@ def test_a_joiner_says_whom_it_joins(lab):
     outcome(joiner)
     shown = invoke(lab.app, "show", "join", "--args", '["a"]')
     assert f"The last run, join[{holder.id}], succeeded at" in shown
+
+
+@pytest.mark.server
+def test_a_workflow_is_one_holder_and_is_broken_though_it_has_moved_on(lab, monkeypatch):
+    lab.start(slots=2)
+    t = lab.t
+    steps = t.plain.si("one").set(task_id="step-1") | t.plain.si("two").set(task_id="step-2")
+    result = exclusive(steps | t.echo.si(1), "etl:7").delay()
+
+    def is_at(step):
+        output = invoke(lab.app, "show", "etl:7")
+        return "1 running, 0 queued" in output and f"Running: plain[{step}]" in output
+
+    def next_step(*_, **__):
+        lab.open("one")
+        until(lambda: is_at("step-2"))
+
+    until(lambda: is_at("step-1"), what=lambda: invoke(lab.app, "show", "etl:7"))
+    assert "Call plain[step-1] is running" in invoke(lab.app, "show", "step-1")
+    monkeypatch.setattr(click, "confirm", next_step)
+    assert f"Broken: celery_dlock.exclusive[{result.id}]" in invoke(lab.app, "break", "etl:7")
+    lab.open("two")
+    assert isinstance(outcome(result)[1], LockLost)
