@@ -1,0 +1,122 @@
+"""The main features on Valkey, in pool children that are spawned, and with signed messages."""
+
+import os
+import signal
+import subprocess
+from contextlib import ExitStack
+from copy import copy
+from unittest.mock import patch
+
+import celery
+import psutil
+import pytest
+from kombu.serialization import registry
+
+from celery_dlock import Lock, TaskSkipped
+from celery_dlock.backends import Name
+from tests.support.lab import Lab, outcome, value
+from tests.support.servers import Redis, program
+from tests.support.valkey import Valkey
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.server
+
+
+def on_valkey(stack, folder):
+    server = stack.enter_context(Valkey())
+    assert server.client.info()["server_name"] == "valkey"
+    lab = stack.enter_context(Lab(folder, server.url, server.url))
+    lab.start(slots=2)
+    return lab
+
+
+def spawned(stack, folder):
+    if celery.VERSION < (5, 7):
+        pytest.skip("worker_pool_start_method is new in Celery 5.7")
+    url = stack.enter_context(Redis()).url
+    config = {"worker_pool_start_method": "spawn", "worker_proc_alive_timeout": 60}
+    lab = stack.enter_context(Lab(folder, url, url, **config))
+    worker = lab.start("--include=tests.support.worker_app", slots=2)
+    value(lab.t.skip.delay("first"))
+    assert command_line(lab.seen("first")["pid"]) != command_line(worker.process.pid)
+    return lab
+
+
+def command_line(pid):
+    return psutil.Process(pid).cmdline()
+
+
+def signed(stack, folder):
+    key, certificate = str(folder / "key.pem"), str(folder / "cert.pem")
+    make = [program("openssl"), "req", "-x509", "-nodes", "-newkey", "rsa:2048", "-subj", "/CN=lab"]
+    subprocess.run([*make, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    config = {
+        "security_key": key,
+        "security_certificate": certificate,
+        "security_cert_store": certificate,
+        "task_serializer": "auth",
+        "imports": ["tests.support.signed"],
+        "accept_content": ["auth"],
+        "result_accept_content": ["json"],
+    }
+    url = stack.enter_context(Redis()).url
+    lab = stack.enter_context(Lab(folder, url, url, **config))
+    # The serializers belong to the whole process, which goes on to other tests.
+    stack.enter_context(patch.dict(vars(registry), {k: copy(v) for k, v in vars(registry).items()}))
+    lab.app.setup_security()
+    lab.start(slots=2)
+    lab.app.send_task("skip", ("unsigned",), serializer="json")
+    until(lambda: "Refusing to deserialize untrusted content" in lab.logs(), what=lab.logs)
+    return lab
+
+
+@pytest.fixture(scope="module", params=[on_valkey, spawned, signed])
+def variant(request, tmp_path_factory):
+    with ExitStack() as stack:
+        yield request.param(stack, tmp_path_factory.mktemp("variant"))
+
+
+@pytest.fixture
+def lab(variant, name):
+    variant.app.set_current()
+    yield variant
+    variant.open(name)
+
+
+def test_a_duplicate_is_skipped(lab, name):
+    holder = lab.hold(lab.t.skip, name)
+    state, error = outcome(lab.t.skip.delay(name))
+    assert (state, type(error)) == ("REVOKED", TaskSkipped)
+    lab.open(name)
+    assert value(holder) == "holder"
+
+
+def test_parked_calls_get_the_key_in_turn(lab, name):
+    lab.hold(lab.t.queue, name)
+    results = [lab.park(lab.t.queue, name, n) for n in range(3)]
+    lab.open(name)
+    assert [value(result) for result in results] == [0, 1, 2]
+    assert (lab.labels(name), lab.most_at_once(name)) == (["holder", 0, 1, 2], 1)
+
+
+def test_ordered_calls_keep_their_order_through_a_retry(lab, name):
+    results = [lab.t.ordered.delay(name, 0, how="retry_later", seconds=0.1)]
+    results += [lab.t.ordered.delay(name, n) for n in range(1, 8)]
+    assert [value(result) for result in results] == list(range(8))
+    assert lab.labels(name) == [0, *range(8)]
+
+
+def test_a_reader_waits_for_a_writer(lab, name):
+    with Lock(key := f"res:{name}"):
+        reader = lab.t.reader.delay(name, "reader")
+        until(lambda: lab.backend.waitlist.length(Name(key)), what=lab.logs)
+        assert lab.history(name) == []
+    assert value(reader) == "reader"
+
+
+def test_the_key_of_a_dead_child_is_free_long_before_its_ttl(lab, name):
+    holder = lab.hold(lab.t.skip_long, name)
+    os.kill(lab.seen(name)["pid"], signal.SIGKILL)
+    until(lambda: not lab.t.skip_long.holders(name), what=lab.logs)
+    assert outcome(holder)[0] == "FAILURE"
+    assert value(lab.t.skip_long.delay(name, "next")) == "next"
