@@ -9,11 +9,23 @@ from pathlib import Path
 import redis
 from celery import Celery
 
-from celery_dlock import SingletonTask
+from celery_dlock import Rate, Shared, SingletonTask, Slots
 from tests.faults import taps
 from tests.faults.counter import Counters
 from tests.faults.journal import Journal
-from tests.faults.terms import KINDS, RESERVATION_TTL, TTL, VISIBILITY_TIMEOUT, keys_of
+from tests.faults.terms import (
+    API,
+    API_BURST,
+    API_INTERVAL,
+    DATABASE,
+    DATABASE_SLOTS,
+    DEBOUNCE,
+    DEBOUNCE_MAX,
+    KINDS,
+    RESERVATION_TTL,
+    TTL,
+    keys_of,
+)
 
 _STEP = 0.1
 
@@ -22,33 +34,33 @@ journal = Journal(Path(settings["folder"]), settings["name"])
 counters = Counters(redis.Redis.from_url(settings["results"]))
 taps.install(journal)
 
-app = Celery("faults", broker=settings["broker"], backend=settings["results"])
+app = Celery("faults", broker=settings["broker_url"], backend=settings["results"])
 app.conf.update(
     dlock_backend_url=settings["store"],
     dlock_backend_options={**settings["options"], "timeout": TTL / 3},
     dlock_ttl=TTL,
-    broker_transport_options={
-        "visibility_timeout": VISIBILITY_TIMEOUT,
-        "unacked_mutex_expire": 1,  # A worker that dies with it would hold up every redelivery.
-    },
+    broker_transport_options=settings["transport_options"],
     broker_connection_retry_on_startup=True,
     task_publish_retry_policy={"max_retries": 300, "interval_start": 0.2, "interval_max": 0.2},
     worker_prefetch_multiplier=1,
     worker_lost_wait=1,
+    worker_enable_remote_control=False,
 )
 
 
-def body(task, a, b, seconds):
-    kind, lease, delivery = KINDS[task.name], task.lease, taps.delivery_of(task.request)
-    keys = keys_of(task.name, a, b)
-    fences = dict(zip(keys, (fence for _, fence in sorted(lease.fences.items())), strict=True))
+def work(name, keys, lease, delivery, seconds):
+    kind = KINDS[name]
+    if kind.need == "rate":
+        fences = {}
+    else:
+        fences = {key: lease.fences[key] if kind.shared else lease.fence for key in keys}
 
     def note(event, **facts):
         # Timed before the question, so a lease that is not lost was still held at that time.
         journal.write(event, at=time.monotonic(), lost=lease.lost, delivery=delivery, **facts)
 
-    note("start", kind=task.name, fences=fences)
-    guarded = fences if kind.limit == 1 else {}
+    note("start", kind=name, fences=fences)
+    guarded = {key: fence for key, fence in fences.items() if kind.limit_on(key) == 1}
     values = {key: counters.read(key, fence) for key, fence in guarded.items()}
     steps = math.ceil(seconds / _STEP)
     for _ in range(steps):  # It carries on after a loss, to leave the fence something to stop.
@@ -60,20 +72,39 @@ def body(task, a, b, seconds):
         if value is None or not counters.write(key, fences[key], value + 1)
     ]
     note("end", refused=refused)
-    if task.request.retries < kind.retries:
+
+
+def body(task, a, b, seconds):
+    """Its value names this run, so a joiner's result shows whose it is."""
+    delivery = taps.delivery_of(task.request)
+    work(task.name, keys_of(task.name, a, b), task.lease, delivery, seconds)
+    if task.request.retries < KINDS[task.name].retries:
         raise task.retry(countdown=0)
+    return delivery
+
+
+def naming_of(kind):
+    match kind.need:
+        case "reader":
+            return {"lock_key": [], "lock_needs": [Shared(*kind.shared)]}
+        case "rate":
+            return {"lock_key": [], "lock_needs": [Rate(API, 1, per=API_INTERVAL, burst=API_BURST)]}
+        case "slots":
+            return {"lock_key": kind.shared[0], "lock_needs": [Slots(DATABASE, DATABASE_SLOTS)]}
+    return {"lock_key": list(kind.shared)} if kind.shared else {"unique_on": "a"}
 
 
 def options_of(kind):
-    naming = {"unique_on": "a"}
-    if kind.shared:
-        naming = {"lock_key": list(kind.shared) if kind.shared[1:] else kind.shared[0]}
     parks = kind.policy in ("queue", "coalesce")
-    return naming | {
+    debounce = {"lock_debounce": DEBOUNCE, "lock_debounce_max": DEBOUNCE_MAX}
+    return {
+        **naming_of(kind),
+        **(debounce if kind.debounced else {}),
         "on_conflict": "retry" if parks and not settings["parking"] else kind.policy,
         "lock_limit": kind.limit,
         "lock_min_hold": kind.min_hold,
         "lock_max_wait": kind.max_wait,
+        "lock_ordered": kind.ordered,
         "dedupe_on_send": kind.dedupe,
         "reservation_ttl": RESERVATION_TTL,
         "acks_late": kind.acks_late,
@@ -82,4 +113,5 @@ def options_of(kind):
 
 
 for name, kind in KINDS.items():
-    app.task(body, name=name, base=SingletonTask, bind=True, **options_of(kind))
+    if kind.policy != "lock" and (settings["parking"] or not kind.needs_a_line):
+        app.task(body, name=name, base=SingletonTask, bind=True, **options_of(kind))

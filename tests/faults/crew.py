@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -56,20 +57,22 @@ class _Member(Server):
 class Worker(_Member):
     """It has its own wall clock, and its own proxy to each server of the store."""
 
-    def __init__(self, seat, journal, settings, ports):
+    def __init__(self, seat, journal, settings, ports, pool):
         super().__init__(seat, journal, dict(settings))
+        self.pool = pool
         self._closing = ExitStack()
         self.proxies = [self._closing.enter_context(Proxy(port)) for port in ports]
         self.clock = Offset(self.folder / "clock")
         routes = {proxy.target_port: proxy.port for proxy in self.proxies}
         self._settings |= {"proxies": routes, "clock": str(self.folder / "clock")}
-        for port, proxy_port in routes.items():
-            self._settings["store"] = self._settings["store"].replace(f":{port}", f":{proxy_port}")
+        address = json.dumps([settings["store"], settings["options"]])
+        address = re.sub(r"\d+", lambda x: str(routes.get(int(x[0]), x[0])), address)
+        self._settings["store"], self._settings["options"] = json.loads(address)
 
     def command(self):
         return [
             *(sys.executable, "-m", "celery", "-A", "tests.faults.worker", "worker"),
-            *("-P", "prefork", "-c", SLOTS, "-n", self.name, "-l", "INFO"),
+            *("-P", self.pool, "-c", SLOTS, "-n", self.name, "-l", "INFO"),
             *("--without-mingle", "--without-gossip", "--without-heartbeat"),
         ]
 

@@ -27,6 +27,9 @@ class Strike:
 
     def kill_child(self):
         worker = self._victim
+        if worker.pool != "prefork":  # Its bodies run in its only process.
+            self.kill_worker()
+            return
         children = until(worker.children)
         child = self._journal.latest("step", who=worker.name).get("pid")
         child = child if child in children else min(children)

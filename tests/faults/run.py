@@ -4,8 +4,10 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from itertools import cycle, islice
 
 from tests.faults import faults, schedule
+from tests.faults.brokers import BROKERS
 from tests.faults.checker.draining import idle_bound
 from tests.faults.counter import Counters
 from tests.faults.crew import Sender, Worker
@@ -38,23 +40,27 @@ class Run:
     def _start(self):
         terms, enter = self._terms, self._stack.enter_context
         self._store = store = enter(STORES[terms.store]())
-        self._broker = enter(Redis(durable=True))
+        self._broker = enter(BROKERS[terms.broker]())
         self._results = enter(Redis())  # Spared all faults, since it holds evidence.
         settings = {
             **vars(terms),
             "folder": str(self._folder),
-            "broker": self._broker.url,
+            "broker_url": self._broker.url,
+            "transport_options": self._broker.transport_options,
             "results": self._results.url,
             "store": store.url,
             "options": store.options,
             "parking": store.parking,
             "interval": SENDERS / terms.rate,
         }
-        self._journal.write("terms", parking=store.parking)
+        shown = {name: getattr(terms, name) for name in ("store", "broker", "mark_lifetime")}
+        self._journal.write("terms", parking=store.parking, **shown)
         store.await_ready()
         numbers = range(terms.tasks + terms.rate * _OVERTIME)
+        pools = islice(cycle(terms.pool), max(WORKERS, len(terms.pool)))
         self._workers = self._hire(
-            Worker(f"worker{i}", self._journal, settings, store.ports) for i in range(WORKERS)
+            Worker(f"{pool}{i}", self._journal, settings | {"store": url}, store.ports, pool)
+            for i, (pool, url) in enumerate(zip(pools, cycle(store.urls)))
         )
         self._senders = self._hire(
             Sender(f"sender{i}", self._journal, settings, numbers[i::SENDERS])
@@ -95,23 +101,25 @@ class Run:
             time.sleep(0.25)
             quiet = time.monotonic() - lines()[-1]["at"]
             # A message that was acknowledged early is in neither store nor broker for a moment.
-            return quiet > TTL and (not self._leftovers() or quiet > patience())
+            return quiet > TTL and (not any(self._leftovers()) or quiet > patience())
 
         with suppress(AssertionError):  # What never comes to rest is among the leftovers.
             until(is_over, timeout=2 * patience() + 120)
 
     def _leftovers(self):
-        held = self._broker.client.keys("celery*") + self._broker.client.keys("unacked")
-        return self._store.contents() + [f"the broker's {key.decode()}" for key in held]
+        yield from self._store.contents()
+        yield from (f"the broker's {name}" for name in self._broker.contents())
 
     def _conclude(self):
         for worker in self._workers:
             assert worker.running, worker.logs()[-4000:]
         results = self._results.client
-        states = {}
+        states, values = {}, {}
         for text in results.mget(results.keys(f"{_RESULT}*")):
             meta = json.loads(text)
-            error = meta["result"]["exc_type"] if meta["result"] else None
-            states[meta["task_id"]] = [meta["status"], error]
-        counters = Counters(results).totals()
-        self._journal.write("final", states=states, counters=counters, leftovers=self._leftovers())
+            id, result = meta["task_id"], meta["result"]
+            states[id] = [meta["status"], result["exc_type"] if isinstance(result, dict) else None]
+            if meta["status"] == "SUCCESS":
+                values[id] = result
+        final = {"counters": Counters(results).totals(), "leftovers": list(self._leftovers())}
+        self._journal.write("final", states=states, values=values, **final)

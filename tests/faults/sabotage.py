@@ -1,5 +1,10 @@
 """Broken builds, patched into a worker, that the checker must catch."""
 
+from celery_dlock._celery.calls.delivery import Delivery
+from celery_dlock._conditions.debounce import Debounce
+from celery_dlock._conditions.order import Order
+from celery_dlock._conditions.rate import Rates
+from celery_dlock._core.decisions import Skip
 from celery_dlock._waitlist.sweep import Sweep
 from tests.faults.taps import around
 
@@ -42,7 +47,22 @@ def woken_message(store):
         return original(name, waiter, lambda *_: None, wake)
 
 
+def conditions(store):
+    """The last in line goes first, no rate or debounce is kept, and "skip" needs no rival."""
+    for condition in Order, Rates, Debounce:
+        around(condition, "may_start")(lambda *_: None)
+
+    @around(Delivery, "_decide")
+    def decide(original, delivery, said):
+        skips = delivery.task.name == "skip"
+        return Skip(delivery.call.header) if skips else original(delivery, said)
+
+    @around(store.backend.waitlist, "first")
+    def last(original, name, count, skip=0):
+        return original(name, 1000)[::-1][skip : skip + count]
+
+
 BUILDS = {
     build.__name__.replace("_", "-"): build
-    for build in (renewal, owner_check, wake_up, woken_message)
+    for build in (renewal, owner_check, wake_up, woken_message, conditions)
 }

@@ -29,6 +29,8 @@ def follow(planned, seed, victims, journal):
 
     def free(kind):
         candidates = victims[KINDS.get(kind, "store")]
+        if kind == "kill_child":
+            candidates = [x for x in candidates if x.pool == "prefork"] or candidates
         return [x for x in candidates if x not in strikes or strikes[x].done()]
 
     def holding(kind):

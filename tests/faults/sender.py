@@ -4,45 +4,61 @@ import random
 import time
 from pathlib import Path
 
-import redis
 from celery import chain, signals
+from kombu.exceptions import OperationalError
 
-from celery_dlock import DuplicateTask
+from celery_dlock import BackendUnavailable, DuplicateTask
+from tests.faults import locks
 from tests.faults.app import app, journal, settings
-from tests.faults.terms import CHAIN, CHAIN_WEIGHT, KINDS, keys_of
+from tests.faults.terms import KINDS, ORDERED_KEYS, PAUSED_KEYS, keys_of, load
 
 #: Senders hold back while the broker has this many, so a slow machine only makes a run longer.
 _BACKLOG = 40
-_broker = redis.Redis.from_url(settings["broker"])
+_LOAD = load(settings["load"], settings["parking"])
 
 
-def draw(number):
+def draw(dice):
     """The links of a call, each a kind and its arguments. Only a chain has several."""
-    dice = random.Random(f"{settings['seed']} call {number}")
-    choices = {(name,): kind.weight for name, kind in KINDS.items()} | {CHAIN: CHAIN_WEIGHT}
-    (names,) = dice.choices(list(choices), list(choices.values()))
+    (names,) = dice.choices(list(_LOAD), list(_LOAD.values()))
     links = []
     for name in names:
         kind = KINDS[name]
         seconds = kind.seconds * (1 if name == "slow" else dice.uniform(0.1, 1))
-        links.append((name, (dice.randrange(kind.spread), dice.randrange(kind.spread), seconds)))
+        spread = ORDERED_KEYS if settings["load"] == "ordered" else kind.spread
+        links.append((name, (dice.randrange(spread), dice.randrange(spread), seconds)))
     return links
 
 
 def call(number):
-    links = draw(number)
+    dice = random.Random(f"{settings['seed']} call {number}")
+    if not (links := draw(dice)):
+        locks.start_pause(dice.choice(PAUSED_KEYS))
+        return
     # A call that brings its own id is never de-duplicated, so only the library can choose that.
-    ids = [None if KINDS[name].dedupe else f"{number}.{i}" for i, (name, _) in enumerate(links)]
-    noted, steps = [], []
-    for id, (name, arguments) in zip(ids, links, strict=True):
-        noted.append([id, name, keys_of(name, *arguments[:2])])
-        steps.append(app.tasks[name].si(*arguments).set(task_id=id))
+    noted = [
+        [None if KINDS[name].dedupe else f"{number}.{i}", name, keys_of(name, *arguments[:2])]
+        for i, (name, arguments) in enumerate(links)
+    ]
     journal.write("call", number=number, links=noted)
     try:
-        answer = (chain(steps) if steps[1:] else steps[0]).apply_async().id
+        journal.write("answer", number=number, id=send(links, noted))
+    except BackendUnavailable:
+        journal.write("answer", number=number, id=None)
+
+
+def send(links, noted):
+    id, name, keys = noted[0]
+    if KINDS[name].policy == "lock":
+        locks.start_lock(id, name, keys, seconds=links[0][1][-1])
+        return id
+    steps = [
+        app.tasks[name].si(*arguments).set(task_id=id)
+        for (name, arguments), (id, *_) in zip(links, noted, strict=True)
+    ]
+    try:
+        return (chain(steps) if steps[1:] else steps[0]).apply_async().id
     except DuplicateTask as duplicate:
-        answer = duplicate.holder.task_id
-    journal.write("answer", number=number, id=answer)
+        return duplicate.holder.task_id
 
 
 @signals.before_task_publish.connect
@@ -51,10 +67,14 @@ def note_id(headers, **_):
 
 
 def is_backed_up():
-    try:
-        return _broker.llen("celery") > _BACKLOG
-    except redis.RedisError:
-        return False
+    with app.pool.acquire(block=True) as connection:
+        try:
+            connection.ensure_connection(max_retries=0)
+            queue = app.amqp.queues["celery"](connection.default_channel)
+            return queue.queue_declare().message_count > _BACKLOG
+        except (OperationalError, *connection.connection_errors, *connection.channel_errors):
+            connection.collect()
+            return False
 
 
 def main():

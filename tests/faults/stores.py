@@ -1,9 +1,16 @@
 """The stores that a run can use: how each is started, upset, and looked into."""
 
 import time
+from contextlib import suppress
 
-from tests.faults.terms import TTL
-from tests.support import databases, redis_sets, servers
+from kazoo.client import KazooClient
+from kazoo.exceptions import NoNodeError
+
+from tests.faults.terms import PURGE_INTERVAL, TTL
+from tests.support import databases, failovers, redis_sets, servers, valkey
+
+#: A record that was made for a lease and never used lives for a minute.
+_PURGE = 60 + PURGE_INTERVAL
 
 
 class _Store:
@@ -25,6 +32,11 @@ class _Store:
     @property
     def ports(self):
         return [node.port for node in self.nodes]
+
+    @property
+    def urls(self):
+        """The workers use these in turn."""
+        return [self.url]
 
     def await_ready(self):
         pass
@@ -49,9 +61,14 @@ class Redis(_Store):
         self._servers = servers.Redis(durable=True)
 
 
-class Sentinel(_Store):
+class _FailsOver(_Store):
     fault = "fail_over"
 
+    def upset(self, dice):
+        self._servers.rejoin(self._servers.fail_over())
+
+
+class Sentinel(_FailsOver):
     def __init__(self):
         self._servers = redis_sets.Sentinel()
         # The promise holds for a backend that keeps the writes that it acknowledged.
@@ -60,9 +77,6 @@ class Sentinel(_Store):
     @property
     def ports(self):
         return [node.port for node in (*self.nodes, *self._servers.sentinels)]
-
-    def upset(self, dice):
-        self._servers.rejoin(self._servers.fail_over())
 
 
 class Redlock(_Store):
@@ -88,9 +102,13 @@ class Redlock(_Store):
         return [key for key in super().contents() if key != "dlock:fence"]  # Kept by design.
 
 
+class Valkey(Redis):
+    def __init__(self):
+        self._servers = valkey.Valkey(durable=True)
+
+
 class PostgreSQL(_Store):
-    #: A row that was made for a grant and never used lives for a minute. A purge comes each minute.
-    purge = 120
+    purge = _PURGE
 
     def __init__(self):
         self._servers = databases.PostgreSQL()
@@ -103,4 +121,60 @@ class PostgreSQL(_Store):
         return sorted(name for (name,) in rows)
 
 
-STORES = {store.__name__.lower(): store for store in (Redis, Sentinel, Redlock, PostgreSQL)}
+class PostgreSQLStandby(_FailsOver, PostgreSQL):
+    def __init__(self):
+        self._servers = failovers.PostgreSQLPair()
+
+
+class ZooKeeper(_FailsOver):
+    purge = _PURGE
+
+    def __init__(self):
+        self._servers = failovers.ZooKeeperEnsemble()
+
+    def contents(self):
+        """The nodes that have data. The empty ones above them are kept by design."""
+
+        def walk(path):
+            with suppress(NoNodeError):
+                if data := client.get(path)[0]:
+                    yield f"{path} {data[:80]}"
+                for child in client.get_children(path):
+                    yield from walk(f"{path}/{child}")
+
+        login = [("digest", f"dlock:{self._servers.secret}")]
+        client = KazooClient(self._servers.hosts, auth_data=login)
+        client.start()
+        try:
+            yield from walk("/apps")
+        finally:
+            client.stop()
+            client.close()
+
+
+class Consul(_FailsOver):
+    purge = _PURGE
+
+    def __init__(self):
+        self._servers = failovers.ConsulCluster()
+
+    @property
+    def urls(self):
+        return [node.url for node in self.nodes]
+
+    def contents(self):
+        keys = self.nodes[0].call("GET", "kv/dlock.leases/?keys") or []
+        kept_by_design = "dlock.leases/wait/rank", "dlock.leases/wait/topics/"
+        return [key for key in keys if not key.startswith(kept_by_design)]
+
+
+STORES = {
+    "redis": Redis,
+    "valkey": Valkey,
+    "sentinel": Sentinel,
+    "redlock": Redlock,
+    "postgresql": PostgreSQL,
+    "postgresql-standby": PostgreSQLStandby,
+    "zookeeper": ZooKeeper,
+    "consul": Consul,
+}

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.faults.checker.manual import Allowance
 from tests.faults.story import Story
 from tests.support.servers import ROOT
 
@@ -30,7 +31,47 @@ def test_the_checker_loads_nothing_of_the_library():
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
+@pytest.mark.parametrize("allowance", Allowance)
+def test_the_manual_has_the_sentence_that_an_excuse_rests_on(allowance):
+    page = (ROOT / "docs" / allowance.page).read_text()
+    assert allowance.sentence in " ".join(page.split())
+
+
+def test_an_excuse_names_its_run_its_fault_and_its_sentence(story):
+    story.send("a")
+    story.run("a", 1, 2, "w1", killed=True)
+    story.fault("kill_worker", "w2", 1, 2)
+    story.fault("kill_worker", "w1", 2, 3)
+    story.run("a", 5, 6, "w2")
+    story.judge()
+    ((run, allowance, fault),) = story.excuses
+    assert (str(run), str(fault)) == ("charge[a] on w2 at 5.000", "kill_worker of w1 at 2.000")
+    assert allowance is Allowance.INTERRUPTED
+
+
 class TestExclusion:
+    @pytest.mark.parametrize(
+        ("kinds", "verdict"),
+        [
+            ("reader reader reader", CLEAN),
+            ("reader writer", broken(1)),
+            ("writer reader", broken(1)),
+            ("lock move", broken(1)),
+        ],
+    )
+    def test_only_readers_share_a_key(self, story, kinds, verdict):
+        for number, kind in enumerate(kinds.split(), 1):
+            story.send(str(number), kind)
+            story.run(str(number), number, 9)
+        assert story.judge() == verdict
+
+    @pytest.mark.parametrize(("bodies", "verdict"), [(2, CLEAN), (3, broken(1))])
+    def test_calls_on_different_keys_share_the_slots(self, story, bodies, verdict):
+        for number in range(1, bodies + 1):
+            story.send(str(number), "export", a=number)
+            story.run(str(number), number, 9)
+        assert story.judge() == verdict
+
     @pytest.mark.parametrize(
         ("kind", "bodies", "verdict"),
         [
@@ -115,6 +156,8 @@ class TestOutcomes:
         ],
     )
     def test_a_task_that_did_not_run_has_a_state_of_its_policy(self, story, kind, state, verdict):
+        story.send("rival", kind)
+        story.run("rival", 0.5, 2)
         story.send("a", kind)
         story.visit("a", 1)
         story.states["a"] = state
@@ -146,7 +189,9 @@ class TestOutcomes:
         story.call("skip", "a", "b", answer="b")
         story.put("a", 0)
         story.visit("a", 1)
-        story.states = {"a": SKIPPED, "b": state}
+        story.send("rival", "skip")
+        story.run("rival", 0.5, 2)
+        story.states |= {"a": SKIPPED, "b": state}
         assert story.judge() == verdict
 
     @pytest.mark.parametrize(
@@ -190,8 +235,8 @@ class TestOutcomes:
     @pytest.mark.parametrize(
         ("ids", "at", "verdict"),
         [
-            ("a", 11, excused("popped at kill_worker")),
-            ("ab", 11, ({3}, ["popped at kill_worker"])),
+            ("a", 11, excused("kill_worker")),
+            ("ab", 11, ({3}, ["kill_worker"])),
             ("a", 5, broken(3)),
             ("a", 60, broken(3)),
         ],
@@ -212,8 +257,81 @@ class TestOutcomes:
         story.fault("kill_sender", "sender", 1, 2)
         assert story.judge() == verdict
 
+    def test_rabbitmq_loses_no_message_in_a_fetch(self, story):
+        story.broker = "rabbitmq"
+        story.send("a", at=10)
+        story.fault("kill_worker", "w1", 11, 11.1)
+        assert story.judge() == broken(3)
+
+    @pytest.mark.parametrize(("at", "verdict"), [(0, excused("fail_over")), (9, broken(3))])
+    def test_an_ordered_call_raises_only_while_the_store_is_down(self, story, at, verdict):
+        story.call("ordered", "a")
+        story.note("answer", 1, "sender", id=None)
+        story.fault("fail_over", None, at, at + 2)
+        assert story.judge() == verdict
+
+
+class TestRivals:
+    @pytest.mark.parametrize(
+        ("kind", "at", "verdict"),
+        [
+            ("skip", 1.1, CLEAN),
+            ("skip", 0.5, broken(3)),
+            ("skip", 1.5, broken(3)),
+            ("raise", 1.5, broken(3)),
+            ("rested", 1.5, CLEAN),
+            ("rested", 2.5, broken(3)),
+        ],
+    )
+    def test_a_call_is_refused_only_while_a_run_holds_the_key(self, story, kind, at, verdict):
+        story.send("rival", kind)
+        story.run("rival", 1, 1.2)
+        story.send("a", kind)
+        story.visit("a", at)
+        story.states["a"] = ["FAILURE", "DuplicateTask"] if kind == "raise" else SKIPPED
+        assert story.judge() == verdict
+
+    def test_two_calls_are_not_skipped_for_each_other(self, story):
+        for id in "ab":
+            story.send(id, "skip")
+            story.visit(id, 1)
+            story.states[id] = SKIPPED
+        assert story.judge() == broken(3)
+
+    @pytest.mark.parametrize(("at", "verdict"), [(3, excused("kill_worker")), (6, broken(3))])
+    def test_a_holder_that_died_before_its_body_counts_for_one_ttl(self, story, at, verdict):
+        story.send("rival", "skip_once")
+        story.fetch("rival", 1)
+        story.fault("kill_worker", "w1", 1, 2)
+        story.run("rival", 12, 13, "w2")
+        story.send("a", "skip_once")
+        story.visit("a", at, "w2")
+        story.states["a"] = SKIPPED
+        assert story.judge() == verdict
+
+    @pytest.mark.parametrize(
+        ("at", "a", "verdict"), [(1.5, 0, CLEAN), (3, 0, broken(3)), (1.5, 1, broken(3))]
+    )
+    def test_a_joiner_gets_the_result_of_a_run_that_it_met(self, story, at, a, verdict):
+        story.send("run", "join")
+        story.run("run", 1, 2)
+        story.send("joiner", "join", a=a)
+        story.visit("joiner", at)
+        story.states["joiner"], story.values["joiner"] = ["SUCCESS", None], story.values["run"]
+        assert story.judge() == verdict
+
 
 class TestRepeats:
+    @pytest.mark.parametrize(
+        ("copied", "verdict"), [(False, excused("restart_broker")), (True, broken(3))]
+    )
+    def test_a_message_that_has_waited_stops_its_copy(self, story, copied, verdict):
+        story.send("a")
+        story.run("a", 1, 2, unacked=True, copied=copied)
+        story.fault("restart_broker", None, 2, 3)
+        story.run("a", 5, 6)
+        assert story.judge() == verdict
+
     @pytest.mark.parametrize(
         ("fault", "verdict"),
         [
@@ -246,7 +364,7 @@ class TestRepeats:
         story.run("a", 7, 8, "w2", tag="copy")
         assert story.judge() == ({3}, ["kill_worker"])
 
-    def test_a_twin_that_met_its_original_must_not_run(self, story):
+    def test_a_copy_that_met_its_original_must_not_run(self, story):
         story.send("a")
         story.run("a", 1, 6, "w1", unacked=True)
         story.fault("restart_broker", None, 2, 3)
@@ -261,7 +379,7 @@ class TestRepeats:
         story.run("a", 4, 5, "w2")
         story.run("b", 6, 7, "w2")
         story.run("b", 8, 9, "w2", tag="second")
-        assert story.judge() == excused("kill_worker", "sent by a repeat")
+        assert story.judge() == excused("kill_worker", "kill_worker")
 
 
 class TestDraining:
@@ -282,10 +400,114 @@ class TestDraining:
         if busy:
             story.send("b")
             story.run("b", 1, 29)
-        story.put("a", 29, "woken", misses=misses)
-        story.run("a", 30, 31, tag="woken")
+        story.put("a", 29, "woken")
+        story.run("a", 30, 31, tag="woken", misses=misses)
         assert story.judge() == verdict
 
     def test_nothing_stays_in_the_store(self, story):
         story.leftovers.append("dlock:waitlists")
         assert story.judge() == broken(4)
+
+
+class TestOrder:
+    @pytest.mark.parametrize(("sent", "verdict"), [(0, CLEAN), (1, broken(5))])
+    def test_calls_may_swap_only_if_they_were_made_at_once(self, story, sent, verdict):
+        story.send("a", "ordered", at=0)
+        story.send("b", "ordered", at=sent)
+        story.run("b", 2, 3)
+        story.run("a", 4, 5)
+        assert story.judge() == verdict
+
+    def test_a_killed_call_runs_again_before_the_next(self, story):
+        story.send("a", "ordered", at=0)
+        story.send("b", "ordered", at=1)
+        story.run("a", 2, 3, killed=True)
+        story.fault("kill_worker", "w1", 3, 4)
+        story.run("b", 7, 8, "w2")
+        story.run("a", 9, 10, "w2")
+        assert story.judge() == ({5}, ["kill_worker"])
+
+    @pytest.mark.parametrize(("victim", "verdict"), [("w1", excused("cut")), ("w2", broken(5))])
+    def test_a_retry_is_passed_only_if_the_store_was_away(self, story, victim, verdict):
+        story.send("a", "ordered_flaky", at=0)
+        story.send("b", "ordered", at=1)
+        story.run("a", 2, 3)
+        story.fault("cut", victim, 2.5, 3)
+        story.run("b", 4, 5)
+        story.run("a", 6, 7, attempt=1, tag="retry")
+        assert story.judge() == verdict
+
+    @pytest.mark.parametrize(
+        ("waiter", "later", "count", "verdict"),
+        [
+            ("charge", "charge", 1, broken(5)),
+            ("lock", "charge", 1, broken(5)),
+            ("charge", "lock", 1, broken(5)),
+            ("writer", "reader", 1, broken(5)),
+            ("move", "charge", 2, CLEAN),
+            ("move", "charge", 3, broken(5)),
+            ("charge", "transfer", 3, CLEAN),
+        ],
+    )
+    def test_later_calls_do_not_pass_a_waiter(self, story, waiter, later, count, verdict):
+        story.send("waiter", waiter, b=1)
+        story.park("waiter", 1)
+        for number in range(count):
+            story.send(str(number), later, at=2)
+            story.run(str(number), 3 + number, 3.5 + number)
+        story.run("waiter", 9, 10)
+        assert story.judge() == verdict
+
+    def test_a_woken_call_that_is_late_may_be_passed(self, story):
+        story.send("waiter")
+        story.park("waiter", 1)
+        story.note("wake", 2, id="waiter")
+        story.send("later", at=2)
+        story.run("later", 6, 7)
+        story.run("waiter", 9, 10)
+        assert story.judge() == CLEAN
+
+
+class TestTiming:
+    @pytest.mark.parametrize(
+        ("starts", "verdict"),
+        [
+            ([1, 1, 1.2, 1.4], CLEAN),
+            ([1, 1, 1], broken(6)),
+            ([1 + n * 0.15 for n in range(9)], broken(6)),
+        ],
+    )
+    def test_a_rate_allows_its_burst_and_then_its_interval(self, story, starts, verdict):
+        for number, start in enumerate(starts):
+            story.send(str(number), "metered")
+            story.run(str(number), start, start + 0.01)
+        assert story.judge() == verdict
+
+    @pytest.mark.parametrize(
+        ("store", "verdict"), [("consul", excused("clock_jump")), ("redis", broken(6))]
+    )
+    def test_a_clock_jump_upsets_a_rate_only_on_consul(self, story, store, verdict):
+        story.store = store
+        story.fault("clock_jump", "w1", 0, 3)
+        for id in "abc":
+            story.send(id, "metered")
+            story.run(id, 1, 1.01)
+        assert story.judge() == verdict
+
+    @pytest.mark.parametrize(("start", "verdict"), [(1.9, CLEAN), (3, broken(6)), (4, CLEAN)])
+    def test_nothing_starts_on_a_paused_key(self, story, start, verdict):
+        story.note("pause", 2, key="ledger", until=4)
+        story.send("a", "reader")
+        story.run("a", start, 5)
+        assert story.judge() == verdict
+
+    @pytest.mark.parametrize(
+        ("first", "start", "verdict"), [(4, 5.5, CLEAN), (4, 5.1, broken(6)), (3, 5.1, CLEAN)]
+    )
+    def test_a_debounced_call_waits_unless_its_burst_is_overdue(self, story, first, start, verdict):
+        story.send("a", "debounced", at=first)
+        story.send("b", "debounced", at=5)
+        story.visit("a", 5)
+        story.states["a"] = SKIPPED
+        story.run("b", start, 6)
+        assert story.judge() == verdict

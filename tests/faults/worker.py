@@ -11,14 +11,17 @@ from kombu.transport.redis import Channel
 
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.results import Results
+from celery_dlock._celery.worker import steps
 from tests.faults import clock, sabotage
 from tests.faults.app import app, journal, settings
 from tests.faults.taps import around
+from tests.faults.terms import PURGE_INTERVAL
 from tests.support import redelivery
 
 faulthandler.register(signal.SIGUSR2)
 redelivery.look_every_second()
 Results.marker_lifetime = settings["mark_lifetime"]
+steps._UPKEEP_INTERVAL = PURGE_INTERVAL
 if settings["sabotage"]:
     sabotage.BUILDS[settings["sabotage"]](runtime_of(app).store())
 

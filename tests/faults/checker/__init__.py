@@ -2,8 +2,19 @@
 
 from typing import NamedTuple
 
-from tests.faults.checker import draining, exclusion, fences, outcomes, repeats
+from tests.faults.checker import (
+    draining,
+    exclusion,
+    fences,
+    order,
+    outcomes,
+    repeats,
+    rivals,
+    timing,
+)
 from tests.faults.checker.findings import Breach, Excuse
+
+RULES = range(1, 7)
 
 
 class Verdict(NamedTuple):
@@ -12,6 +23,6 @@ class Verdict(NamedTuple):
 
 
 def judge(history):
-    rules = exclusion, fences, outcomes, repeats, draining
+    rules = exclusion, fences, outcomes, repeats, rivals, draining, order, timing
     found = [finding for rule in rules for finding in rule.check(history)]
     return Verdict(*([x for x in found if isinstance(x, kind)] for kind in (Breach, Excuse)))

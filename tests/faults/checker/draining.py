@@ -17,14 +17,16 @@ def idle_bound(misses):
 
 
 def check(history):
-    runs, misses = history.runs_by_key(), defaultdict(int)
+    runs, misses = defaultdict(list), defaultdict(int)
     for task in history.tasks.values():
         for key in task.keys:
-            misses[key] = max([misses[key], *(put.misses for put in task.puts)])
+            runs[key] += task.runs
+            misses[key] = max([misses[key], task.misses])
     for task in history.tasks.values():
         handled = [delivery.began for delivery in task.deliveries if delivery.began < inf]
-        if task.puts and handled:
-            since, until = max(task.puts[0].at, history.calm), max(handled)
+        if handled and (task.puts or not task.parent):
+            sent = task.puts[0].at if task.parent else task.call.at
+            since, until = max(sent, history.calm), max(*handled, *(x.start for x in task.runs), 0)
             bound = idle_bound(max(misses[key] for key in task.keys))
             if until - since > bound:
                 idle = _longest_idle([run for key in task.keys for run in runs[key]], since, until)

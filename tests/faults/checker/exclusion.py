@@ -1,7 +1,8 @@
-"""Rule 1: no more bodies on a key than its limit, but for one that was cut off and told."""
+"""Rule 1: no more bodies on a key than it takes, but for one that was cut off and told."""
 
 from tests.faults.checker.causes import cut_off
 from tests.faults.checker.findings import Breach, Excuse
+from tests.faults.checker.manual import Allowance
 
 
 def check(history):
@@ -10,13 +11,17 @@ def check(history):
         for run in runs:
             now = run.start
             present = [*(other for other in present if other.last_seen > now), run]
-            limit = run.delivery.task.kind.limit
-            if len(present) > limit:
-                causes = [cause for x in present if (cause := _stale(history, x, now))]
-                if len(present) - len(causes) > limit:
-                    yield Breach(1, f"{key} had at once {' and '.join(map(str, present))}")
+            if not _fit(present, key):
+                stale = {x: fault for x in present if (fault := _stale(history, x, now))}
+                if _fit([x for x in present if x not in stale], key):
+                    yield Excuse(run, Allowance.STALE_HOLDER, next(iter(stale.values())))
                 else:
-                    yield Excuse("overlap", causes[0])
+                    yield Breach(1, f"{key} had at once {' and '.join(map(str, present))}")
+
+
+def _fit(runs, key):
+    """A reader has no limit and a writer's is 1, so this keeps them apart too."""
+    return all(len(runs) <= run.delivery.task.kind.limit_on(key) for run in runs)
 
 
 def _stale(history, run, now):

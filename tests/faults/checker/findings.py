@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from tests.faults.checker.history import Fault
+from tests.faults.checker.manual import Allowance
+
 
 class Breach(NamedTuple):
     rule: int
@@ -9,6 +12,7 @@ class Breach(NamedTuple):
 
 
 class Excuse(NamedTuple):
-    #: "overlap", "repeat" or "loss".
-    what: str
-    cause: str
+    #: The run or the task that it happened to.
+    subject: object
+    allowance: Allowance
+    fault: Fault

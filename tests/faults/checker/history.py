@@ -16,6 +16,9 @@ class Fault(NamedTuple):
     until: float
     child: int | None
 
+    def __str__(self):
+        return f"{self.kind}{f' of {self.victim}' if self.victim else ''} at {self.since:.3f}"
+
 
 class Put(NamedTuple):
     """The broker took a message, or was given one back."""
@@ -24,8 +27,6 @@ class Put(NamedTuple):
     attempt: int
     tag: str
     restored: bool
-    #: How many turns the message had come too late for.
-    misses: int
 
 
 @dataclass(eq=False)
@@ -35,6 +36,7 @@ class Call:
     #: For each: its id, if the sender chose one, its kind's name and its keys.
     links: list
     answered: float = inf
+    #: The id that the caller got. ``None`` too if the store was away and the call raised.
     answer: str | None = None
 
 
@@ -50,6 +52,13 @@ class Task:
     parent: "Task | None" = None
     state: str = "PENDING"
     error: str | None = None
+    #: The delivery whose run gave it its result.
+    value: str | None = None
+    #: How many turns it had come too late for.
+    misses: int = 0
+    #: When each parking began and ended, and when each wake-up began.
+    parks: list = field(default_factory=list)
+    wakes: list[float] = field(default_factory=list)
     puts: list[Put] = field(default_factory=list)
     #: The time and the attempt of each publishing that raised.
     failed_puts: list = field(default_factory=list)
@@ -80,6 +89,10 @@ class Delivery:
     tag: str
     worker: str
     fetched: float
+    #: Its header says that there may be copies, so it has to leave a done marker.
+    copied: bool
+    #: The worker that woke it has started it, without the broker.
+    direct: bool
     child: int | None = None
     began: float = inf
     done: float = inf
@@ -102,6 +115,10 @@ class Run:
     #: The keys whose counters turned it away.
     refused: list[str] = field(default_factory=list)
 
+    @property
+    def holds_on(self):
+        return self.delivery.task.kind.min_hold > 0
+
     def __str__(self):
         return f"{self.delivery.task} on {self.delivery.worker} at {self.start:.3f}"
 
@@ -109,7 +126,7 @@ class Run:
 class History:
     def __init__(self, lines):
         self.calls, self.tasks, self.faults, self.runs = [], {}, [], []
-        self.deliveries = {}
+        self.deliveries, self.pauses = {}, []
         self._calling, self._unacked = {}, defaultdict(list)
         for line in sorted(lines, key=lambda line: line["at"]):
             if line["event"] != "ready":
@@ -138,7 +155,10 @@ class History:
         ]
 
     def _on_terms(self, line):
-        self.parking = line["parking"]
+        self.parking, self.mark_lifetime = line["parking"], line["mark_lifetime"]
+        self.store, self.broker = line["store"], line["broker"]
+        #: Seconds by which a lease may outlast its time.
+        self.lag = 2 if self.store == "consul" else 0
 
     def _on_calm(self, line):
         self.calm = line["at"]
@@ -147,6 +167,7 @@ class History:
         self.counters, self.leftovers = line["counters"], line["leftovers"]
         for task in self.tasks.values():
             task.state, task.error = line["states"].get(task.id, (task.state, None))
+            task.value = line["values"].get(task.id)
 
     def _on_fault(self, line):
         facts = line["kind"], line["victim"], line["since"], line["at"], line.get("child")
@@ -172,16 +193,27 @@ class History:
 
     def _on_put(self, line):
         put = line["at"], line["attempt"], line["tag"], line["event"] == "restore"
-        self.tasks[line["id"]].puts.append(Put(*put, line.get("misses", 0)))
+        self.tasks[line["id"]].puts.append(Put(*put))
 
     _on_restore = _on_put
 
     def _on_put_failed(self, line):
         self.tasks[line["id"]].failed_puts.append((line["at"], line["attempt"]))
 
+    def _on_park(self, line):
+        self.tasks[line["id"]].parks.append((line["began"], line["at"]))
+
+    def _on_wake(self, line):
+        self.tasks[line["id"]].wakes.append(line["at"])
+
+    def _on_pause(self, line):
+        self.pauses.append((line["key"], line["at"], line["until"]))
+
     def _on_fetch(self, line):
         task = self.tasks[line["id"]]
-        delivery = Delivery(task, line["attempt"], line["tag"], line["who"], line["at"])
+        task.misses = max(task.misses, line.get("misses", 0))
+        facts = line["attempt"], line["tag"], line["who"], line["at"]
+        delivery = Delivery(task, *facts, line.get("copied", False), line.get("direct", False))
         self.deliveries[line["delivery"]] = delivery
         task.deliveries.append(delivery)
         self._unacked[delivery.worker, delivery.tag].append(delivery)

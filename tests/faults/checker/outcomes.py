@@ -1,10 +1,11 @@
-"""Rule 3, first half: every message ran, or has a final state that says why not."""
+"""Rule 3, first part: every message ran, or has a final state that says why not."""
 
 from collections import Counter
 from math import inf
 
-from tests.faults.checker.causes import death
+from tests.faults.checker.causes import OUTAGES, death
 from tests.faults.checker.findings import Breach, Excuse
+from tests.faults.checker.manual import Allowance
 from tests.faults.terms import TTL, WORKERS
 
 _SKIPPED = "REVOKED/TaskSkipped"
@@ -13,21 +14,22 @@ _POPS_LOST = {"kill_worker": 1, "cold_shutdown": 1, "restart_broker": WORKERS}
 
 
 def check(history):
-    excused, popped = set(), Counter()
+    excused, popped = {}, Counter()
     for task in history.tasks.values():
         if task.state == "SUCCESS":
-            if not any(x.ended and x.delivery.attempt == task.kind.retries for x in task.runs):
+            ran = any(x.ended and x.delivery.attempt == task.kind.retries for x in task.runs)
+            if not (ran or task.kind.policy == "join"):
                 yield Breach(3, f"{task} succeeded without a run to its end")
         elif not (_was_refused(history, task) or _ended_with_chain(task)):
             cause = (
-                (task.parent in excused and not task.puts and "the link before")
+                (not task.puts and excused.get(task.parent))
                 or _never_sent(history, task)
                 or _died_with_worker(history, task)
                 or _lost_in_pop(history, task, popped)
             )
             if cause:
-                excused.add(task)
-                yield Excuse("loss", cause)
+                excused[task] = cause
+                yield Excuse(task, *cause)
             else:
                 yield Breach(3, f"{task} is left as {task.outcome}")
     for call in history.deduplicated:
@@ -73,19 +75,30 @@ def _never_sent(history, task):
     call = task.call
     if call.answer or task.parent or task.puts or task.deliveries:
         return None
-    return history.faults_on(call.sender, {"kill_sender"}, call.at, inf) and "kill_sender"
+    if call.answered == inf:
+        faults = history.faults_on(call.sender, {"kill_sender"}, call.at, inf)
+        return faults and (Allowance.NEVER_SENT, faults[0])
+    faults = history.faults_on(None, OUTAGES, call.at - TTL, call.answered)
+    return task.kind.ordered and faults and (Allowance.NOT_SENT, faults[0])
 
 
 def _died_with_worker(history, task):
-    """Without ``acks_late``, its last delivery was acknowledged and then killed."""
+    """Without ``acks_late``, a delivery of its last attempt was taken up and then killed."""
     if task.kind.acks_late or not task.deliveries:
         return None
     last = task.deliveries[-1]
-    return death(history, last, last.done)
+    for delivery in task.deliveries:
+        # An ordered call's entry stays, so a copy follows the killed delivery and is dropped.
+        counts = delivery is last or (task.kind.ordered and delivery.began < inf)
+        if counts and (fault := death(history, delivery, delivery.done)):
+            return Allowance.ACKNOWLEDGED_EARLY, fault
+    return None
 
 
 def _lost_in_pop(history, task, popped):
     """The broker had it and no worker got it: it was popped, and not yet noted as unacked."""
+    if history.broker != "redis":
+        return None
     attempt = max((put.attempt for put in task.puts), default=0)
     for put in reversed([put for put in task.puts if put.attempt == attempt]):
         # A put is noted once it is confirmed, which may be after its fetch.
@@ -98,7 +111,7 @@ def _lost_in_pop(history, task, popped):
             in_time = put.at <= fault.until and fault.since <= latest
             if in_time and popped[fault] < _POPS_LOST.get(fault.kind, 0):
                 popped[fault] += 1
-                return f"popped at {fault.kind}"
+                return Allowance.POPPED, fault
     return None
 
 

@@ -1,22 +1,26 @@
-"""Rule 3, second half: none ran twice without a fault that explains it.
+"""Rule 3, second part: none ran twice without a fault that explains it.
 
 Each run of an attempt after its first needs a cause of its own.
 """
 
+from itertools import pairwise
 from math import inf
 
 from tests.faults.checker.causes import cut_off, death, partings
 from tests.faults.checker.findings import Breach, Excuse
+from tests.faults.checker.history import Fault
+from tests.faults.checker.manual import Allowance
 from tests.faults.terms import TTL, VISIBILITY_TIMEOUT
 
 
 def check(history):
     for task in history.tasks.values():
         for attempt in range(task.kind.retries + 1):
-            runs = _runs(task, attempt)
-            if len(runs) > 1:
+            if len(runs := _runs(task, attempt)) > 1:
                 causes = _causes(history, task, attempt)
-                yield from (Excuse("repeat", cause) for cause in causes[: len(runs) - 1])
+                yield from (
+                    Excuse(run, *cause) for run, cause in zip(runs[1:], causes, strict=False)
+                )
                 if len(causes) < len(runs) - 1:
                     yield Breach(3, f"one message ran as {' and as '.join(map(str, runs))}")
 
@@ -26,20 +30,25 @@ def _runs(task, attempt):
 
 
 def _causes(history, task, attempt):
+    """Each is an allowance and a fault."""
     deliveries = [delivery for delivery in task.deliveries if delivery.attempt == attempt]
-    causes = [_redelivered(history, x) or _unrecorded(history, x) for x in deliveries]
+    causes = [_unrecorded(history, x) or _redelivered(history, x) for x in deliveries]
     causes += [
-        "publishing at restart_broker"
+        (Allowance.LATE_COPY, fault)
         for at, failed in task.failed_puts
-        if failed == attempt and history.faults_on(None, {"restart_broker"}, at - TTL, at)
+        if failed == attempt and _left_no_marker(history, _runs(task, attempt))
+        for fault in history.faults_on(None, {"restart_broker"}, at - TTL, at)
     ][:1]
-    senders = []
-    if attempt:
-        senders = _runs(task, attempt - 1)
-    elif task.parent:
-        senders = _runs(task.parent, task.parent.kind.retries)
-    causes += ["sent by a repeat" for run in senders if run.ended][1:]
-    return [cause for cause in causes if cause]
+    return [*filter(None, causes), *_sent_again(history, task, attempt)]
+
+
+def _sent_again(history, task, attempt):
+    """The attempt or the link before it ran to its end twice, and sent it each time."""
+    if not (attempt or task.parent):
+        return []
+    sender = (task, attempt - 1) if attempt else (task.parent, task.parent.kind.retries)
+    again = max(sum(run.ended for run in _runs(*sender)) - 1, 0)
+    return _causes(history, *sender)[:again] if again else []
 
 
 def _unrecorded(history, delivery):
@@ -47,31 +56,57 @@ def _unrecorded(history, delivery):
     run, done = delivery.run, delivery.done
     if not run:
         return None
-    if cause := death(history, delivery, done):
-        return cause
+    if fault := death(history, delivery, done):
+        return Allowance.UNRECORDED if run.ended else Allowance.INTERRUPTED, fault
+    if done == inf or not partings(history, delivery, done):
+        return None
     # What it could not write at its end, it tries to write for one TTL more.
-    return (
-        done < inf and partings(history, delivery, done) and cut_off(history, delivery, done + TTL)
-    )
+    if fault := cut_off(history, delivery, done + TTL):
+        return Allowance.LEASE_EXPIRED, fault
+    fault = death(history, delivery, done + TTL)
+    return fault and (Allowance.UNRECORDED, fault)
 
 
 def _redelivered(history, delivery):
     """The broker got no acknowledgement from it, and delivered the message again."""
-    later = (x for x in delivery.task.deliveries if x.fetched > delivery.fetched)
+    task = delivery.task
+    later = (x for x in task.deliveries if x.fetched > delivery.fetched)
     copy = next((x for x in later if x.tag == delivery.tag), None)
     if copy is None or _met_original(history, copy):
         return None
+    if not _left_no_marker(history, _runs(task, delivery.attempt)):
+        return None
+    fault = _why_redelivered(history, delivery, copy)
+    return fault and (Allowance.LATE_COPY, fault)
+
+
+def _why_redelivered(history, delivery, copy):
     until = min(delivery.acked, copy.fetched)
-    kinds = {"restart_broker", "warm_shutdown"}
-    if cause := death(history, delivery, until):
-        return cause
-    if found := history.faults_on(delivery.worker, kinds, delivery.fetched - TTL, until):
-        return found[0].kind
-    return "visibility timeout" if until - delivery.fetched > VISIBILITY_TIMEOUT - 1 else None
+    if fault := death(history, delivery, until):
+        return fault
+    found = history.faults_on(delivery.worker, {"warm_shutdown"}, delivery.fetched - TTL, until)
+    if history.broker == "rabbitmq":  # It confirms no acknowledgement, and a crash can lose one.
+        until = copy.fetched
+    found += history.faults_on(None, {"restart_broker"}, delivery.fetched - TTL, until)
+    if (
+        not found
+        and history.broker == "redis"
+        and until - delivery.fetched > VISIBILITY_TIMEOUT - 1
+    ):
+        return Fault("visibility timeout", delivery.worker, delivery.fetched, until, None)
+    return next(iter(found), None)
+
+
+def _left_no_marker(history, runs):
+    """Whether a run had no reason to leave a done marker, or one that lasted until the next."""
+    return any(
+        not run.delivery.copied or later.start - run.last_seen > history.mark_lifetime
+        for run, later in pairwise(runs)
+    )
 
 
 def _met_original(history, copy):
-    """A copy that finds its twin at work must wait, and be dropped if that one finishes."""
+    """A copy that finds the first delivery at work must wait, and be dropped if that finishes."""
     runs = _runs(copy.task, copy.attempt)
     met = any(run.start < copy.began and copy.done < run.assured for run in runs)
     return met and not partings(history, copy, copy.done)

@@ -1,0 +1,43 @@
+"""Each thing that the checker may excuse, with the sentence of the manual that allows it."""
+
+from enum import Enum
+
+
+class Allowance(Enum):
+    STALE_HOLDER = "overlap", "The first body then runs on beside the second."
+    ACKNOWLEDGED_EARLY = "loss", "A killed worker can lose a message, as in plain Celery."
+    POPPED = (
+        "loss",
+        "a Redis broker loses a message if the worker dies in the instant of fetching it",
+    )
+    NEVER_SENT = "unsent call", "A killed worker can lose a message, as in plain Celery."
+    UNRECORDED = (
+        "repeat",
+        "The worker dies after the body has ended, but before it has stored the result.",
+    )
+    INTERRUPTED = (
+        "repeat",
+        "A task survives that only with `acks_late` and `reject_on_worker_lost`.",
+    )
+    LEASE_EXPIRED = "repeat", "Its lease expires and the next call starts."
+    LATE_COPY = "repeat", "The broker delivers a copy after the first run has ended."
+    HOLDER_NEVER_RAN = "skip", "It ends soon after, however the work ends."
+    STALE_START = "inversion", "A frozen holder can't be stopped."
+    RETRY_BY_BROKER = (
+        "inversion",
+        "Later calls can pass them until they reach a worker.",
+        "the-line.md",
+    )
+    NOT_SENT = (
+        "refusal",
+        "`delay()` raises `BackendUnavailable`, and nothing is sent.",
+        "the-line.md",
+    )
+    RATE_BY_WALL_CLOCK = "early start", "On Consul, a `Rate` spaces starts by it."
+    WAIT_BY_WALL_CLOCK = "early start", "`lock_max_wait` measures the wait with it."
+
+    def __new__(cls, what, sentence, page="guarantees.md"):
+        member = object.__new__(cls)
+        member._value_ = len(cls.__members__)  # Two may rest on the same sentence.
+        member.what, member.sentence, member.page = what, sentence, page
+        return member

@@ -1,0 +1,67 @@
+"""Rule 6: nothing starts sooner than a rate, a pause or a debounce allows.
+
+A call was let in at some time between its delivery's beginning and its body's start. Each check
+takes the end of that span that is kinder to the library, so a slow machine breaks no rule.
+"""
+
+from math import inf
+
+from tests.faults.checker.findings import Breach, Excuse
+from tests.faults.checker.manual import Allowance
+from tests.faults.terms import API_BURST, API_INTERVAL, DEBOUNCE, DEBOUNCE_MAX, TTL
+
+#: Seconds by which a store's rounding of times may bring a start forward.
+_ROUNDING = 0.005
+
+
+def check(history):
+    yield from _rate(history)
+    yield from _pauses(history)
+    yield from _debounce(history)
+
+
+def _rate(history):
+    runs = [run for run in history.runs if run.delivery.task.kind.need == "rate"]
+    for last, run in enumerate(runs):
+        since = inf
+        for count, earlier in enumerate(reversed(runs[: last + 1]), 1):
+            since = min(since, earlier.delivery.began)
+            if run.start - since + _ROUNDING < (count - API_BURST) * API_INTERVAL:
+                yield _too_fast(history, run, count, since)
+                break
+
+
+def _too_fast(history, run, count, since):
+    for fault in history.faults if history.store == "consul" else ():
+        if fault.kind == "clock_jump" and fault.since <= run.start and since <= fault.until + TTL:
+            return Excuse(run, Allowance.RATE_BY_WALL_CLOCK, fault)
+    return Breach(6, f"{run} made {count} starts at the rate in {run.start - since:.3f} s")
+
+
+def _pauses(history):
+    for key, since, until in history.pauses:
+        for run in history.runs:
+            is_inside = since < run.delivery.began and run.start < until - _ROUNDING
+            if is_inside and key in run.delivery.task.keys:
+                yield Breach(6, f"{run} started while {key} was paused")
+
+
+def _debounce(history):
+    tasks = [task for task in history.tasks.values() if task.kind.debounced]
+    before = -inf
+    for run in (run for run in history.runs if run.delivery.task.kind.debounced):
+        delivery = run.delivery
+        is_early = run.start - delivery.task.call.at + _ROUNDING < DEBOUNCE
+        if is_early and not any(_is_overdue(task, before, run.start) for task in tasks):
+            jumps = history.faults_on(delivery.worker, {"clock_jump"}, delivery.began, run.start)
+            if jumps:
+                yield Excuse(run, Allowance.WAIT_BY_WALL_CLOCK, jumps[0])
+            else:
+                yield Breach(6, f"{run} started before its debounce had passed")
+        before = delivery.began
+
+
+def _is_overdue(task, last_run, now):
+    """Whether it has set a deadline since the last run, and that has passed."""
+    arrived_since = any(x.done > last_run for x in task.deliveries)
+    return arrived_since and task.call.at <= now - DEBOUNCE_MAX + _ROUNDING
