@@ -100,7 +100,8 @@ class Header(NamedTuple):
         return self._replace(copied=True, misses=misses, delay=0, reason="", entry="", turn="")
 
     def sent_back(self) -> "Header":
-        return self._replace(waits=self.waits + 1, delay=0)
+        """A publishing that fails may still arrive, so from now on there may be a copy."""
+        return self._replace(copied=True, waits=self.waits + 1, delay=0)
 
 
 def _number(most: float, kinds: tuple[type, ...] = (int, float)) -> Callable[[object], bool]:

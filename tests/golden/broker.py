@@ -33,6 +33,8 @@ def header(trace, headers):
 class Broker:
     #: Publishing fails.
     down = False
+    #: The next message arrives, and its publishing fails all the same.
+    loses_reply = False
 
     def __init__(self, trace):
         self._trace, self._originals = trace, {}
@@ -59,6 +61,9 @@ class Broker:
             self._originals[sending] = parts
             about = self._describe(queue, message)
         self._trace.add("publish", words(who, about, header(self._trace, headers)))
+        if self.loses_reply:
+            self.loses_reply = False
+            raise TimeoutError("no reply")
 
     def _describe(self, queue, message):
         headers = message["headers"]

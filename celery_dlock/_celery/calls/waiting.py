@@ -93,8 +93,7 @@ class Waiting:
         # Another copy may end meanwhile, and RETRY would then overwrite its state for good.
         if not (wait.quietly or header.shown or header.copied):
             header = header._replace(shown=results.store_waiting(self._request, reason))
-        copied = self._execution.call.may_have_copies  # From here on it has no ETA to say so.
-        self._header = header._replace(since=header.since or time.time(), copied=copied)
+        self._header = header._replace(since=header.since or time.time())
 
     def _tell_conditions(self, wait: Wait) -> None:
         due = min(LONGEST_STAY, self._time_left()) if wait.park else LONGEST_PAUSE
@@ -147,7 +146,6 @@ class Waiting:
         try:
             self._publish(message.with_header(self._header.sent_back().as_stored()), self._pause())
         except (BrokerUnavailable, ValueError) as error:
-            self._header = self._header._replace(copied=True)  # It may have gone out all the same.
             caller = self._execution.call.caller
             logger.warning("%s[%s] stays in this worker, since %s", *caller, error)
             return False

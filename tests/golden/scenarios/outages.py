@@ -40,6 +40,16 @@ def the_store_is_down_for_a_whole_lease(w):
     w.wait(1)
 
 
+def a_call_that_is_sent_back_arrives_and_the_reply_is_lost(w):
+    """The copy that went out runs first. The one that stayed must find its done marker."""
+    job = _job(w, "retry")
+    holder = w.hold(job)
+    job.delay()
+    w.broker.loses_reply = True
+    w.clock.after(0.01, lambda: (w.finish(holder), w.deliver()))
+    w.deliver()
+
+
 def the_broker_is_down_when_a_call_must_wait(w):
     job = _job(w, "retry")
     w.hold(job)
