@@ -178,3 +178,19 @@ def test_a_cold_shutdown_frees_the_key(redis_lab, name, pool):
     worker.process.send_signal(signal.SIGQUIT)
     worker.process.wait(60)
     assert lab.t.skip_long.holders(name) == []
+
+
+@pytest.mark.parametrize("pool", ["gevent", "eventlet"])
+def test_a_call_that_a_cold_shutdown_cancels_runs_again_first(redis_lab, name, pool):
+    lab = redis_lab(redeliver=True)
+    worker = lab.start(pool=pool, slots=2)
+    holder = lab.hold(lab.t.ordered_late, name)
+    later = lab.t.ordered_late.delay(name, "later")
+    unordered = lab.hold(lab.t.queue_brief, other := f"{name}2")
+    worker.process.send_signal(signal.SIGQUIT)
+    worker.process.wait(60)
+    lab.open(name)
+    lab.open(other)
+    lab.start(pool="threads", slots=2)
+    assert (value(later), lab.labels(name)) == ("later", ["holder", "holder", "later"])
+    assert value(holder) == value(unordered) == "holder"

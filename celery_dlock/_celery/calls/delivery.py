@@ -42,6 +42,12 @@ from celery_dlock.backends import Name
 from celery_dlock.errors import BackendUnavailable
 
 
+def _is_exit(error: BaseException | None) -> bool:
+    """Whether the process or the greenlet is being ended. greenlet may not be installed."""
+    is_kill = type(error).__name__ == "GreenletExit"
+    return is_kill or isinstance(error, SystemExit | KeyboardInterrupt)
+
+
 class Delivery(Execution):
     #: It has come to an end that no copy of it should repeat.
     _ending = False
@@ -85,8 +91,7 @@ class Delivery(Execution):
         error = sys.exc_info()[1]
         if self._ending and isinstance(error, Exception | None):
             marking.set_done(self, state)
-        # When the process is ending, the main process knows whether the call will run again.
-        is_exiting = isinstance(error, SystemExit | KeyboardInterrupt)
+        is_exiting = _is_exit(error)  # Then the main process knows whether the call will run again.
         if self._lease and not (self._requeued or is_exiting):
             self.done()
         self._release_the_rest(wake=not is_exiting)

@@ -6,6 +6,7 @@ from typing import Any
 from uuid import UUID
 
 from billiard.einfo import ExceptionInfo
+from celery.concurrency.base import BasePool
 from celery.exceptions import InvalidTaskError
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request
@@ -24,6 +25,7 @@ from celery_dlock._core.ids import token
 
 class LockingRequest(Request):
     _dlock_rate_limit: RateLimit | None = None
+    _dlock_greenlet_cancelled = False
 
     def __init__(self, message: Message, *args: Any, **options: Any) -> None:
         redelivered = end_trip(message.headers)
@@ -75,9 +77,15 @@ class LockingRequest(Request):
         monitor_of(self.task.app).keep_watching(self)
         super().terminate(*args, **kwargs)
 
-    def cancel(self, *args: Any, **kwargs: Any) -> None:
+    def cancel(self, pool: BasePool, *args: Any, **kwargs: Any) -> None:
         monitor_of(self.task.app).keep_watching(self)
-        super().cancel(*args, **kwargs)
+        self._dlock_greenlet_cancelled = bool(pool.is_green and self.time_start)
+        super().cancel(pool, *args, **kwargs)
+
+    def acknowledge(self) -> None:
+        # Celery takes a greenlet that it has killed for a success, and would lose the message.
+        if not self._dlock_greenlet_cancelled:
+            super().acknowledge()
 
     def on_failure(self, exc_info: ExceptionInfo, *args: Any, **kwargs: Any) -> None:
         # Monitors read events, and Celery sends none after `Ignore`. Sent from here, ours follow
