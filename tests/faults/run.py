@@ -99,7 +99,8 @@ class Run:
 
         def is_over():
             time.sleep(0.25)
-            quiet = time.monotonic() - lines()[-1]["at"]
+            # A call that is stuck may be woken again and again.
+            quiet = time.monotonic() - next(x["at"] for x in lines()[::-1] if x["event"] != "wake")
             # A message that was acknowledged early is in neither store nor broker for a moment.
             return quiet > TTL and (not any(self._leftovers()) or quiet > patience())
 
