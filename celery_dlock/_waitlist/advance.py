@@ -2,7 +2,7 @@
 
 A waiter that lacks something of another line joins that line too, with the same rank. If it is
 the first there, it keeps its place here, so that both come free for it. Otherwise it leaves this
-line, so that it holds up no one who could run.
+line, so that it holds up no one who could run. `_keeps_place` has the whole rule.
 """
 
 from collections.abc import Iterator
@@ -167,7 +167,7 @@ class Advance:
         if there == self._name:
             return Stop(lack)
         # A waiter that leaves needs a new entry there: one that it has may be about to leave too.
-        keeps_place = here.stays or (here.is_lease and not (lack.timed or lack.behind))
+        keeps_place = _keeps_place(waiter, here, lack)
         if not keeps_place and self._holds_up_others(there):
             self._join(waiter, lack.need)
             self._waitlist.remove(self._name, waiter.entry.id)
@@ -215,3 +215,16 @@ class Advance:
         """An entry that is still listed is being sent by another process, which will look next."""
         listed = any(self._dispatcher.is_listed(name, entry) for name, entry in entries)
         return Stop() if listed else _Next.LOOK_AGAIN
+
+
+def _keeps_place(waiter: Waiter, here: Need, lack: Lack) -> bool:
+    """Whether what it has ``here`` is to stand idle until it has what it lacks."""
+    if here.stays or lack.behind:
+        return here.stays
+    if not lack.timed:
+        return here.is_lease
+    # A busy key and a busy rate may never be free at the same moment. So once the waiter has had
+    # to change lines, a key waits for the rate's next start, and a slower rate for a faster one.
+    is_next_start = lack.need.kind == "rate" and not lack.paused
+    is_slower = here.kind == "rate" and here.seconds >= lack.need.seconds
+    return waiter.has_moved and is_next_start and (here.is_lease or is_slower)

@@ -27,6 +27,8 @@ class Lack(NamedTuple):
     seconds: float = math.inf
     #: Only time has to pass.
     timed: bool = False
+    #: That time is a pause's.
+    paused: bool = False
     #: Older waiters come first.
     behind: bool = False
     #: It lacks nothing, but has its turn already.
@@ -52,7 +54,7 @@ def turn_for(need: Need, waiter: Waiter, owner: str) -> Claim | None:
 def lack_among(need: Need, waiter: Waiter, holders: Sequence[Tenure]) -> Lack | None:
     """As far as the holders of a key go."""
     if pause := pause_among(holders):
-        return Lack(need, pause.remaining, timed=True)
+        return Lack(need, pause.remaining, timed=True, paused=True)
     if _has_turn(waiter, holders):
         return Lack(need, min(tenure.remaining for tenure in holders), woken=True)
     if len(holders) < need.limit and not clashes(need, holders):
@@ -89,7 +91,7 @@ def _rate(backend: Backend, need: Need, waiter: Waiter) -> Lack | None:
 
 def _unpaused(backend: Backend, need: Need, waiter: Waiter) -> Lack | None:
     pause = pause_among(backend.inspect(Name(need.key)))
-    return pause and Lack(need, pause.remaining, timed=True)
+    return pause and Lack(need, pause.remaining, timed=True, paused=True)
 
 
 def _timer(backend: Backend, need: Need, waiter: Waiter) -> Lack | None:

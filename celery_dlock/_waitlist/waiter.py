@@ -88,6 +88,11 @@ class Waiter(NamedTuple):
         return self.message != NO_MESSAGE
 
     @property
+    def has_moved(self) -> bool:
+        """Whether it came to this line from another."""
+        return self.entry.id != self.info.id
+
+    @property
     def place(self) -> tuple[int, str]:
         """Lower goes first, in every line."""
         return self.entry.rank, self.info.id

@@ -10,7 +10,7 @@ HOLD = DEBOUNCE = 0.1
 #: The limit of a key that is held as a reader.
 READER = math.inf
 #: By key: the seconds between two starts, and the burst.
-RATES = {"api": (0.05, 1), "mail": (0.1, 3)}
+RATES = {"api": (0.05, 1), "mail": (0.25, 3), "sms": (0.2, 1)}
 
 
 class Kind(NamedTuple):
@@ -41,7 +41,8 @@ def _unique(policy, **options):
 
 
 _BOTH = {"key": ["{a}", "{b}"], "holds": {"a": 1, "b": 1}}
-_API, _MAIL, _DB = Rate("api", "20/s"), Rate("mail", "10/s", burst=3), Slots("db", 2)
+_API, _MAIL, _SMS = Rate("api", "20/s"), Rate("mail", "4/s", burst=3), Rate("sms", "5/s")
+_DB = Slots("db", 2)
 
 KINDS = {
     **{policy: _task(policy) for policy in ("skip", "raise", "retry", "queue", "coalesce")},
@@ -66,7 +67,9 @@ KINDS = {
     "rate": _task(key=[], holds={}, rates=("api",), lock_needs=[_API]),
     "burst": _task(key=[], holds={}, rates=("mail",), lock_needs=[_MAIL]),
     "key-rate": _task(rates=("api",), lock_needs=[_API]),
-    "two-rates": _task(key=[], holds={}, rates=("api", "mail"), lock_needs=[_API, _MAIL]),
+    "slow-rate": _task(key=[], holds={}, rates=("sms",), lock_needs=[_SMS]),
+    "key-slow-rate": _task(rates=("sms",), lock_needs=[_SMS]),
+    "two-rates": _task(key=[], holds={}, rates=("mail", "sms"), lock_needs=[_MAIL, _SMS]),
     "dedupe": _unique("queue", dedupe_on_send=True),
     "skip-dedupe": _unique("skip", dedupe_on_send=True),
     "join": _unique("join"),

@@ -1,0 +1,77 @@
+"""Steady streams and long lines, with no fault: who gets a turn, and at what cost."""
+
+import random
+
+import pytest
+
+from tests.simulation.checks import check
+from tests.simulation.faults import Seeded
+from tests.simulation.history import Call, Case
+from tests.simulation.tasks import RATES, TTL
+
+
+def play(stage, calls, transit=(0, 0.002), sweeps=False):
+    case = Case(calls, workers=3, slots=3, transit=transit, sweeps=sweeps)
+    check(world := stage.play(case, Seeded(random.Random(0), set(), jitter=1e-6)))
+    return world
+
+
+def stream(kind, count, gap, **terms):
+    return [Call(kind, n * gap, **terms) for n in range(count)]
+
+
+def waited(call):
+    return call.runs[0].start - call.at
+
+
+#: A call, and the streams that keep each of its needs busy for over 4 s.
+RIVALS = {
+    "transfer": lambda: (
+        stream("queue", 40, 0.1, seconds=0.11) + stream("queue", 40, 0.1, seconds=0.13, a="y")
+    ),
+    "queue": lambda: stream("reader", 40, 0.1, seconds=0.25),
+    "key-slow-rate": lambda: (
+        stream("queue", 25, 0.17, seconds=0.198) + stream("slow-rate", 25, 0.17)
+    ),
+    "two-rates": lambda: stream("burst", 25, 0.15) + stream("slow-rate", 25, 0.17),
+}
+
+
+@pytest.mark.parametrize("at", [0.52, 0.6, 0.68])
+@pytest.mark.parametrize("kind", RIVALS)
+def test_a_call_is_served_though_all_that_it_needs_is_always_busy(stage, kind, at):
+    play(stage, [call := Call(kind, at), *RIVALS[kind]()])
+    assert waited(call) < 1.2
+
+
+@pytest.mark.parametrize("kind", ["slots", "key-rate"])
+def test_a_tenants_backlog_delays_no_other_tenant(stage, kind):
+    play(stage, [call := Call(kind, 0.3, a="z"), *stream(kind, 20, 0.001, seconds=0.2)])
+    assert waited(call) < 0.06
+
+
+def test_a_backlog_uses_its_rate(stage):
+    play(stage, calls := stream("rate", 50, 0.001))
+    starts = sorted(call.runs[0].start for call in calls)
+    assert starts[-1] - starts[0] < 49 * RATES["api"][0] / 0.95
+
+
+@pytest.mark.parametrize("kind", ["queue", "three", "coalesce", "transfer", "export", "key-rate"])
+def test_a_longer_line_costs_a_call_no_more_and_leaves_nothing_behind(stage, kind):
+    def steps_for_a_call(count):
+        dice = random.Random(0)
+        world = play(stage, [Call(kind, n / 2000, *dice.sample("xyz", 2)) for n in range(count)])
+        assert world.broker.published <= 2 * count
+        assert all(name.facet != "lock" for name, _ in world.store.scan())
+        world.scheduler.time += world.tasks[kind]._dlock.results.marker_lifetime + 1
+        assert not list(world.store.scan())
+        return world.steps / count
+
+    assert steps_for_a_call(80) < 1.4 * steps_for_a_call(20)
+
+
+def test_a_waiter_behind_a_slow_broker_is_not_starved_by_new_arrivals(stage):
+    calls = stream("queue", 5, 0.001) + stream("queue", 95, TTL / 4)
+    world = play(stage, calls, transit=(5 * TTL, 5 * TTL), sweeps=True)
+    assert max(call.runs[0].start for call in calls[:5]) < calls[-1].at
+    assert world.broker.published <= 3 * len(calls)
