@@ -153,6 +153,7 @@ class Worker(Process):
             id=call.id,
             args=(call.a, call.b),
             kwargs={},
+            headers={},
             retries=visit.attempt,
             called_directly=False,
             delivery_info={"exchange": "", "routing_key": "q", **message.properties},

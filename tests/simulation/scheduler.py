@@ -1,6 +1,5 @@
 """Simulated time. Each thread is a greenlet, and only one of them runs at a time."""
 
-from contextlib import suppress
 from contextvars import Context
 from heapq import heappop, heappush
 from itertools import count
@@ -95,8 +94,11 @@ class Scheduler:
         self.run()
 
     def _serve(self, function):
+        context = Context()
         while True:
-            with suppress(Killed):
-                Context().run(function)
+            try:
+                context.run(function)
+            except Killed:  # It may still have had leases in its re-entry scope.
+                context = Context()
             self._idle.append(getcurrent())
             function = self._main.switch()

@@ -9,15 +9,17 @@ from tests.simulation.history import Call, Case, Pause
 from tests.simulation.scheduler import Violation
 from tests.simulation.tasks import KINDS, TTL
 
-#: About as many steps as a call that waits takes. It spreads the faults over a run.
-_STEPS_FOR_A_CALL = 20
+_EVERYDAY_KINDS = ("skip", "raise", "retry", "queue", "coalesce", "lock")
 
 
 def play(stage, seed, tracer=None, kinds=()):
     dice = random.Random(seed)
     faults = dice.choice([0, 0, 1, 2, 4])
-    case = _case(dice, kinds, is_faulty=faults > 0)
-    numbers = {dice.randint(1, _STEPS_FOR_A_CALL * len(case.calls)) for _ in range(faults)}
+    if seed % 25 == 24 and not kinds:
+        case, faults, steps = _everyday(dice), 10, 8
+    else:
+        case, steps = _crowded(dice, kinds, is_faulty=faults > 0), 20
+    numbers = {dice.randint(1, steps * len(case.calls)) for _ in range(faults)}
     # Faults that come close together strike the recovery from each other.
     numbers |= {number + dice.randint(1, 30) for number in sorted(numbers) if dice.random() < 0.3}
     chooser = Seeded(dice, numbers, jitter=dice.choice([0.001, 0.02, 0.1]))
@@ -28,7 +30,15 @@ def play(stage, seed, tracer=None, kinds=()):
     return world
 
 
-def _case(dice, kinds, is_faulty):
+def _everyday(dice):
+    """Many calls over many keys, of which few meet."""
+    keys = [f"k{number}" for number in range(60)]
+    calls = [_call(dice, dice.choice(_EVERYDAY_KINDS), n * 0.03, keys) for n in range(1000)]
+    return Case(calls, workers=3, slots=3, transit=(0.0, 0.001))
+
+
+def _crowded(dice, kinds, is_faulty):
+    """A few calls of any kind, on so few keys that most of them meet."""
     kinds = kinds or dice.sample(list(KINDS), dice.choice([1, 2, 2, 3, 4]))
     keys, gap = "xyzw"[: dice.randint(2, 4)], dice.choice([0.001, 0.01, 0.03, 0.1])
     calls, now = [], 0.0

@@ -22,6 +22,7 @@ CASES = {
     "ordered-retry": _three(Call("ordered", retries=(0.05,)), "ordered", "ordered"),
     "ordered-slots": _three("ordered-slots", Call("slots", a="y"), Call("ordered-slots", a="z")),
     "transfer": _three("queue", "transfer", Call("queue", a="y")),
+    "skip-transfer": _three(Call("skip", a="y"), "skip-transfer", Call("skip", at=0.001)),
     "readers": _three("reader", "queue", "reader"),
     "lock": _three("queue", "lock", "queue"),
     "shared-lock": _three("lock", "shared-lock", "queue"),

@@ -1,24 +1,29 @@
-"""Parsing is most of a run's cost. These pure functions parse each text once."""
+"""Parsing and hashing are much of a run's cost, so these pure functions do each text once."""
 
 import sys
 from functools import lru_cache
 
-from celery_dlock._core import holders
+from celery_dlock._core import holders, ids
+from celery_dlock._keys.maker import KeyMaker
 from celery_dlock._waitlist import waiter
+from celery_dlock.backends import Tenure
+
+_PACKAGES = ("celery_dlock", "tests.simulation")
+_remembered = lru_cache(4096)
 
 
 def shortcuts():
-    """Yields (module, name, function) for each place that has imported one of them."""
-    infos, parse = lru_cache(4096)(_info_of_text), lru_cache(4096)(waiter.read)
-    quicker = {holders.info_of: lambda tenure: infos(tenure.info), waiter.read: parse}
+    """Yields (owner, name, function) for each place that has one of them."""
+    info_of, make_keys = holders.info_of, KeyMaker.__call__
+    infos = _remembered(lambda text: info_of(Tenure("", text, "", 0, 0, True, False)))
+    keys = _remembered(lambda maker, args: make_keys(maker, args, {}))
+    yield KeyMaker, "__call__", lambda maker, args, kwargs: keys(maker, args)
+    quicker = {
+        info_of: lambda tenure: infos(tenure.info),
+        waiter.read: _remembered(waiter.read),
+        ids.digest: _remembered(ids.digest),
+    }
     for name, module in list(sys.modules.items()):
         for slow, quick in quicker.items() if name.startswith(_PACKAGES) else ():
             if vars(module).get(slow.__name__) is slow:
                 yield module, slow.__name__, quick
-
-
-_PACKAGES = ("celery_dlock", "tests.simulation")
-
-
-def _info_of_text(text, info_of=holders.info_of):
-    return info_of(holders.Tenure("", text, "", 0, 0, True, False))

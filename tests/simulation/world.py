@@ -245,7 +245,7 @@ class World:
 
     def _sweep(self):
         """The workers take turns, as they do by the sweep's own lease."""
-        while self.store.waitlist.lists:
+        while self.store.waitlist.lists and self.scheduler.time < self._deadline:
             self.scheduler.sleep(SWEEP_INTERVAL)
             worker = self.random.choice(self.workers)
             self.scheduler.start(worker, worker.sweep)
