@@ -20,8 +20,8 @@ def own_shapes(locking: Locking) -> list[object]:
 
 def need_shapes(locking: Locking) -> list[Need]:
     """Its needs, with the fields of their keys left blank. A function's are not known."""
-    fixed = locking.options.needs._fixed if locking.options.needs else []  # noqa: SLF001
-    return [need._replace(key=_blank(need.key)) for need, _ in fixed]
+    listed = locking.options.needs.listed if locking.options.needs else []
+    return [need._replace(key=_blank(need.key)) for need in listed]
 
 
 def fits_any(key: str, tasks: Iterable[Locking]) -> bool:

@@ -98,8 +98,9 @@ class DeclaredNeeds:
             self._fixed = [(need, self._template(need.key)) for need in needs]
 
     @property
-    def templates(self) -> list[str]:
-        return [need.key for need, _ in self._fixed]
+    def listed(self) -> list[Need]:
+        """With templates for keys. Empty if ``lock_needs`` is a function."""
+        return [need for need, _ in self._fixed]
 
     def check(self, args: Args, kwargs: Kwargs, keys: list[str]) -> None:
         """In the sender, which does not call a function."""

@@ -70,6 +70,15 @@ def test_the_line_goes_on_after_a_message_that_no_worker_can_run(lab, name, task
     assert outcome(broken)[0] == "FAILURE"
 
 
+def test_a_call_whose_task_is_no_longer_locked_leaves_the_line(lab, name, monkeypatch):
+    def to_plain_task(call, delay, message, park=order._park):
+        return park(call, delay, message.replace(b'"task": "ordered"', b'"task": "echo"'))
+
+    monkeypatch.setattr(order, "_park", to_plain_task)
+    assert value(lab.t.ordered.delay(name)) == name
+    assert drained(lab, name) == []
+
+
 def test_a_countdown_and_send_task_take_their_place_at_a_worker(lab, name):
     with Lock(f"res:{name}"):
         later = lab.t.ordered.apply_async((name, "countdown"), countdown=1)

@@ -4,8 +4,11 @@ from logging import ERROR, WARNING
 
 from celery import Task, states
 
+from celery_dlock._celery.calls import unreadable
 from celery_dlock._celery.calls.delivery import Delivery
+from celery_dlock._celery.locking import is_locked
 from celery_dlock._core.events import logger
+from celery_dlock._core.header import HEADER
 from celery_dlock._leases.scope import current_scope
 from celery_dlock._runtime import runtime
 
@@ -15,6 +18,8 @@ def on_postrun(task: Task, state: str | None = None, **_: object) -> None:
     _settle_locks(task, failed=state != states.SUCCESS)
     if isinstance(execution, Delivery):
         execution.after_result(state)
+    elif not is_locked(task) and HEADER in (headers := task.request.headers or {}):
+        unreadable.free_place(task.app, {**headers, "id": task.request.id})
 
 
 def _settle_locks(task: Task, *, failed: bool) -> None:

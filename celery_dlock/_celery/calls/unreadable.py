@@ -1,7 +1,7 @@
-"""Frees the place of a woken message that a worker can't make a call of.
+"""Frees the place of a woken message that a worker can't make a locked call of.
 
-Its task may be unknown, or its arguments may give no key. An ordered call would otherwise be woken
-again and again, and hold up its line for ever.
+Its task may be unknown or no longer locked, or its arguments may give no key. An ordered call would
+otherwise be woken again and again, and hold up its line for ever.
 """
 
 from collections.abc import Mapping

@@ -157,7 +157,7 @@ def _refuse_pairs(options: Options, values: Attributes, given: Attributes) -> No
     own = (
         values["lock_key"] if isinstance(values["lock_key"], list | tuple) else [values["lock_key"]]
     )
-    twice = [key for key in (options.needs.templates if options.needs else ()) if key in own]
+    twice = [n.key for n in (options.needs.listed if options.needs else ()) if n.key in own]
     decide = 'a conflict here is no duplicate, so give on_conflict too: "queue", "retry" or "skip"'
     faults = [
         ("unique_on", keyed and values["unique_on"] is not None, "give it or lock_key, not both"),
