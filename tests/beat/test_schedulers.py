@@ -454,7 +454,7 @@ def test_a_stored_record_is_read(world):
     stored |= {"at": START.timestamp() + 41, "unconfirmed": False, "lifetime": "?", "later": 1}
     claim = Claim("version", 1000, json.dumps(stored))
     world.store.backend.acquire(Name("beat:shop:hour", "beat"), claim)
-    [last] = record.last_ticks(world.store)
+    last = record.read(world.store, "beat:shop:hour")
     assert str(last) == "the last tick of 'hour' was sent by the beat on web1, pid 12"
     assert last.tick.at == stored["at"]
 

@@ -36,7 +36,7 @@ def test_a_record_is_replaced_only_by_one_who_has_read_it(kind, tmp_path):
         assert not write("late", "")
         assert write("second", "first")
         assert not write("late", "first")
-        [last] = record.last_ticks(store)
+        last = record.read(store, "key")
         assert (last.tick, last.version, last.sender.pid) == (tick, "second", os.getpid())
         age = record.read(store, "key").age
         assert age <= time.monotonic() - began + 2 * store.capabilities.clock_step

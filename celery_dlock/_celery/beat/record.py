@@ -66,12 +66,6 @@ def write(
     return store.backend.acquire(Name(key, FACET), claim).fence is not None
 
 
-def last_ticks(store: Store) -> list[Record]:
-    """The last tick of every entry that the store knows, by key."""
-    found = {name.key: leases[-1] for name, leases in store.backend.scan() if name.facet == FACET}
-    return [_load(store, key, found[key]) for key in sorted(found)]
-
-
 def _load(store: Store, key: str, tenure: Tenure) -> Record:
     """A field that can't be read gets its default, so that the entry goes on."""
     try:
