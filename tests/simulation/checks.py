@@ -249,6 +249,9 @@ def draining(record):
     for name, tenures in record.world.store.scan():
         if not record.world.faults and name.facet == "reservation":
             yield f"{tenures[0].owner} has left its reservation"
+        kept = [t for t in tenures if t.running and t.owner != "pause" and name.facet == "lock"]
+        if kept and record.is_calm:
+            yield f"a lease on {name.key!r} is left"
     for key, owner in record.world.expired if record.is_calm else ():
         if owner != "pause" and not any(c.kind.option("lock_min_hold") for c in record.calls):
             yield f"a lease on {key!r} was left to expire"

@@ -30,6 +30,25 @@ CASES = {
     "pause": _three("queue", "skip", "reader", pauses=[Pause("x", 0.0005, 0.1)]),
 }
 
+#: Each has the timing that a race needs, which one pre-emption then brings out.
+RACES = {
+    "turn-for-a-lock-that-has-left": _three("queue", "shared-lock", "queue", wake_ups=False),
+    "entry-of-a-call-that-has-left": _three(
+        "queue", "direct-transfer", Call("queue", a="y"), wake_ups=False
+    ),
+    "ordered-call-that-has-ended": Case(
+        [
+            Call("slots", a="y"),
+            Call("slots", a="z"),
+            Call("ordered-slots", 0.001, seconds=0.005),
+            Call("queue", 0.002, seconds=0.05),
+        ],
+        slots=2,
+    ),
+    "call-just-before-a-timer": Case([Call("debounce"), Call("debounce", 0.0997)], workers=1),
+}
+CASES |= RACES
+
 
 def play(stage, name, plan, tracer=None):
     """Returns what could have happened at each step. With no fault, there is no sweep."""

@@ -30,7 +30,10 @@ class Leases(Backend):
     def release(self, name, owner, *, keep_hold=True, unless_contested=False):
         record = self._record(name)
         released = record.release(owner, keep_hold=keep_hold, unless_contested=unless_contested)
-        return released._replace(waiting=True) if name in self.waitlist.lists else released
+        if name not in self.waitlist.lists:
+            return released
+        self.waitlist.quiet_until.pop(name, None)
+        return released._replace(waiting=True)
 
     def inspect(self, name):
         return self._record(name).tenures() if name in self._records else []
@@ -53,6 +56,8 @@ class Lists(Waitlist):
         self._time, self._last_rank = unix_time, 0
         #: By name: (rank, id, due, entry), in order.
         self.lists = {}
+        #: Until when a list needs no look. One that has changed since `neglected` is not here.
+        self.quiet_until = {}
         self.on_park = lambda name, entry: None
 
     def park(self, name, id, data, *, due, room, rank=None):
@@ -63,6 +68,7 @@ class Lists(Waitlist):
         self.remove(name, id)
         entry = Entry(id, rank, data)
         insort(self.lists.setdefault(name, []), (rank, id, self._time() + due, entry))
+        self.quiet_until.pop(name, None)
         self.on_park(name, entry)
         return True
 
@@ -90,6 +96,15 @@ class Lists(Waitlist):
 
     def names(self, most=None):
         return list(self.lists)[:most]
+
+    def neglected(self, most):
+        names = [name for name in self.lists if self.quiet_until.get(name, 0) <= self._time()]
+        self.quiet_until.update(dict.fromkeys(names[:most], 0))
+        return names[:most]
+
+    def postpone(self, name, seconds):
+        if name in self.quiet_until and name in self.lists:
+            self.quiet_until[name] = min(self._time() + seconds, *(x[2] for x in self.lists[name]))
 
 
 def _request(kind, method):
@@ -129,6 +144,8 @@ class _ListsConnection(Waitlist):
     due = _request("read", Lists.due)
     length = _request("read", Lists.length)
     names = _request("read", Lists.names)
+    neglected = _request("read", Lists.neglected)
+    postpone = _request("write", Lists.postpone)
 
     def notify(self, name, id):
         def notify():

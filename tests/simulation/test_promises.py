@@ -20,7 +20,7 @@ def test_seeded_runs_keep_the_promises(stage, some):
     assert faults == set(Fault) - {Fault.YIELD, Fault.LAG}
 
 
-@pytest.mark.parametrize("name", ["queue", "coalesce", "ordered", "readers", "shared-lock"])
+@pytest.mark.parametrize("name", ["queue", "coalesce", "ordered", "readers", *small.RACES])
 def test_a_small_case_needs_no_sweep_wherever_it_is_pre_empted(stage, name):
     assert small.explore(stage, name, faults=0, preemptions=1) > 20
 

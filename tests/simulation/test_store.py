@@ -25,7 +25,8 @@ class Recorder:
 
     def step(self, process, visit, action, args, terms):
         answer = action(*args, **terms)
-        if args and isinstance(args[0], Leases | Lists):
+        is_advice = action in (Lists.neglected, Lists.postpone)  # A store may name more lists.
+        if args and isinstance(args[0], Leases | Lists) and not is_advice:
             listed = action is Lists.park and args[0].find(args[1], "")
             self.requests.append((action.__name__, args[1:], terms, listed))
         return answer
