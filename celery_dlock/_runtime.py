@@ -40,11 +40,14 @@ class Runtime:
         self.calls: dict[int, object] = {}
         #: The log has said that a `Lock` was used in an event loop.
         self.has_warned_of_loop = False
+        #: The shortest TTL of each store that has been opened, by its URL.
+        self.min_ttls: dict[str, float] = {}
         self._backends: dict[tuple[str, str, str], Backend] = {}
         self._stores: dict[tuple[Backend, bool], Store] = {}
         self._renewers: WeakValueDictionary[Backend, Renewer] = WeakValueDictionary()
         self._apps: WeakKeyDictionary[object, dict[object, object]] = WeakKeyDictionary()
         self._relays: list[Relay] = []
+        self._last_given: Store | None = None
         self._per_process: dict[tuple[str, object], object] = {}
 
     def store_at(
@@ -59,6 +62,7 @@ class Runtime:
         spelt = json.dumps(dict(options), sort_keys=True, default=repr) if options else ""
         if (address := (url, spelt, prefix)) not in self._backends:
             self._backends.setdefault(address, open_backend(url, options, prefix))
+            self.min_ttls[url] = self._backends[address].capabilities.min_ttl
         if (kind := (self._backends[address], trusted)) not in self._stores:
             self._stores.setdefault(kind, self.store_on(kind[0], find_publisher, trusted))
         return self._stores[kind]
@@ -67,6 +71,12 @@ class Runtime:
         renewer = self._renewers.setdefault(backend, Renewer(self.clock))
         env = Environment(backend, self.clock, self.events, lambda *timer: self.timers.set(*timer))
         return Store(env, renewer, find, trusted)
+
+    def store_given(self, backend: Backend, find: FindPublisher) -> Store:
+        """For a backend that a user has opened. To keep more than the last would keep all alive."""
+        if not ((store := self._last_given) and store.backend is backend):
+            store = self._last_given = self.store_on(backend, find)
+        return store
 
     def state_of(self, app: App, kind: Callable[[App], T]) -> T:
         """The one ``kind(app)`` of an app, a loop or an asyncio task. It must not keep it alive."""

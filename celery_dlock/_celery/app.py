@@ -1,7 +1,8 @@
 """What the runtime keeps for one app: its store and its publisher."""
 
+import os
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from functools import cached_property
 
@@ -11,10 +12,14 @@ from celery.app import app_or_default
 from celery_dlock._celery import internals
 from celery_dlock._celery.broker.publisher import Publisher
 from celery_dlock._celery.config.settings import Address, Finder, address_of, prefix_of
+from celery_dlock._celery.internals.settings import Snapshot
 from celery_dlock._runtime import runtime
 from celery_dlock._store import Store
 from celery_dlock._waitlist.dispatch import Publish, Wake
 from celery_dlock.errors import ConfigurationError
+
+#: Celery reads these each time, before its settings.
+_VARIABLES = ("CELERY_BROKER_WRITE_URL", "CELERY_BROKER_URL", "CELERY_RESULT_BACKEND")
 
 
 class AppRuntime:
@@ -28,7 +33,8 @@ class AppRuntime:
         self.time_limit: float | None = None
         #: In a worker: takes a woken message for the worker itself to start, or returns false.
         self.start_here: Callable[[bytes, Wake], bool] | None = None
-        self._by_url: dict[str, tuple[object, Store]] = {}
+        #: The stores found so far, by what else they depend on, while the settings stay the same.
+        self._found: tuple[Snapshot | None, dict[Hashable, Store]] = None, {}
 
     @cached_property
     def publisher(self) -> Publisher:
@@ -47,18 +53,28 @@ class AppRuntime:
             return runtime.overrides[-1]
         if self.pinned:
             return self.pinned
-        url, options, trusted = self.address(finders)
-        return runtime.store_at(url, options, prefix_of(self._app), find_publisher, trusted)
+        found = self._stores()
+        given = (frozenset(finders or self.finders), *map(os.environ.get, _VARIABLES))
+        if not (store := found.get(given)):
+            url, options, trusted = self.address(finders)
+            store = runtime.store_at(url, options, prefix_of(self._app), find_publisher, trusted)
+            found[given] = store
+        return store
 
     def store_at(self, url: str) -> Store:
         """The store at another URL, under this app's prefix."""
-        # Reading Celery's settings costs as much as a round trip, so do it when they have changed.
-        conf, known = self._app.conf, self._by_url.get(url)
-        if known is None or known[0] != (id(conf), conf.changes):
-            options = self.address().options if url == conf.get("dlock_backend_url") else {}
+        if not (store := (found := self._stores()).get(url)):
+            is_own = url == self._app.conf.get("dlock_backend_url")
+            options = self.address().options if is_own else {}
             store = runtime.store_at(url, options, prefix_of(self._app), find_publisher)
-            known = self._by_url[url] = (id(conf), dict(conf.changes or {})), store
-        return known[1]
+            found[url] = store
+        return store
+
+    def _stores(self) -> dict[Hashable, Store]:
+        snapshot, found = self._found
+        if not (snapshot and snapshot.is_current(self._app)):
+            _, found = self._found = Snapshot(self._app), {}
+        return found
 
 
 def runtime_of(app: Celery) -> AppRuntime:
@@ -81,8 +97,10 @@ def find_app(what_matters: Callable[[Celery], object]) -> Celery:
     """
     if app := internals.app_of_this_thread() or internals.default_app():
         return app
-    candidates = {}
-    for app in filter(internals.has_settings, internals.active_apps()):
+    apps, candidates = list(filter(internals.has_settings, internals.active_apps())), {}
+    if len(apps) == 1:
+        return apps[0]
+    for app in apps:
         with suppress(ConfigurationError):
             candidates[repr(what_matters(app))] = app
     if len(candidates) > 1:

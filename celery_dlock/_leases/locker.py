@@ -12,7 +12,7 @@ from celery_dlock._core.needs import Need
 from celery_dlock._leases.environment import Environment
 from celery_dlock._leases.lease import TAKEN_AWAY, HeldLease, Holding, Lease, parts_of
 from celery_dlock._leases.renewer import Renewer
-from celery_dlock._leases.scope import ReentryScope, current_scope
+from celery_dlock._leases.scope import ReentryScope, current_scope, forget
 from celery_dlock.backends import Answer, Backend, Claim, Name, Released, Tenure
 from celery_dlock.backends._contract import LOCK
 from celery_dlock.errors import BackendUnavailable, LockLost
@@ -93,7 +93,7 @@ class Locker:
         if held.inherited:
             return None
         self.stop_renewing(held)
-        current_scope().discard(held)
+        forget(held)
         try:
             released = _release(self._backend, held, mark_ending, always)
         except Exception as error:

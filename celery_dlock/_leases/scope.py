@@ -64,7 +64,7 @@ class ReentryScope:
         return part
 
     def find(self, backend: Backend, need: Need) -> HeldLease | None:
-        held = self._held.get((backend, need.name))
+        held = self._held.get((backend, need.name)) if self._held else None
         return _serving(need, held) if held and not held.closed else None
 
     def find_among(self, need: Need, holders: Sequence[Tenure]) -> HeldLease | None:
@@ -118,6 +118,12 @@ class _ThreadEnd:
 
 _current: ContextVar[ReentryScope | None] = ContextVar("celery_dlock.scope", default=None)
 _thread = threading.local()
+
+
+def forget(held: HeldLease) -> None:
+    """For a closed lease, which no scope has a use for. So it does not matter whose this one is."""
+    if scope := _current.get():
+        scope.discard(held)
 
 
 def current_scope() -> ReentryScope:

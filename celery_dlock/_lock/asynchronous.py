@@ -114,6 +114,8 @@ class AsyncLock(BaseLock):
         scope = _scope_of(owner or running)
         scope.add(got)
         scope.locks.setdefault(self, []).append(Acquisition(store.locker, lease, None))
+        if owner and owner.done():
+            scope.abandon()
         return lease
 
     async def _contend(

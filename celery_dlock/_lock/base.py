@@ -62,7 +62,8 @@ class BaseLock:
         return f"<{type(self).__name__} {self._key!r}>"
 
     def _check_backend(self, backend: str | Backend) -> None:
-        _store_on(backend, self._app).check_ttl("ttl", self._ttl)
+        if not (isinstance(backend, str) and self._ttl >= runtime.min_ttls.get(backend, math.inf)):
+            _store_on(backend, self._app).check_ttl("ttl", self._ttl)
 
     def _store(self, app: Celery | None = None) -> Store:
         """``app`` is the current one of the thread that this one works for."""
@@ -133,7 +134,7 @@ def _store_on(backend: str | Backend, app: Celery | None) -> Store:
     if isinstance(backend, str):
         return runtime_of(app or find_app(prefix_of)).store_at(backend)
     if isinstance(backend, Backend):
-        return runtime.store_on(backend, find_publisher)
+        return runtime.store_given(backend, find_publisher)
     raise ConfigurationError(f"backend is a {type(backend).__name__}: give a URL or a Backend")
 
 

@@ -225,6 +225,19 @@ async def test_a_task_that_ends_without_releasing_is_released(backend, caplog):
     assert [r.levelname for r in caplog.records if "without releasing" in r.message] == ["ERROR"]
 
 
+@in_a_loop
+async def test_so_is_one_that_ends_before_its_acquisition_does(backend, told):
+    async def begin():
+        await lock.acquire()
+        await lock.release()
+        return asyncio.create_task(lock.acquire())
+
+    lock = AsyncLock("k", backend=backend, ttl=600)
+    assert await (await (task := asyncio.create_task(begin())))
+    await soon(lambda: not backend.inspect(Name("k")))
+    assert (task.done(), "lost" in [event.kind for event in told]) == (True, True)
+
+
 def test_a_loop_that_is_dropped_keeps_nothing(backend):
     async def stay():
         async with AsyncLock("k", backend=backend, ttl=600):
