@@ -31,7 +31,7 @@ class ConfigurationError(DlockError):
 
 
 class BackendUnavailable(DlockError):
-    """The backend did not answer, or refused to. The request may still have taken effect."""
+    """The store did not answer, or refused. The request may still have taken effect."""
 
 
 class LockNotHeld(DlockError, RuntimeError):
@@ -58,7 +58,7 @@ class _Conflict(DlockError):
 
 
 class DuplicateTask(_Conflict):
-    """The key was taken, under ``on_conflict="raise"``. Has ``key`` and ``holder``."""
+    """The key was held, under ``on_conflict="raise"``. Has ``key`` and ``holder``."""
 
 
 class LockTimeout(_Conflict):
