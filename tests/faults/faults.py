@@ -142,11 +142,11 @@ class Strike:
             proxy.heal()
 
 
-def slow_holder(journal):
+def slow_holder(journal, for_at_least=0):
     """The worker that last began a slow body, unless that has ended."""
     start = journal.latest("start", kind="slow")
     if start and not journal.latest("end", delivery=start["delivery"]):
-        return start["who"]
+        return start["who"] if time.monotonic() - start["at"] >= for_at_least else None
     return None
 
 

@@ -34,7 +34,8 @@ def follow(planned, seed, victims, journal):
         return [x for x in candidates if x not in strikes or strikes[x].done()]
 
     def holding(kind):
-        holder = slow_holder(journal)
+        # Frozen late in its body, it ends and releases while its successor still runs.
+        holder = slow_holder(journal, for_at_least=TTL if kind == "long_freeze" else 0)
         return [x for x in free(kind) if getattr(x, "name", "") == holder]
 
     def choose(kind, dice):

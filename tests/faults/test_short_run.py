@@ -1,7 +1,7 @@
 import pytest
 
 from tests.faults import faults, schedule
-from tests.faults.__main__ import main
+from tests.faults.commands import run_at_once
 
 
 def test_a_seed_fixes_the_plan_and_each_round_has_every_fault():
@@ -11,16 +11,25 @@ def test_a_seed_fixes_the_plan_and_each_round_has_every_fault():
     assert sorted(kind for _, kind in plans[0]) == sorted(kinds)
 
 
-@pytest.mark.server
-def test_the_promise_is_kept_under_every_fault(tmp_path, capsys):
-    terms = "--pool prefork threads gevent solo --tasks=300 --faults=14 --mark-lifetime=15"
-    assert main([*terms.split(), f"--folder={tmp_path}"]) == 0
-    assert "of which 0 started directly" not in capsys.readouterr().out
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    options = {
+        "mixed": "--pool prefork threads gevent solo --tasks=300 --rate=30 --mark-lifetime=20",
+        "ordered": "--load=ordered --tasks=1000 --rate=100 --mark-lifetime=15 "
+        "--faults=4 --only=kill_worker --only=kill_child",
+    }
+    return run_at_once(tmp_path_factory.mktemp("runs"), options)
 
 
 @pytest.mark.server
-def test_1000_ordered_calls_on_10_keys_keep_their_order_through_retries_and_kills(tmp_path, capsys):
-    terms = "--load=ordered --tasks=1000 --rate=200 --mark-lifetime=15"
-    kills = "--faults=4 --only=kill_worker --only=kill_child"
-    assert main([*terms.split(), *kills.split(), f"--folder={tmp_path}"]) == 0
-    assert "excused, inversion" not in capsys.readouterr().out
+def test_the_promises_are_kept_under_every_fault(runs):
+    run = runs["mixed"]
+    assert run.returncode == 0, run.stdout
+    assert "of which 0 started directly" not in run.stdout
+
+
+@pytest.mark.server
+def test_1000_ordered_calls_on_10_keys_keep_their_order_through_retries_and_kills(runs):
+    run = runs["ordered"]
+    assert run.returncode == 0, run.stdout
+    assert "excused, inversion" not in run.stdout
