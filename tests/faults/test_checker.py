@@ -257,6 +257,16 @@ class TestOutcomes:
         story.fault("kill_sender", "sender", 1, 2)
         assert story.judge() == verdict
 
+    @pytest.mark.parametrize(
+        ("worker", "verdict"), [("solo0", excused("cold_shutdown")), ("prefork0", broken(3))]
+    )
+    def test_a_cold_shutdown_fails_a_task_only_on_the_solo_pool(self, story, worker, verdict):
+        story.send("a")
+        story.run("a", 1, 2, worker, killed=True)
+        story.fault("cold_shutdown", worker, 2, 3)
+        story.states["a"] = ["FAILURE", "NotImplementedError"]
+        assert story.judge() == verdict
+
     def test_rabbitmq_loses_no_message_in_a_fetch(self, story):
         story.broker = "rabbitmq"
         story.send("a", at=10)

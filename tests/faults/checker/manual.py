@@ -10,6 +10,7 @@ class Allowance(Enum):
         "loss",
         "a Redis broker loses a message if the worker dies in the instant of fetching it",
     )
+    FAILED_AT_SHUTDOWN = "failure", "Every call runs, or ends in a state that says why it did not."
     NEVER_SENT = "unsent call", "A killed worker can lose a message, as in plain Celery."
     UNRECORDED = (
         "repeat",

@@ -25,6 +25,7 @@ def check(history):
                 (not task.puts and excused.get(task.parent))
                 or _never_sent(history, task)
                 or _died_with_worker(history, task)
+                or _failed_at_shutdown(history, task)
                 or _lost_in_pop(history, task, popped)
             )
             if cause:
@@ -92,6 +93,16 @@ def _died_with_worker(history, task):
         counts = delivery is last or (task.kind.ordered and delivery.began < inf)
         if counts and (fault := death(history, delivery, delivery.done)):
             return Allowance.ACKNOWLEDGED_EARLY, fault
+    return None
+
+
+def _failed_at_shutdown(history, task):
+    """Celery can't cancel a task on the solo pool, and its error is raised inside the task."""
+    if task.outcome != "FAILURE/NotImplementedError":
+        return None
+    for x in (x for x in task.deliveries if x.worker.startswith("solo")):
+        if faults := history.faults_on(x.worker, {"cold_shutdown"}, x.began, x.done):
+            return Allowance.FAILED_AT_SHUTDOWN, faults[0]
     return None
 
 
