@@ -10,6 +10,7 @@ import pytest
 from celery import Celery, Task
 from celery.app.task import Context
 from celery.concurrency import thread
+from celery.result import allow_join_result
 from celery.utils.dispatch import Signal
 from celery.worker import WorkController, state
 from celery.worker.consumer import Consumer
@@ -161,7 +162,8 @@ def test_a_pool_is_known_by_the_module_of_its_base():
 
 @pytest.mark.parametrize(("name", "guarded"), [("prefork", True), ("solo", False)])
 def test_only_prefork_s_requests_wait_in_the_semaphore(app, name, guarded):
-    worker = WorkController(app=app, pool_cls=name, concurrency=1, use_eventloop=True)
+    with allow_join_result():  # It restores the flag that a worker sets for the whole process.
+        worker = WorkController(app=app, pool_cls=name, concurrency=1, use_eventloop=True)
     assert bool(pools.semaphore_of(worker)) is guarded
     worker.hub.close()
     set_event_loop(None)
