@@ -189,7 +189,9 @@ class Delivery(Execution):
         finished, call = False, self.call
         try:
             if call.header.needs or self._freed:  # `lock_needs` may have asked for more before.
-                turn.pass_on(self, call.header, self._freed, unless=(*call.own, *call.needs))
+                # A second try takes over another's turn, and leaves its own unused.
+                used = (*call.own, *call.needs) if self._tries == 1 else ()
+                turn.pass_on(self, call.header, self._freed, unless=used)
             if self.locking.tracks_started and not self.request.ignore_result:
                 started = {"pid": os.getpid(), "hostname": self.request.hostname}
                 self.task.update_state(state=states.STARTED, meta=started)
