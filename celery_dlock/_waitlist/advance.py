@@ -174,6 +174,8 @@ class Advance:
             return _Next.LOOK_AGAIN
         if not self._waitlist.find(there, waiter.info.id):
             self._join(waiter, lack.need)
+        elif lack.timed:  # A pause, for one, may have begun since the last look at that line.
+            self.touched.add(there)
         return _Next.PASS_IT if keeps_place and not here.is_exclusive else Stop()
 
     def _join(self, waiter: Waiter, need: Need) -> None:

@@ -45,6 +45,15 @@ RACES = {
         ],
         slots=2,
     ),
+    "pause-in-its-other-line": Case(
+        [Call("queue", a="y"), Call("ordered-transfer", 0.001)], [Pause("x", 0.005, 0.1)]
+    ),
+    "turn-of-a-younger-call": Case(
+        [Call("skip-slots"), Call("queue", 0.001, seconds=0.095), Call("queue", 0.002)],
+        [Pause("db", 0.0, 0.1)],
+        slots=2,
+        transit=(0.005, 0.005),
+    ),
     "call-just-before-a-timer": Case([Call("debounce"), Call("debounce", 0.0997)], workers=1),
 }
 CASES |= RACES
