@@ -15,6 +15,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
 
+from celery_dlock._asyncio_scope import current_task, scope_of
 from celery_dlock._blocking import Got, Steps, Unanswered, next_step
 from celery_dlock._celery import internals
 from celery_dlock._core.holders import Busy
@@ -24,7 +25,6 @@ from celery_dlock._leases.scope import Acquisition, ReentryScope
 from celery_dlock._lock.base import BaseLock, patience_of
 from celery_dlock._lock.requests import Requests, finished, requests_for
 from celery_dlock._lock.sleeping import Sleeper, wake_first
-from celery_dlock._runtime import runtime
 from celery_dlock._store import Store
 from celery_dlock._waitlist.listener import Sleep
 from celery_dlock.backends import Backend
@@ -41,7 +41,7 @@ class AsyncLock(BaseLock):
     @property
     def acquired(self) -> bool:
         """Whether this asyncio task has acquired this object and not released it."""
-        return bool((task := _current_task()) and self in _scope_of(task).locks)
+        return bool((task := current_task()) and self in scope_of(task).locks)
 
     async def holders(self) -> list[Holder]:
         store = await self._find_store()
@@ -54,7 +54,7 @@ class AsyncLock(BaseLock):
         self, blocking: bool = True, timeout: float | timedelta = -1
     ) -> Coroutine[Any, Any, bool]:
         """As `Lock.acquire`."""
-        patience, caller = patience_of(blocking, timeout), _current_task()
+        patience, caller = patience_of(blocking, timeout), current_task()
 
         async def acquire() -> bool:
             return isinstance(await self._acquire(patience, caller), Lease)
@@ -98,7 +98,7 @@ class AsyncLock(BaseLock):
     async def _acquire(self, patience: float, owner: asyncio.Task | None = None) -> Lease | Busy:
         self._pid, running = os.getpid(), asyncio.current_task()
         assert running
-        store, scope = await self._find_store(), _scope_of(running)
+        store, scope = await self._find_store(), scope_of(running)
         got: HeldLease | Busy
         if held := scope.find(store.backend, self._need):
             got = _reenter(held)
@@ -111,7 +111,7 @@ class AsyncLock(BaseLock):
         if isinstance(got, Busy):
             return got
         got.asks_when_read, lease = False, Lease([got], (self._need,))
-        scope = _scope_of(owner or running)
+        scope = scope_of(owner or running)
         scope.add(got)
         scope.locks.setdefault(self, []).append(Acquisition(store.locker, lease, None))
         if owner and owner.done():
@@ -142,8 +142,8 @@ class AsyncLock(BaseLock):
 
     def _release(self) -> Future[Exception | None] | None:
         """Begins the release. ``None`` if the task still holds the key."""
-        task = _current_task()
-        if not task or self not in (scope := _scope_of(task)).locks:
+        task = current_task()
+        if not task or self not in (scope := scope_of(task)).locks:
             raise LockNotHeld(f"this asyncio task has not acquired {self!r}")
         last = scope.pop(self)
         (held,) = parts_of(last.lease)
@@ -234,20 +234,3 @@ async def _outcome(release: Future[Exception | None] | None) -> Exception | None
         await finished(release, _CLEAN_UP)
         raise
     return release.result()
-
-
-def _current_task() -> asyncio.Task | None:
-    try:
-        return asyncio.current_task()
-    except RuntimeError:  # No loop is running.
-        return None
-
-
-def _scope_of(task: asyncio.Task) -> ReentryScope:
-    return runtime.state_of(task, _new_scope)
-
-
-def _new_scope(task: asyncio.Task) -> ReentryScope:
-    scope = ReentryScope()
-    task.add_done_callback(lambda _: scope.abandon())
-    return scope

@@ -19,11 +19,12 @@ from celery_dlock import (
     pause,
     testing,
 )
+from celery_dlock._core.header import Header
 from celery_dlock._runtime import runtime
 from celery_dlock.backends import Name, open_backend
 from tests.support.proxy import Proxy
 from tests.support.waiting import until
-from tests.unit.helpers import held_elsewhere, is_free
+from tests.unit.helpers import define, held_elsewhere, is_free
 
 dlock = testing.dlock
 
@@ -328,3 +329,14 @@ def test_max_hold_ends_on_time(dlock, ttl, max_hold):
         with pytest.raises(LockLost, match="held for max_hold"):
             lease.check()
         assert is_free("k")
+
+
+@in_a_loop
+async def test_a_call_says_that_the_holder_sent_it_so_that_it_is_not_skipped(app):
+    task = define(app, lock_key="k", on_conflict="skip")
+    async with AsyncLock("k"):
+        task.apply_async(queue="from-async")
+    task.apply_async(queue="from-async")
+    with app.connection() as connection, connection.SimpleQueue("from-async", no_ack=True) as queue:
+        sent = [queue.get_nowait().headers for _ in range(2)]
+    assert [Header.read(each, each["id"]).from_holder for each in sent] == [True, False]

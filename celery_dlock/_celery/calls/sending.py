@@ -9,6 +9,7 @@ from typing import Any
 
 from kombu.utils.uuid import uuid
 
+from celery_dlock._asyncio_scope import held_by_current_task
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls.capture import Capturing
 from celery_dlock._celery.calls.common import execution_of
@@ -74,7 +75,8 @@ class OutgoingCall:
             self.keys = self.options.keys(self.args, self.kwargs)
             if self.options.needs:
                 self.options.needs.check(self.args, self.kwargs, self.keys)
-        if any(held.name.key in self.keys for held in current_scope().held()):
+        leases = current_scope().held() + held_by_current_task()
+        if any(held.name.key in self.keys for held in leases):
             self.header = self.header._replace(from_holder=True)
         send: Send = partial(self._publish, publish)
         for condition in reversed(self._locking.conditions):
