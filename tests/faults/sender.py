@@ -15,6 +15,7 @@ from tests.faults.terms import KINDS, ORDERED_KEYS, PAUSED_KEYS, keys_of, load
 #: Senders hold back while the broker has this many, so a slow machine only makes a run longer.
 _BACKLOG = 40
 _LOAD = load(settings["load"], settings["parking"])
+_probe = app.connection_for_write()
 
 
 def draw(dice):
@@ -42,7 +43,7 @@ def call(number):
     journal.write("call", number=number, links=noted)
     try:
         journal.write("answer", number=number, id=send(links, noted))
-    except BackendUnavailable:
+    except (BackendUnavailable, OperationalError):
         journal.write("answer", number=number, id=None)
 
 
@@ -67,14 +68,13 @@ def note_id(headers, **_):
 
 
 def is_backed_up():
-    with app.pool.acquire(block=True) as connection:
-        try:
-            connection.ensure_connection(max_retries=0)
-            queue = app.amqp.queues["celery"](connection.default_channel)
-            return queue.queue_declare().message_count > _BACKLOG
-        except (OperationalError, *connection.connection_errors, *connection.channel_errors):
-            connection.collect()
-            return False
+    try:
+        _probe.ensure_connection(max_retries=0)
+        queue = app.amqp.queues["celery"](_probe.default_channel)
+        return queue.queue_declare().message_count > _BACKLOG
+    except (OperationalError, *_probe.connection_errors, *_probe.channel_errors):
+        _probe.collect()
+        return False
 
 
 def main():

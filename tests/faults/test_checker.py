@@ -273,11 +273,19 @@ class TestOutcomes:
         story.fault("kill_worker", "w1", 11, 11.1)
         assert story.judge() == broken(3)
 
-    @pytest.mark.parametrize(("at", "verdict"), [(0, excused("fail_over")), (9, broken(3))])
-    def test_an_ordered_call_raises_only_while_the_store_is_down(self, story, at, verdict):
-        story.call("ordered", "a")
+    @pytest.mark.parametrize(
+        ("kind", "fault", "at", "verdict"),
+        [
+            ("ordered", "fail_over", 0, excused("fail_over")),
+            ("ordered", "fail_over", 9, broken(3)),
+            ("charge", "fail_over", 0, broken(3)),
+            ("charge", "restart_broker", 0, excused("restart_broker")),
+        ],
+    )
+    def test_a_call_raises_only_while_its_server_is_down(self, story, kind, fault, at, verdict):
+        story.call(kind, "a")
         story.note("answer", 1, "sender", id=None)
-        story.fault("fail_over", None, at, at + 2)
+        story.fault(fault, None, at, at + 2)
         assert story.judge() == verdict
 
 

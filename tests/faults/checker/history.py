@@ -36,7 +36,7 @@ class Call:
     #: For each: its id, if the sender chose one, its kind's name and its keys.
     links: list
     answered: float = inf
-    #: The id that the caller got. ``None`` too if the store was away and the call raised.
+    #: The id that the caller got. ``None`` too if the call raised.
     answer: str | None = None
 
 

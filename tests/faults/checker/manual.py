@@ -34,6 +34,7 @@ class Allowance(Enum):
         "`delay()` raises `BackendUnavailable`, and nothing is sent.",
         "the-line.md",
     )
+    BROKER_DOWN = "refusal", "Every call runs, or ends in a state that says why it did not."
     RATE_BY_WALL_CLOCK = "early start", "On Consul, a `Rate` spaces starts by it."
     WAIT_BY_WALL_CLOCK = "early start", "`lock_max_wait` measures the wait with it."
 

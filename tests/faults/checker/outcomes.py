@@ -79,6 +79,8 @@ def _never_sent(history, task):
     if call.answered == inf:
         faults = history.faults_on(call.sender, {"kill_sender"}, call.at, inf)
         return faults and (Allowance.NEVER_SENT, faults[0])
+    if faults := history.faults_on(None, {"restart_broker"}, call.at, call.answered):
+        return Allowance.BROKER_DOWN, faults[0]
     faults = history.faults_on(None, OUTAGES, call.at - TTL, call.answered)
     return task.kind.ordered and faults and (Allowance.NOT_SENT, faults[0])
 
