@@ -1,16 +1,14 @@
 """The long run: every store, broker and pool, and then the beats and the workflows."""
 
-import os
-import subprocess
 import sys
+import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 from tests.faults.checker import judge
 from tests.faults.checker.history import History
 from tests.faults.checker.manual import Allowance
 from tests.faults.journal import Journal
+from tests.support.reaper import spawn
 from tests.support.servers import ROOT
 
 _EVERY_POOL = "--pool prefork threads gevent solo"
@@ -31,17 +29,29 @@ OTHERS = (
     "tests.faults.beats --faults 10 --django",
     "pytest -q tests/faults/test_workflows.py",
 )
-#: A run spends much of its time waiting.
-_AT_ONCE = max((os.cpu_count() or 1) // 2, 2)
+#: How many runs have a load at a time. One that only waits for its store to empty does not count.
+_AT_ONCE = 2
 
 
-def _execute(folder, number, command):
-    (place := folder / str(number)).mkdir()
-    arguments = [sys.executable, "-m", *(x.format(folder=place) for x in command.split())]
-    with (place / "report").open("w") as report:
-        code = subprocess.call(arguments, cwd=ROOT, stdout=report, stderr=report)
-    print(f"{'FAIL' if code else 'pass'}: {command.format(folder=place)}", flush=True)
-    return code
+def _execute(folder, commands):
+    """Returns their exit codes."""
+    runs = {}
+
+    def busy():
+        running = (place for place, process in runs.items() if process.poll() is None)
+        return sum(not any(place.glob("*/faults-over")) for place in running)
+
+    for number, command in enumerate(commands):
+        while busy() >= _AT_ONCE:
+            time.sleep(1)
+        (place := folder / str(number)).mkdir()
+        arguments = [x.format(folder=place) for x in command.split()]
+        with (place / "report").open("w") as report:
+            output = {"stdout": report, "stderr": report}
+            runs[place] = spawn([sys.executable, "-m", *arguments], cwd=ROOT, **output)
+    for command, (place, process) in zip(commands, runs.items(), strict=True):
+        print(f"{'FAIL' if process.wait() else 'pass'}: {command.format(folder=place)}", flush=True)
+    return [process.returncode for process in runs.values()]
 
 
 def _row(*cells):
@@ -79,7 +89,6 @@ def run(folder, seed):
         for number, options in enumerate(RUNS)
     ]
     commands += OTHERS
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        codes = list(pool.map(partial(_execute, folder), range(len(commands)), commands))
+    codes = _execute(folder, commands)
     print(*_tables(folder, seed, codes), sep="\n")
     return not any(codes)

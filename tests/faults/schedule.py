@@ -23,6 +23,12 @@ def plan(seed, kinds, count, calls):
     ]
 
 
+def _has_reached(number, senders, journal):
+    for sender in senders:
+        assert sender.running, sender.logs()[-4000:]
+    return journal.latest("call")["number"] >= number
+
+
 def follow(planned, seed, victims, journal):
     """``victims`` has a list for each of "worker", "sender", "broker" and "store"."""
     strikes = {}
@@ -38,11 +44,6 @@ def follow(planned, seed, victims, journal):
         holder = slow_holder(journal, for_at_least=TTL if kind == "long_freeze" else 0)
         return [x for x in free(kind) if getattr(x, "name", "") == holder]
 
-    def has_reached(number):
-        for sender in free("kill_sender"):
-            assert sender.running, sender.logs()[-4000:]
-        return journal.latest("call")["number"] >= number
-
     def choose(kind, dice):
         """Whoever has the slow key is preferred, being sure to have a lease in hand."""
         if kind == "long_freeze":
@@ -54,7 +55,9 @@ def follow(planned, seed, victims, journal):
     until(lambda: journal.latest("start"))
     with ThreadPoolExecutor(sum(map(len, victims.values()))) as pool:
         for number, (due, kind) in enumerate(planned):
-            until(lambda due=due: has_reached(due), timeout=_PATIENCE)
+            until(
+                lambda due=due: _has_reached(due, free("kill_sender"), journal), timeout=_PATIENCE
+            )
             dice = random.Random(f"{seed} fault {number}")
             victim = choose(kind, dice)
             if victim in strikes:

@@ -38,6 +38,6 @@ def runs(tmp_path_factory):
     ],
 )
 def test_a_broken_build_is_caught(runs, build, rule, breach):
-    run = runs[build]
-    assert re.search(rf"rule {rule}: BROKEN.*\n(  .*\n)*  .*{breach}", run.stdout), run.stdout
-    assert run.returncode == 1
+    code, report = runs[build]
+    assert re.search(rf"rule {rule}: BROKEN.*\n(  .*\n)*  .*{breach}", report), report
+    assert code == 1

@@ -23,13 +23,13 @@ def runs(tmp_path_factory):
 
 @pytest.mark.server
 def test_the_promises_are_kept_under_every_fault(runs):
-    run = runs["mixed"]
-    assert run.returncode == 0, run.stdout
-    assert "of which 0 started directly" not in run.stdout
+    code, report = runs["mixed"]
+    assert code == 0, report
+    assert "of which 0 started directly" not in report
 
 
 @pytest.mark.server
 def test_1000_ordered_calls_on_10_keys_keep_their_order_through_retries_and_kills(runs):
-    run = runs["ordered"]
-    assert run.returncode == 0, run.stdout
-    assert "excused, inversion" not in run.stdout
+    code, report = runs["ordered"]
+    assert code == 0, report
+    assert "excused, inversion" not in report
