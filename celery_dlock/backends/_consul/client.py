@@ -103,13 +103,6 @@ class Client:
             results = json.loads(reply.body)["Results"] or ()
             return Found([self._decode(**result["KV"]) for result in results], now)
 
-    def children(self, path: str) -> list[str]:
-        query = [_CONSISTENT, ("keys", "1"), ("separator", "/")]
-        reply = self._request("get", f"/v1/kv/{self.root}{path}/", HTTPStatus.NOT_FOUND, query)
-        with self._understood():
-            keys = json.loads(reply.body) if reply.code == HTTPStatus.OK else ()
-            return [key.rstrip("/").rpartition("/")[2] for key in keys]
-
     def watch(self, on: Consul, prefix: str, after: int, seconds: float) -> tuple[list[Pair], int]:
         """Wait until the keys' index has passed ``after``. Return the keys and their index."""
         query = [("recurse", "1"), ("index", str(after)), ("wait", f"{seconds:g}s")]

@@ -3,6 +3,9 @@
 Consul can't count keys, so each list has counters, which change together with its entries. There
 are up to 16, so that clients seldom race for one. A counter that reaches 0 is deleted.
 
+To list a path, Consul walks all keys below it. So each level of an index has keys of its own: a
+child is the key ``PARENT:CHILD``. Whoever finds that a child has no children left deletes it.
+
 A rank is the Raft index of the last parking under the prefix, plus one.
 """
 
@@ -41,6 +44,10 @@ def _entries_of(name: Name) -> str:
 
 def _key(name: Name, id: str) -> str:
     return f"{_entries_of(name)}{id}."  # The dot keeps one key from being the prefix of another.
+
+
+def _node(path: str) -> str:
+    return "wait/{0}:{2}".format(*path.rpartition("/"))
 
 
 def _touch(key: str) -> Step:
@@ -97,7 +104,11 @@ class ConsulWaitlist(TreeWaitlist):
         self._client.commit([_touch(_TOPICS + topic_of(name, id))])
 
     def _children(self, path: str) -> list[str]:
-        return self._client.children(f"wait/{path}")
+        found = self._client.read(f"wait/{path}:", _node(path))
+        children = [pair.key.rpartition(":")[2] for pair in found.under(f"wait/{path}:")]
+        if found.pairs and not children:
+            self._client.commit([Step("delete-cas", _node(path), b"", found.pairs[0].modify_index)])
+        return children
 
     def _fetch(self, name: Name, ids: Sequence[str]) -> list[Stored]:
         keys = [_key(name, id) for id in ids]
@@ -116,15 +127,19 @@ class ConsulWaitlist(TreeWaitlist):
         steps = []
         if old:
             steps.append(Step("check-index", key, expected=old.version))
-            steps += [Step("delete", f"wait/{path}") for path in old.index_paths(name)]
+            steps += [Step("delete", _node(path)) for path in old.index_paths(name)]
         if new:
             steps.append(Step("cas", key, new.dump(), old.version if old else 0))
-            steps += [Step("set", f"wait/{path}") for path in new.index_paths(name)]
+            for path in new.index_paths(name):
+                steps += [_touch(_node(path.rsplit("/", up)[0])) for up in range(3)]
         else:
             steps.append(Step("delete", key))
-        if old and new:
-            return steps
-        return [*steps, self._count(name, id, found, 1 if new else -1)]
+        if not (old and new):
+            steps.append(self._count(name, id, found, 1 if new else -1))
+        if not new and self._total(found, name) == 1:
+            steps += no_one_waits(name)
+            steps += [Step("delete-tree", f"wait/{x}/{digest(*name)}") for x in ("order", "due")]
+        return steps
 
     def _count(self, name: Name, id: str, found: Found, change: int) -> Step:
         key, count, index = counts_of(name) + digest(id)[0], change, 0
