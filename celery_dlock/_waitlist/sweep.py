@@ -4,15 +4,16 @@ from celery_dlock._core.events import Event
 from celery_dlock._core.ids import token
 from celery_dlock._leases.environment import Environment
 from celery_dlock._waitlist.dispatch import ASIDE, waitlist_of
-from celery_dlock._waitlist.line import Line
-from celery_dlock._waitlist.needs import lack_of
-from celery_dlock._waitlist.waiter import Waiter
+from celery_dlock._waitlist.line import TIMER_HORIZON, Line
+from celery_dlock._waitlist.needs import Lack, lack_of
+from celery_dlock._waitlist.waiter import LONGEST_STAY, Waiter
 from celery_dlock.backends import Claim, Name
 
 SWEEP_INTERVAL = 1.0
 #: How long a free key waits for the workers of another broker to wake their own message.
 _PATIENCE = 10.0
 _MOST_DUE = 200
+_MOST_LINES = 2000
 
 
 class Sweep:
@@ -24,7 +25,7 @@ class Sweep:
         self._failing: set[Name] = set()
 
     def run(self) -> None:
-        """Look at every line, unless another worker of this broker has just done so."""
+        """Look at the lines that need it, unless another worker of this broker just has."""
         if not self._waitlist.names(1):
             return
         claim = Claim(token(), SWEEP_INTERVAL * 0.9)
@@ -32,9 +33,12 @@ class Sweep:
             return
         idle_since: dict[str, float] = {}
         failing: set[Name] = set()
-        for name in self._waitlist.names():
+        for name in self._waitlist.neglected(_MOST_LINES):
             try:
-                idle_since |= self._look_at(name)
+                idle, quiet_for = self._look_at(name)
+                idle_since |= idle
+                if quiet_for > SWEEP_INTERVAL:
+                    self._waitlist.postpone(name, quiet_for)
             except Exception as error:
                 self._waitlist.names(1)  # Raises if the whole store is away, which ends the sweep.
                 if name not in self._failing:
@@ -45,14 +49,18 @@ class Sweep:
 
     def look_at(self, name: Name) -> None:
         """One line only, for a process that waits in it and can't count on a worker's sweep."""
-        self._idle_since = self._look_at(name)
+        self._idle_since, _ = self._look_at(name)
 
-    def _look_at(self, name: Name) -> dict[str, float]:
+    def _look_at(self, name: Name) -> tuple[dict[str, float], float]:
+        """Returns the line's part of `_idle_since`, and for how long it needs no other look."""
         for entry in self._waitlist.due(name, _MOST_DUE):
             self._line.dispatcher.evict(name, entry, "due")
-        if name.facet != ASIDE and (waiter := self._line.advance(name, thorough=True).foreign):
-            return self._wait_for_its_workers(name, waiter)
-        return {}
+        if name.facet == ASIDE:
+            return {}, LONGEST_STAY  # The store knows when an entry is due.
+        stop = self._line.advance(name, thorough=True)
+        if stop.foreign:
+            return self._wait_for_its_workers(name, stop.foreign), 0
+        return {}, _quiet_for(stop.lack, name)
 
     def _wait_for_its_workers(self, name: Name, waiter: Waiter) -> dict[str, float]:
         if any(lack_of(self._env.backend, need, waiter) for need in waiter.info.needs):
@@ -62,3 +70,12 @@ class Sweep:
         if now - since > _PATIENCE:
             self._line.advance(name, absent=waiter.info.broker)
         return {waiter.entry.id: since}
+
+
+def _quiet_for(lack: Lack | None, line: Name) -> float:
+    """The store knows of a release only if the lease has the line's own name."""
+    if not lack or lack.behind or lack.woken or lack.need.name != line:
+        return 0
+    if not (lack.need.is_lease or lack.need.kind == "timer"):
+        return 0
+    return min(lack.seconds, LONGEST_STAY) - (TIMER_HORIZON if lack.timed else 0)

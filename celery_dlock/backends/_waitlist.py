@@ -12,8 +12,8 @@ from celery_dlock.backends._contract import Name
 
 #: An earlier release does not say when a list needs a look. So `Waitlist.neglected` checks this
 #: many random lists for being unknown, and returns `SPOT_CHECKS` of them in any case.
-SCANNED = 500
-SPOT_CHECKS = 3
+SCANNED = 200
+SPOT_CHECKS = 1
 
 
 class Entry(NamedTuple):

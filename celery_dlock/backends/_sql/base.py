@@ -31,6 +31,8 @@ class SQLBackend(SwapBackend):
     #: The lowest next fence. It must be a time from after the row was read, since another client
     #: may have acquired the key after the statement began.
     _floor = "{now}"
+    #: A hint to use the index on the scope and the digest of ``dlock_waiters``.
+    _by_scope = ""
 
     def __init__(self, url: str, prefix: str, **options: object) -> None:
         super().__init__(url, prefix, **options)
@@ -105,7 +107,8 @@ class SQLBackend(SwapBackend):
         values["scope"] = self._scope
         if name:
             values.update(digest=self._digest(*name), name=json.dumps(name))
-        return self._execute(statement.replace("{now}", self._now), values)
+        statement = statement.replace("{now}", self._now).replace("{by_scope}", self._by_scope)
+        return self._execute(statement, values)
 
     def _read(self, name: Name) -> Cell | None:
         found = self._run(f"SELECT {self._columns} FROM dlock_leases WHERE digest = :digest", name)

@@ -74,6 +74,8 @@ class MySQLBackend(ServerBackend[pymysql.Connection]):
     _rolled_back = (ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT, ER.CHECKREAD)
     _now = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
     _floor = _SYSDATE
+    # Left to itself, MariaDB reads a range of digests from the start of the scope.
+    _by_scope = "FORCE INDEX (dlock_waiters_scope)"
     _delete_and_look = DELETE + _PROBE.format("dlock_waiters", ":digest")
 
     def risks(self, *, parking: bool) -> list[str]:

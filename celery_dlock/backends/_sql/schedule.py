@@ -94,8 +94,8 @@ class Schedule:
                 self._run(  # type: ignore[arg-type]
                     "SELECT digest, (SELECT 1 FROM dlock_waiters WHERE digest = :schedule "
                     "AND id = lists.digest) FROM (SELECT DISTINCT digest FROM dlock_waiters "
-                    "WHERE scope = :scope AND digest > :after ORDER BY digest LIMIT :most"
-                    ") AS lists",
+                    "{by_scope} WHERE scope = :scope AND digest > :after ORDER BY digest "
+                    "LIMIT :most) AS lists",
                     schedule=self.digest,
                     after=after,
                     most=SCANNED - len(scheduled),

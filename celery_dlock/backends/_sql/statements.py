@@ -25,7 +25,8 @@ class Run(Protocol):
         """Run and commit one statement with ``:named`` values.
 
         ``{now}`` is the database's time, and ``:scope`` is the digest of the prefix. If a name
-        is given, ``:digest`` and ``:name`` are its two stored forms.
+        is given, ``:digest`` and ``:name`` are its two stored forms. ``{by_scope}`` is a hint
+        that may follow ``dlock_waiters``.
         """
 
 
