@@ -28,7 +28,7 @@ def parse(arguments):
     add("--store", choices=STORES, default="redis")
     add("--broker", choices=BROKERS, default="redis")
     add("--pool", choices=POOLS, nargs="+", default=["prefork"], help="the workers take turns")
-    add("--load", choices=("mixed", "ordered"), default="mixed")
+    add("--load", choices=("mixed", "ordered", "metered"), default="mixed")
     add("--seed", type=int, default=1)
     add("--tasks", type=int, default=1000, help="the least number of calls")
     add("--faults", type=int, default=14)
@@ -41,8 +41,8 @@ def parse(arguments):
     terms = parser.parse_args(arguments)
     if min(terms.tasks, terms.rate, terms.mark_lifetime) <= 0 or terms.faults < 0:
         parser.error("--tasks, --rate and --mark-lifetime must be above 0, and --faults 0 or more")
-    if terms.load == "ordered" and not STORES[terms.store].parking:
-        parser.error(f"{terms.store} has no line, so it takes no ordered calls")
+    if terms.load != "mixed" and not STORES[terms.store].parking:
+        parser.error(f"{terms.store} has no line, so it takes only the mixed load")
     kinds = [*faults.KINDS, STORES[terms.store].fault]
     if not set(terms.only or ()) <= set(kinds):
         parser.error(f"on {terms.store}, --only takes {', '.join(kinds)}")

@@ -100,7 +100,8 @@ def load(name, parking):
     if name == "ordered":
         return {sort: kind.weight for sort, kind in kinds.items() if kind.ordered}
     others = {CHAIN: CHAIN_WEIGHT, (): PAUSE_WEIGHT * parking}  # A pause has no links.
-    return {sort: kind.weight for sort, kind in kinds.items()} | others
+    mixed = {sort: kind.weight for sort, kind in kinds.items()} | others
+    return mixed | {("metered",): sum(mixed.values())} if name == "metered" else mixed
 
 
 def keys_of(kind, a, b):

@@ -525,6 +525,8 @@ class TestTiming:
     def test_a_debounced_call_waits_unless_its_burst_is_overdue(self, story, first, start, verdict):
         story.send("a", "debounced", at=first)
         story.send("b", "debounced", at=5)
+        story.park("a", first + 0.01)
+        story.park("b", 5.01)
         story.visit("a", 5)
         story.states["a"] = SKIPPED
         story.run("b", start, 6)

@@ -13,7 +13,7 @@ LOADS = {
     "woken-message": "--tasks=100 --rate=1000 --faults=0",
     "renewal": "--tasks=240 --rate=30 --faults=0",
     "owner-check": "--tasks=200 --rate=30 --faults=2 --only=long_freeze",
-    "conditions": "--tasks=300 --rate=1000 --faults=0",
+    "conditions": "--load=metered --tasks=500 --rate=1000 --faults=0",
 }
 
 

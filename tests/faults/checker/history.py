@@ -73,6 +73,11 @@ class Task:
         return f"{self.state}/{self.error}" if self.error else self.state
 
     @property
+    def arrived(self):
+        """When a worker's pool first took it up."""
+        return min((delivery.began for delivery in self.deliveries), default=inf)
+
+    @property
     def runs(self):
         return [delivery.run for delivery in self.deliveries if delivery.run]
 

@@ -37,5 +37,4 @@ def _may_share(history, task):
     source = history.deliveries.get(task.value)
     if not (source and source.run and source.run.ended and source.task.keys == task.keys):
         return False
-    arrived = min((x.began for x in task.deliveries), default=inf)
-    return source.task is task or could_hold(history, source.run, arrived, inf)
+    return source.task is task or could_hold(history, source.run, task.arrived, inf)

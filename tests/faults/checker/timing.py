@@ -51,7 +51,7 @@ def _debounce(history):
     before = -inf
     for run in (run for run in history.runs if run.delivery.task.kind.debounced):
         delivery = run.delivery
-        is_early = run.start - delivery.task.call.at + _ROUNDING < DEBOUNCE
+        is_early = run.start - delivery.task.arrived + _ROUNDING < DEBOUNCE
         if is_early and not any(_is_overdue(task, before, run.start) for task in tasks):
             jumps = history.faults_on(delivery.worker, {"clock_jump"}, delivery.began, run.start)
             if jumps:
@@ -64,4 +64,4 @@ def _debounce(history):
 def _is_overdue(task, last_run, now):
     """Whether it has set a deadline since the last run, and that has passed."""
     arrived_since = any(x.done > last_run for x in task.deliveries)
-    return arrived_since and task.call.at <= now - DEBOUNCE_MAX + _ROUNDING
+    return arrived_since and task.arrived <= now - DEBOUNCE_MAX + _ROUNDING
