@@ -61,7 +61,9 @@ class Order(Condition):
         return body()
 
     def when_done(self, call: Call, store: Store) -> None:
-        if needs := [need for need in call.header.needs if need.stays]:
+        """A slow process may have put it in another line while it ran, so it leaves those last."""
+        needs = sorted(call.header.needs, key=lambda need: not need.stays)
+        if needs and needs[0].stays:
             leave = partial(store.line.dispatcher.remove, needs, call.place, for_good=True)
             store.locker.persist(leave, call.options.ttl)
 

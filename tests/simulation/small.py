@@ -54,6 +54,9 @@ RACES = {
         slots=2,
         transit=(0.005, 0.005),
     ),
+    "countdown-of-a-call-that-has-ended": Case(
+        [Call("ordered", retries=(0.03,), seconds=0.02), Call("ordered", 0.04)]
+    ),
     "call-just-before-a-timer": Case([Call("debounce"), Call("debounce", 0.0997)], workers=1),
 }
 CASES |= RACES
