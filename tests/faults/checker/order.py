@@ -38,7 +38,7 @@ def _excuse(history, run):
 
 
 def _starvation(history):
-    """The oldest waiter on its keys is passed by no call that was made after it joined the line.
+    """The oldest waiter on its keys is passed by no call that arrived after it joined the line.
 
     One with several keys lets others use a free key while an older call is ahead of it elsewhere.
     So a call may still start that was woken then: one for each key.
@@ -69,9 +69,9 @@ def _in_line(history, task):
 
 
 def _passers(task, others, since, until):
-    older = (x for x in others if x.call.at <= since) if task.keys[1:] else ()
+    older = (x for x in others if x.arrived <= since) if task.keys[1:] else ()
     oldest_from = max((run.start for x in older for run in x.runs), default=-inf)
     for other in others:
         is_fellow_reader = task.kind.need == other.kind.need == "reader"
-        if other.call.at > since and not is_fellow_reader:
+        if other.arrived > since and not is_fellow_reader:
             yield from (run for run in other.runs if oldest_from < run.start < until)
