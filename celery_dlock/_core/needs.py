@@ -22,7 +22,7 @@ class Need(NamedTuple):
     facet: str = LOCK
     #: How many calls may hold the key at once. For a rate, how many may start at once.
     limit: int = 1
-    #: For a rate, the time between two starts. For a timer, see `_waitlist/needs.py`.
+    #: For a rate, the time between two starts.
     seconds: float = 0.0
     #: The call stays in this line until it has ended.
     stays: bool = False

@@ -7,18 +7,14 @@ from typing import NamedTuple
 from celery_dlock._core.holders import Caller, clashes, pause_among
 from celery_dlock._core.needs import UNLIMITED, Kind, Need
 from celery_dlock._leases import rates
-from celery_dlock._values import LONGEST
 from celery_dlock._waitlist.dispatch import waitlist_of
 from celery_dlock._waitlist.waiter import Waiter, read
 from celery_dlock.backends import Backend, Claim, Name, Tenure
 
 #: A waiter with this many ahead of it waits, whatever they need.
 _MOST_AHEAD = 50
-#: The owners of a timer's two leases. It ends with the first, or `Need.seconds` after the second
-#: was acquired, if the need has such a bound.
-UNTIL, SINCE = "until", "since"
-#: The TTL of the second, from which its age follows.
-SINCE_TTL = 2 * LONGEST
+#: A timer ends with the lease of this owner.
+UNTIL = "until"
 
 
 class Lack(NamedTuple):
@@ -100,11 +96,8 @@ def _timer(backend: Backend, need: Need, waiter: Waiter) -> Lack | None:
 
 
 def time_left(backend: Backend, timer: Need) -> float:
-    leases = {tenure.owner: tenure for tenure in backend.inspect(timer.name)}
-    left = leases[UNTIL].remaining if UNTIL in leases else 0.0
-    if timer.seconds and SINCE in leases:
-        return min(left, timer.seconds - (SINCE_TTL - leases[SINCE].remaining))
-    return left
+    leases = backend.inspect(timer.name)
+    return next((tenure.remaining for tenure in leases if tenure.owner == UNTIL), 0.0)
 
 
 def _has_turn(waiter: Waiter, leases: Sequence[Tenure]) -> bool:

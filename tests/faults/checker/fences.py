@@ -11,7 +11,7 @@ def check(history):
         starts = [run.start for run in runs]
         highest = list(accumulate((run.fences[key] for run in runs), max))
         for run in runs:
-            earlier = bisect_left(starts, _granted_after(run, key))
+            earlier = bisect_left(starts, _acquired_after(run, key))
             if earlier and run.fences[key] <= highest[earlier - 1]:
                 text = f"{run} had fence {run.fences[key]} of {key}, after {highest[earlier - 1]}"
                 yield Breach(2, text)
@@ -22,10 +22,10 @@ def check(history):
             yield Breach(2, f"the counter of {key} is at {value} after {writes} increments")
 
 
-def _granted_after(run, key):
-    """Every run that had started by this time was granted its key first.
+def _acquired_after(run, key):
+    """Every run that had started by this time had acquired its key first.
 
-    Runs that share a key, or froze with a new lease, may start out of their grants' order.
+    Runs that share a key, or froze with a new lease, may start in another order than they acquired.
     """
     alone = run.delivery.task.kind.limit_on(key) == 1 and run.assured >= run.start
     return run.start if alone else run.delivery.began
