@@ -12,6 +12,7 @@ BENCHMARKS = {
     "throughput": "tasks",
     "drain": "tasks",
     "line": "line",
+    "length": "line",
     "rates": "rates",
     "waiters": "growth",
     "leases": "growth",

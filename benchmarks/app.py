@@ -20,7 +20,7 @@ URL = os.environ["BENCHMARK_REDIS"]
 app = Celery("benchmarks", broker=URL, backend=URL)
 app.conf.dlock_backend_url = URL
 store = redis.Redis.from_url(URL)
-_backend = open_backend(URL)
+backend = open_backend(URL)
 
 
 def empty(n: int) -> None:
@@ -29,8 +29,8 @@ def empty(n: int) -> None:
 
 def two_round_trips(n: int) -> None:
     """The least that a lock can do, if it is taken and released in the worker."""
-    _backend.acquire(Name(str(n)), Claim("owner", 30))
-    _backend.release(Name(str(n)), "owner")
+    backend.acquire(Name(str(n)), Claim("owner", 30))
+    backend.release(Name(str(n)), "owner")
 
 
 def brief(n: int) -> None:

@@ -4,6 +4,8 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+import psutil
+
 #: Does the work once, and returns how many seconds it took.
 Trial = Callable[[], float]
 
@@ -36,3 +38,9 @@ def compare(title: str, trials: Mapping[str, Trial], rounds: int) -> None:
         low, middle, high = statistics.quantiles(ratios, method="inclusive")
         took = statistics.median(times[name]) * 1000
         print(f"  {name:<34}{middle:6.2f}  ({low:.2f} to {high:.2f}) {took:10.3f} ms", flush=True)
+
+
+def resident(pid: int) -> float:
+    """Megabytes of memory, for a process and its children."""
+    main = psutil.Process(pid)
+    return float(sum(process.memory_info().rss for process in [main, *main.children()]) / 1e6)

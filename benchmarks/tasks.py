@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from benchmarks import app
-from benchmarks.measure import compare
+from benchmarks.measure import compare, resident
 from celery_dlock import Lock
 
 
@@ -85,16 +85,11 @@ def drain() -> None:
         compare("Drain 300 tasks of 5 ms on one key, four slots", trials, 7)
 
 
-def _resident(pid: int) -> float:
-    main = psutil.Process(pid)
-    return float(sum(process.memory_info().rss for process in [main, *main.children()]) / 1e6)
-
-
 def memory() -> None:
     print("\nGrowth of a worker (main process and child) over 100,000 tasks with different keys")
     for name, task in ("no lock", app.empty_plain), ("celery-dlock", app.empty_ours):
         with app.worker("one", slots=1) as pid:
-            before = _resident(pid)
+            before = resident(pid)
             _send_and_run(task, "one", range(100_000))
             stored = len(list(app.store.scan_iter("dlock:*")))
-            print(f"  {name:<34}{_resident(pid) - before:6.1f} MB, {stored} keys left", flush=True)
+            print(f"  {name:<34}{resident(pid) - before:6.1f} MB, {stored} keys left", flush=True)
