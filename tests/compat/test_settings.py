@@ -1,5 +1,6 @@
 """Which store their settings pick, and what is refused."""
 
+import logging
 import tempfile
 from unittest.mock import create_autospec
 
@@ -106,7 +107,8 @@ def test_sender_and_worker_both_use_their_store(own_redis, tmp_path, base):
     app.conf.update(task_default_queue=base.__name__, worker_hijack_root_logger=False)
     result = app.made[0].delay()
     assert store.dbsize() > 0
-    with start_worker(app, perform_ping_check=False, shutdown_timeout=60):
+    level = logging.getLogger().level  # The worker sets it, and later tests read the log.
+    with start_worker(app, loglevel=level, perform_ping_check=False, shutdown_timeout=60):
         assert result.get(timeout=60) == app.made[0].keys_for()[0]
     assert list(store.scan_iter("*reservation*")) == []
 

@@ -71,6 +71,13 @@ def _parking_first(real, line, info, message, rank, **terms):
     return real(line, info, message, rank or 2**52 - int(info.sent * 1e6), **terms)
 
 
+def _copying(real, waiting, message):
+    """The copy has the header that it came with. One that had waited would leave a done marker."""
+    if not waiting._header.waits:
+        waiting._publish(message, waiting._pause())
+    return real(waiting, message)
+
+
 def _oldest_wins(_, info):
     return -info.sent, info.task_id
 
@@ -91,9 +98,7 @@ BUGS = {
     "a waiter parks and does not look": Bug("draining", ("queue",), Line, "park", _parking_blindly),
     "a release wakes no one": Bug("draining", ("queue",), Line, "wake", _returns(None)),
     "the sweep does nothing": Bug("draining", ("queue",), Sweep, "run", _returns(None)),
-    "a message is sent back twice": Bug(
-        "repeats", ("retry",), Waiting, "_send_back", lambda real, *a: real(*a) and real(*a)
-    ),
+    "a message is sent back twice": Bug("repeats", ("retry",), Waiting, "_send_back", _copying),
     "a call is skipped for any holder": Bug(
         "rivals", "skip-transfer", Locker, "holders_run", _returns(True)
     ),

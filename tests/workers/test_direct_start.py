@@ -14,7 +14,8 @@ from celery.concurrency import gevent
 from celery.exceptions import TimeLimitExceeded
 from kombu import Exchange, Queue
 
-from celery_dlock._admin import checkup, survey
+from celery_dlock._admin import checkup
+from celery_dlock._admin.survey import Survey
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.worker.direct.copies import UNACKNOWLEDGED
 from celery_dlock.backends import Claim, Name
@@ -287,8 +288,9 @@ def test_an_unacknowledged_call_stays_with_its_worker_and_out_of_the_lists(lab, 
     result = behind_holder(lab, name, "long", None, 3, task=lab.t.queue_brief)
     lab.seen(name, count=2)
     until(lambda: copies(lab) == 1)
-    assert survey.waitlists(lab.backend, "*") == []
-    assert survey.look_up(lab.app, lab.backend, "", None, None)[0].aside == []
+    survey = Survey(runtime_of(lab.app).store())
+    assert UNACKNOWLEDGED.key not in survey.in_use
+    assert survey.detail(UNACKNOWLEDGED.key).aside == []
     assert not any("aside" in warning for warning in checkup.warnings(lab.app, lab.backend))
     assert (value(result), ways(lab, result)) == ("long", [False, True])
 

@@ -191,6 +191,8 @@ def test_a_call_that_a_cold_shutdown_cancels_runs_again_first(redis_lab, name, p
     worker.process.wait(60)
     lab.open(name)
     lab.open(other)
-    lab.start(pool="threads", slots=2)
-    assert (value(later), lab.labels(name)) == ("later", ["holder", "holder", "later"])
-    assert value(holder) == value(unordered) == "holder"
+    successor = lab.start(pool="threads", slots=2)
+    assert (value(later), value(holder), value(unordered)) == ("later", "holder", "holder")
+    # While it shuts down, a worker may still fetch the woken call, and start it once more.
+    starts = [x["label"] for x in lab.history(name, "start") if x["pid"] == successor.process.pid]
+    assert starts == ["holder", "later"]

@@ -68,7 +68,7 @@ def test_calls_wait_in_turn_or_the_worker_says_which_stores_can(lab, name, tmp_p
             parking.workers.append(worker := Worker(parking))
             assert worker.process.wait(60) != 0
             assert "has no waitlist" in worker.logs()
-            assert "PostgreSQL" in worker.logs()
+            assert "only Redlock has none" in worker.logs()
 
 
 def test_calls_are_joined_and_debounced(lab, name):
