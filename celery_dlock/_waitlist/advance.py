@@ -173,22 +173,27 @@ class Advance:
             self._waitlist.remove(self._name, waiter.entry.id)
             return _Next.LOOK_AGAIN
         if not self._waitlist.find(there, waiter.info.id):
-            self._join(waiter, lack.need)
+            if not self._join(waiter, lack.need):
+                return _Next.LOOK_AGAIN
         elif lack.timed:  # A pause, for one, may have begun since the last look at that line.
             self.touched.add(there)
         return _Next.PASS_IT if keeps_place and not here.is_exclusive else Stop()
 
-    def _join(self, waiter: Waiter, need: Need) -> None:
-        """An entry that stays never moves on, so the waiter needs no second one in that line.
+    def _join(self, waiter: Waiter, need: Need) -> bool:
+        """Returns false if the entry here has gone meanwhile: the waiter has left, or was moved.
 
-        If the entry here has gone meanwhile, the waiter has left, or another process has moved it.
+        An entry that stays never moves on, so the waiter needs no second one in that line.
         """
         (entry, info, _), line = waiter, need.name
         id = info.id if need.stays else info.id + token()[:12]
         self._waitlist.park(line, id, entry.data, due=info.due_in, room=UNLIMITED, rank=entry.rank)
-        if not (need.stays or self._dispatcher.is_listed(self._name, entry)):
-            self._waitlist.remove(line, id)
         self.touched.add(line)
+        if need.stays or self._dispatcher.is_listed(self._name, entry):
+            return True
+        self._waitlist.remove(line, id)
+        if info.listens:  # Another process may have seen the new entry, and given it turns.
+            self._take_turns_back(info.turns, info.id)
+        return False
 
     def _holds_up_others(self, there: Name) -> bool:
         """If all behind it need the same, moving them back and forth would be wasted work."""
