@@ -92,6 +92,11 @@ def _may_be_lost(call):
     return not call.kind.option("acks_late", True) and any(v.crashed for v in call.visits)
 
 
+def _must_run_on(call):
+    """A call that has started is never skipped. If a crash ended its first run, it may join."""
+    return any(call.kind.policy != "join" or not run.crashed for run in call.runs)
+
+
 def _has_an_excuse(call):
     policy, error = call.kind.policy, call.result
     if call.revoked_at < math.inf and call.state == states.REVOKED:
@@ -99,7 +104,7 @@ def _has_an_excuse(call):
     if isinstance(error, LockTimeout):
         patience = TTL if call.kind.is_local else call.kind.option("lock_max_wait", math.inf)
         return max(visit.left for visit in call.visits) - call.sending >= patience
-    if call.runs:  # A retry is never skipped.
+    if _must_run_on(call):
         return False
     if call.state == states.REVOKED:
         return policy in ("skip", "coalesce")
@@ -124,7 +129,7 @@ def rivals(record):
     for call in record.calls:
         if call.stand_in:
             has_rival = _stands_in(record.world.calls[call.stand_in], call)
-        elif call.runs or call.state not in states.READY_STATES or _gave_up(call):
+        elif _must_run_on(call) or call.state not in states.READY_STATES or _gave_up(call):
             continue
         elif call.kind.policy == "join":
             has_rival = _was_joined(record.world.calls[str(call.result)], call)
@@ -252,7 +257,9 @@ def draining(record):
         kept = [t for t in tenures if t.running and t.owner != "pause" and name.facet == "lock"]
         if kept and record.is_calm:
             yield f"a lease on {name.key!r} is left"
-    for key, owner in record.world.expired if record.is_calm else ():
+    # A turn expires if its call waits that long for a worker slot.
+    has_free_slots = record.is_calm and all(call.seconds < TTL for call in record.calls)
+    for key, owner in record.world.expired if has_free_slots else ():
         if owner != "pause" and not any(c.kind.option("lock_min_hold") for c in record.calls):
             yield f"a lease on {key!r} was left to expire"
 
