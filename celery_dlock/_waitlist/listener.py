@@ -85,6 +85,8 @@ class Listener:
     def leave(self, *, acquired: bool) -> None:
         self.stop_listening()
         self._line.dispatcher.remove(self.needs, self.id)
+        if not self._info.has_one_line:  # It may just have been moved to a line that came earlier.
+            self._line.dispatcher.remove(self.needs, self.id)
         # After a success the next waiter could not have an exclusive key anyway.
         if rest := [need for need in self.needs if not (acquired and need.is_exclusive)]:
             self._line.pass_turn(rest, self.id)

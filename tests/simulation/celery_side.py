@@ -162,7 +162,7 @@ class Worker(Process):
         try:
             if call.revoked_at <= now:
                 task.backend.store_result(call.id, None, states.REVOKED)
-                Delivery(task._dlock, task.request).give_up()
+                Delivery(task._dlock, task.request).discard()
             else:
                 postrun.on_postrun(task, self._trace(task, call))
         finally:

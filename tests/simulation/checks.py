@@ -221,6 +221,13 @@ def _came(call):
     return min(call.parked, call.visits[0].arrived)
 
 
+def _first_chance(record, call, now):
+    """When the present holders of its exclusive keys have ended, and its rates allow a start."""
+    keys = [key for key, limit in call.holds.items() if limit == 1]
+    ends = [run.end for key in keys for run, _ in record.holders[key] if run.start <= now]
+    return max([now, *ends]) + max((RATES[rate][0] for rate in call.kind.rates), default=0)
+
+
 def starvation(record):
     """Once no older call waits, a call with several needs is soon served."""
     if not record.is_calm or record.case.pauses:
@@ -230,7 +237,8 @@ def starvation(record):
     for call in waiters:
         needs = {*call.holds, *call.kind.rates}
         if len(needs) > 1 and call.runs and _stands_in_line(call):
-            since, until = max(oldest_since, call.parked), call.runs[0].start
+            since = _first_chance(record, call, max(oldest_since, call.parked))
+            until = call.runs[0].start
             others = [r.call for r in record.runs if since < r.start < until]
             ahead = [c for c in others if _stands_in_line(c) and needs & {*c.holds, *c.kind.rates}]
             if len(ahead) > _MOST_OVERTAKES:

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from contextlib import suppress
 
 from celery import states
 from celery.exceptions import Reject, TaskRevokedError
@@ -81,7 +82,7 @@ class Delivery(Execution):
                 self._wait(decision, busy)
         except Exception as error:
             if self._lease is None and not (self._gave_up or isinstance(error, NotStarted)):
-                self.give_up()  # It fails before its body, for example in `lock_needs`.
+                self._give_up()  # It fails before its body, for example in `lock_needs`.
             raise
 
     def after_result(self, state: str | None) -> None:
@@ -98,7 +99,13 @@ class Delivery(Execution):
         if self._lease and not is_exiting:
             self.after_running()
 
-    def give_up(self) -> None:
+    def discard(self) -> None:
+        """In place of `run`, for a message that Celery or a workflow has ended."""
+        with suppress(BackendUnavailable):
+            turn.remove_entries(self)
+        self._give_up()
+
+    def _give_up(self) -> None:
         """Free what is kept for a call that will not run."""
         self._gave_up = True
         for condition in self.locking.conditions:
@@ -233,7 +240,7 @@ class Delivery(Execution):
                 raise Dropped(reason)
             case Share():
                 assert self._result
-                self.give_up()
+                self._give_up()
                 return self.share(self._result, busy, self._waited)
             case Fail(_, outcome):
                 raise self._refuse(outcome, busy)
@@ -248,7 +255,7 @@ class Delivery(Execution):
     def _refuse(self, outcome: Outcome, busy: Busy, reason: str = "") -> Exception:
         if self.call.may_have_copies:
             self.store.locker.persist(self._mark_ending, self.call.options.ttl)
-        self.give_up()
+        self._give_up()
         return self.refusal(outcome, busy, self._waited, reason)
 
     def _mark_ending(self) -> None:

@@ -13,19 +13,23 @@ from celery_dlock._waitlist.dispatch import Reason
 from celery_dlock.backends import Name
 
 
-def on_arrival(execution: Execution) -> Header:
-    """Remove a woken message's entries, in case the process that woke it is slow or dead.
+def remove_entries(execution: Execution) -> None:
+    """Those of a woken message, in case the process that woke it is slow or dead."""
+    header = execution.call.header
+    if header.entry and execution.store.can_park:
+        execution.store.line.dispatcher.remove(_waited_for(execution, header), header.entry)
 
-    The header that is returned says so if the call was superseded or revoked meanwhile.
-    """
+
+def on_arrival(execution: Execution) -> Header:
+    """The header that is returned says so if the call was superseded or revoked meanwhile."""
     call, header, line = execution.call, execution.call.header, execution.store.line
     if not header.entry:
         return header
-    if execution.store.can_park:
-        needs = _waited_for(execution, header)
-        line.dispatcher.remove(needs, header.entry)
-        coalesces = call.options.policy.coalesces and header.reason == "turn"
-        if coalesces and line.is_superseded(Waiting(execution).info(needs)):
+    remove_entries(execution)
+    coalesces = call.options.policy.coalesces and execution.store.can_park
+    if coalesces and header.reason == "turn":
+        info = Waiting(execution).info(_waited_for(execution, header))
+        if line.is_superseded(info):
             header = header._replace(reason="superseded")
     # Workers keep revocations in memory, so one that started later may not know of this one.
     unheard = header.since < runtime.started

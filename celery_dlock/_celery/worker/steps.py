@@ -85,7 +85,7 @@ class Step(bootsteps.StartStopStep):
         while self._revoked:
             with suppress(Exception):  # A call with no key has nothing to give up.
                 task, request = self._revoked.popleft()
-                Delivery(locking_of(task), request).give_up()
+                Delivery(locking_of(task), request).discard()
 
     def _look_after_the_store(self) -> None:
         """Apart from the sweep, since a user may lack the permissions for this alone."""

@@ -164,7 +164,7 @@ class Step:
         """A locked task may have a turn, or a place in an ordered line, on a key of its own."""
         if is_locked(self._task):
             with suppress(DlockError):  # A call with no key has nothing to give up.
-                Delivery(locking_of(self._task), cast(TaskRequest, self._task.request)).give_up()
+                Delivery(locking_of(self._task), cast(TaskRequest, self._task.request)).discard()
 
     def _end_workflow(self, leases: WorkflowLeases) -> None:
         """Whoever gets the result, and whatever follows the workflow, is to find the key free."""
