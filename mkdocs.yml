@@ -46,6 +46,7 @@ nav:
       - life-of-a-call.md
       - the-line.md
       - guarantees.md
+      - simulation.md
       - fault-run.md
       - speed.md
       - comparison.md

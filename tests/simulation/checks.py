@@ -75,7 +75,7 @@ def rates(record):
 def outcomes(record):
     """Each call that was sent has run to its end, or has a state that says why not."""
     for call in record.calls:
-        if call.sent == math.inf or call.stand_in or _may_be_lost(call):
+        if call.sent == math.inf or call.stand_in or _may_be_lost(call) or _was_overwritten(call):
             continue
         last = 0 if call.kind.is_local else len(call.retries)
         if any(run.attempt == last and run.end < math.inf for run in call.runs):
@@ -90,6 +90,17 @@ def _may_be_lost(call):
     if call.kind.is_local:
         return any(v.crashed or v.process.stalls for v in call.visits) or bool(call.faults)
     return not call.kind.option("acks_late", True) and any(v.crashed for v in call.visits)
+
+
+def _was_overwritten(call):
+    """One copy has ended while a frozen worker was about to store RETRY for another."""
+    ends = [visit.left for visit in call.visits if visit.state in states.READY_STATES]
+    waits = [visit for visit in call.visits if visit.state == states.RETRY]
+    return call.state == states.RETRY and any(
+        v.arrived <= end <= v.left and v.process.was_stalled(v.arrived, v.left)
+        for v in waits
+        for end in ends
+    )
 
 
 def _must_run_on(call):
