@@ -15,6 +15,9 @@ from celery_dlock.backends import Name
 _TRIES = 20
 #: A start that is later than booked comes too close to the next. Past this it is booked again.
 _TOLERANCE = 0.01
+#: At an interval this short, busy workers wake the waiters too late for many starts. So a new call
+#: may book a start that they have left free.
+_FAST = LEAD / 2
 #: Each rate as it was before a booking, and after it.
 _Bookings = list[tuple[RateState, RateState]]
 
@@ -25,21 +28,23 @@ class Rates(Condition):
         return options.needs is not None
 
     def may_start(self, call: Call, store: Store) -> Busy | None:
-        header, needs = call.header, [need for need in call.needs if need.kind == "rate"]
+        if not (needs := [need for need in call.needs if need.kind == "rate"]):
+            return None
+        # Several calls can be woken at once, and then some have to book a little further ahead.
+        furthest = LEAD * (2.5 if call.header.turn else 1)
         for need in needs:
             if not (call.may_pass(need) or store.line.is_empty(need.name)):
-                return Busy(need)
-        return (
-            (_paused(store, needs) or _Start(store, needs, header.turn).wait()) if needs else None
-        )
+                if need.seconds > _FAST:
+                    return Busy(need)
+                furthest = min(furthest, LEAD - need.seconds)  # So a waiter can still be woken.
+        return _paused(store, needs) or _Start(store, needs, call.header.turn, furthest).wait()
 
 
 class _Start:
-    def __init__(self, store: Store, needs: Sequence[Need], turn: str) -> None:
+    def __init__(self, store: Store, needs: Sequence[Need], turn: str, furthest: float) -> None:
+        """The start is booked at most ``furthest`` seconds ahead."""
         self._store, self._backend, self._clock = store, store.backend, store.clock
-        self._needs, self._turn = needs, turn
-        # Several calls can be woken at once, and then some have to book a little further ahead.
-        self._furthest = LEAD * (2.5 if turn else 1)
+        self._needs, self._turn, self._furthest = needs, turn, furthest
         self._tolerance = max(_TOLERANCE, min(need.seconds for need in needs) / 10)
 
     def wait(self) -> Busy | None:

@@ -10,7 +10,7 @@ HOLD = DEBOUNCE = 0.1
 #: The limit of a key that is held as a reader.
 READER = math.inf
 #: By key: the seconds between two starts, and the burst.
-RATES = {"api": (0.05, 1), "mail": (0.25, 3), "sms": (0.2, 1)}
+RATES = {"api": (0.05, 1), "mail": (0.25, 3), "sms": (0.2, 1), "feed": (0.01, 1)}
 
 
 class Kind(NamedTuple):
@@ -65,6 +65,7 @@ KINDS = {
     "skip-slots": _task("skip", holds={"a": 1, "db": 2}, lock_needs=[_DB]),
     "coalesce-slots": _task("coalesce", holds={"a": 1, "db": 2}, lock_needs=[_DB]),
     "rate": _task(key=[], holds={}, rates=("api",), lock_needs=[_API]),
+    "fast-rate": _task(key=[], holds={}, rates=("feed",), lock_needs=[Rate("feed", "100/s")]),
     "burst": _task(key=[], holds={}, rates=("mail",), lock_needs=[_MAIL]),
     "key-rate": _task(rates=("api",), lock_needs=[_API]),
     "slow-rate": _task(key=[], holds={}, rates=("sms",), lock_needs=[_SMS]),

@@ -56,6 +56,17 @@ def test_a_backlog_uses_its_rate(stage):
     assert starts[-1] - starts[0] < 49 * RATES["api"][0] / 0.95
 
 
+def test_new_calls_use_the_starts_of_a_fast_rate_that_slow_waiters_leave_free(stage):
+    play(stage, calls := stream("fast-rate", 200, 0.005, seconds=0.001), transit=(0.15, 0.15))
+    assert sum(call.runs[0].start < 1.15 for call in calls) >= 95
+
+
+def test_prompt_waiters_keep_a_fast_rate_against_a_flood_of_new_calls(stage):
+    play(stage, calls := stream("fast-rate", 200, 0.002, seconds=0.001))
+    assert calls[19].runs[0].start < 0.22
+    assert sum(waited(call) < 0.05 for call in calls[20:]) <= 3
+
+
 @pytest.mark.parametrize("kind", ["queue", "three", "coalesce", "transfer", "export", "key-rate"])
 def test_a_longer_line_costs_a_call_no_more_and_leaves_nothing_behind(stage, kind):
     def steps_for_a_call(count):
