@@ -1,7 +1,9 @@
 """What a pool child sends to its main process must fit a pipe, or a warm shutdown can hang."""
 
+import gc
 import pickle
 import sys
+import weakref
 
 import pytest
 from celery import Task
@@ -43,6 +45,18 @@ def test_nor_does_a_conflict(app, policy):
     with held_elsewhere("k"):
         ended = deliver(task)
     assert len(pickle.dumps(ended)) < PIPE * 0.7
+
+
+@pytest.mark.parametrize("policy", ["skip", "retry", "queue"])
+def test_a_conflict_leaves_nothing_for_the_garbage_collector(app, policy):
+    task = define(app, lock_key="k", on_conflict=policy)
+    gc.disable()
+    try:
+        with held_elsewhere("k"):
+            ended = weakref.ref(deliver(task))
+        assert ended() is None
+    finally:
+        gc.enable()
 
 
 def test_a_traceback_keeps_the_body_and_any_fault_of_ours(app, monkeypatch):

@@ -7,13 +7,17 @@ from celery import Task, states
 from celery_dlock._celery.calls import unreadable
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.locking import is_locked
+from celery_dlock._celery.results import NotStarted
 from celery_dlock._core.events import logger
 from celery_dlock._core.header import HEADER
 from celery_dlock._leases.scope import current_scope
 from celery_dlock._runtime import runtime
 
 
-def on_postrun(task: Task, state: str | None = None, **_: object) -> None:
+def on_postrun(task: Task, state: str | None = None, retval: object = None, **_: object) -> None:
+    if isinstance(retval, NotStarted):
+        # It is in a cycle with Celery's frame, which keeps some 400 KB until a full collection.
+        retval.__traceback__ = None
     execution = runtime.calls.pop(id(task.request), None)
     _settle_locks(task, failed=state != states.SUCCESS)
     if isinstance(execution, Delivery):
