@@ -9,7 +9,7 @@ from typing import Any
 from consul import Consul as ConsulClient  # type: ignore[import-untyped]
 from kazoo.client import KazooClient
 
-from benchmarks.app import URL, store
+from benchmarks.app import URL, store, two_round_trips
 from benchmarks.measure import compare, timed
 from celery_dlock import Lock
 from celery_dlock.backends import Backend, Claim, Name, open_backend
@@ -31,7 +31,20 @@ def _peer() -> None:
 
 
 def cycle() -> None:
-    trials = {"redis-py's Lock": timed(_peer, 500), "celery-dlock": timed(partial(_ours, URL), 500)}
+    connection, empty = store.connection_pool.make_connection(), store.script_load("return 1")
+
+    def two_empty_scripts() -> None:
+        for _ in range(2):
+            connection.send_command("EVALSHA", empty, 0)
+            connection.read_response()
+
+    work: dict[str, Callable[[], None]] = {
+        "redis-py's Lock": _peer,
+        "celery-dlock": partial(_ours, URL),
+        "our two Redis scripts alone": partial(two_round_trips, 0),
+        "two empty scripts": two_empty_scripts,
+    }
+    trials = {name: timed(each, 500) for name, each in work.items()}
     compare("Make a Lock from a URL, acquire, release", trials, 41)
 
 

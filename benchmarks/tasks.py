@@ -86,10 +86,10 @@ def drain() -> None:
 
 
 def memory() -> None:
-    print("\nGrowth of a worker (main process and child) over 100,000 tasks with different keys")
+    print("\nGrowth of a worker (main process and child) over 20,000 tasks with different keys")
     for name, task in ("no lock", app.empty_plain), ("celery-dlock", app.empty_ours):
         with app.worker("one", slots=1) as pid:
             before = resident(pid)
-            _send_and_run(task, "one", range(100_000))
+            _send_and_run(task, "one", range(20_000))
             stored = len(list(app.store.scan_iter("dlock:*")))
             print(f"  {name:<34}{resident(pid) - before:6.1f} MB, {stored} keys left", flush=True)
