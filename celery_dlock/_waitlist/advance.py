@@ -89,7 +89,10 @@ class Advance:
         if not (publish := self._dispatcher.find_publisher(waiter.info.broker)):
             return Stop(foreign=waiter)
         if superseded := groups.evict_superseded(self._waitlist, self._dispatcher, waiter.info):
-            return self._once_gone([(name, other.entry) for name, other in superseded])
+            outcome = self._once_gone([(name, other.entry) for name, other in superseded])
+            if outcome is _Next.LOOK_AGAIN:  # Another process may have stopped for them elsewhere.
+                self.touched.update(each.name for each in waiter.info.needs)
+            return outcome
         return self._offer(waiter, need, publish)
 
     def _offer(self, waiter: Waiter, need: Need, publish: Publish | None) -> Stop | _Next:

@@ -78,8 +78,10 @@ class Line:
             for line in lines[1:] if oldest else ():
                 park(line, room=UNLIMITED, rank=oldest)
         with self._or_left_to_the_sweep(lines[-1]):
-            groups.evict_superseded(self._waitlist, self.dispatcher, info)
-            if not self._is_behind_its_like(info):
+            if groups.evict_superseded(self._waitlist, self.dispatcher, info):
+                for need in info.needs:  # Another process may have stopped for them in any line.
+                    self.advance(need.name)
+            elif not self._is_behind_its_like(info):
                 self.advance(lines[-1])
         return True
 

@@ -1,5 +1,8 @@
 """Races between two processes that look at the same line, played step by step."""
 
+import pytest
+
+from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
 from celery_dlock._runtime import runtime
 from celery_dlock._waitlist.waiter import NO_MESSAGE, WaiterInfo
@@ -25,3 +28,26 @@ def test_no_turn_is_kept_for_a_listener_that_leaves_while_it_is_moved(monkeypatc
     line.wake(first)
     assert (backend.inspect(first), backend.inspect(second)) == ([], [])
     assert line.is_empty(second)
+
+
+@pytest.mark.parametrize("sender", ["parks", "wakes"])
+def test_a_line_goes_on_once_a_superseded_call_has_left_another_line(sender):
+    """The newer call parks on its free key while the older one is being sent from its timer."""
+    backend, published = open_backend("memory://", prefix=token()), []
+    key, timer = Need("k"), Need("k", "timer", "debounce")
+    older = WaiterInfo("", "task", "older", 1, 600, "ab", 1, id="ab01", needs=(timer, key))
+    newer = older._replace(task_id="newer", sent=2, id="ab02", needs=(key, timer))
+
+    def publish(message, wake):
+        published.append((message, wake.reason))
+        if message == b"older":
+            line.wake(key.name)  # Another process, which finds that the older one is being sent.
+
+    line = runtime.store_on(backend, lambda _: publish).line
+    backend.waitlist.park(key.name, newer.id, newer.wrap(b"newer"), due=600, room=9)
+    if sender == "parks":
+        line.park(older, b"older")
+    else:
+        backend.waitlist.park(timer.name, older.id, older.wrap(b"older"), due=600, room=9)
+        line.wake(timer.name)
+    assert published == [(b"older", "superseded"), (b"newer", "turn")]
