@@ -199,7 +199,10 @@ def order(record):
             if limit > 1 or not run.call.kind.option("lock_ordered"):
                 continue
             if any(x.was_stalled and x.start <= run.start for x in run.call.runs):
-                continue  # A holder that has lost its lease runs late, and may send a late retry.
+                continue  # A holder that has lost its lease runs late.
+            earlier = (x for x in run.call.runs if x.attempt < run.attempt)
+            if any(x.process.was_stalled(x.asked, x.left) for x in earlier):
+                continue  # It may also send a late retry.
             if latest and run.call.sent < latest.call.sending:
                 yield f"{run} was sent before {latest}"
             if latest is None or run.call.sending > latest.call.sending:
