@@ -45,6 +45,7 @@ app.conf.update(
     worker_prefetch_multiplier=1,
     worker_lost_wait=1,
     worker_enable_remote_control=False,
+    worker_enable_prefetch_count_reduction=False,  # See "RabbitMQ" in the manual's "Brokers".
 )
 
 

@@ -182,6 +182,17 @@ class TestOutcomes:
         story.states[skipped] = SKIPPED
         assert story.judge() == verdict
 
+    @pytest.mark.parametrize(("victim", "verdict"), [("w2", CLEAN), ("w3", broken(3))])
+    def test_a_direct_start_that_was_killed_may_be_superseded(self, story, victim, verdict):
+        story.send("a", "coalesce", at=0)
+        story.run("a", 1, 2, "w2", tag="direct", direct=True, killed=True)
+        story.fault("kill_worker", victim, 2, 2.1)
+        story.send("b", "coalesce", at=3)
+        story.visit("a", 6)
+        story.run("b", 7, 8)
+        story.states["a"] = SKIPPED
+        assert story.judge() == verdict
+
     @pytest.mark.parametrize(
         ("state", "verdict"), [(SKIPPED, CLEAN), (["PENDING", None], broken(3))]
     )
@@ -265,6 +276,17 @@ class TestOutcomes:
         story.run("a", 1, 2, worker, killed=True)
         story.fault("cold_shutdown", worker, 2, 3)
         story.states["a"] = ["FAILURE", "NotImplementedError"]
+        assert story.judge() == verdict
+
+    @pytest.mark.parametrize(
+        ("stopping", "verdict"), [("w1", excused("kill_worker")), ("w3", broken(3))]
+    )
+    def test_a_worker_that_is_shutting_down_keeps_a_popped_message(self, story, stopping, verdict):
+        story.send("a", at=10)
+        story.send("later", at=11)
+        story.run("later", 12, 13, "w2")
+        story.fault("warm_shutdown", stopping, 10, 40)
+        story.fault("kill_worker", "w1", 40, 40.1)
         assert story.judge() == verdict
 
     def test_rabbitmq_loses_no_message_in_a_fetch(self, story):
@@ -475,6 +497,26 @@ class TestOrder:
             story.run(str(number), 3 + number, 3.5 + number)
         story.run("waiter", 9, 10)
         assert story.judge() == verdict
+
+    @pytest.mark.parametrize(
+        ("killed", "first", "verdict"),
+        [(False, 1.1, CLEAN), (False, 3, broken(5)), (True, 3, CLEAN), (True, 8, broken(5))],
+    )
+    def test_a_free_key_is_used_while_a_waiter_s_other_key_is_held(
+        self, story, killed, first, verdict
+    ):
+        story.send("holder", "transfer", a=1, b=1)
+        story.run("holder", 0.5, 2, "w2", killed=killed)
+        if killed:
+            story.fault("kill_worker", "w2", 2, 2.1)
+            story.run("holder", 20, 21, fence=100)
+        story.send("waiter", "move", b=1)
+        story.park("waiter", 1)
+        for number in range(3):
+            story.send(str(number), at=1.05)
+            story.run(str(number), first + number / 4, first + number / 4 + 0.1)
+        story.run("waiter", 9, 10)
+        assert story.judge()[0] == verdict[0]
 
     def test_a_woken_call_that_is_late_may_be_passed(self, story):
         story.send("waiter")

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from math import inf
 
-from tests.faults.checker.causes import OUTAGES, cut_off, partings
+from tests.faults.checker.causes import OUTAGES, cut_off, partings, unreleased
 from tests.faults.checker.findings import Breach, Excuse
 from tests.faults.checker.manual import Allowance
-from tests.faults.terms import TTL
+from tests.faults.terms import SWEEP, TTL
 
 
 def check(history):
@@ -40,8 +40,8 @@ def _excuse(history, run):
 def _starvation(history):
     """The oldest waiter on its keys is passed by no call that arrived after it joined the line.
 
-    One with several keys lets others use a free key while an older call is ahead of it elsewhere.
-    So a call may still start that was woken then: one for each key.
+    One with several keys lets others use a free key while it waits for an older call or a holder
+    elsewhere. So a call may still start that was woken then: one for each key.
     """
     by_key = defaultdict(list)
     for task in history.tasks.values():
@@ -53,7 +53,7 @@ def _starvation(history):
             continue  # Several are woken at once, and start in any order.
         others = dict.fromkeys(x for key in task.keys for x in by_key[key] if x is not task)
         for since, until in _in_line(history, task):
-            passed = list(_passers(task, others, since, until))
+            passed = list(_passers(history, task, others, since, until))
             if len(passed) > (len(task.keys) if task.keys[1:] else 0):
                 yield Breach(5, f"{task} was passed in line by {', '.join(map(str, passed[:3]))}")
 
@@ -68,10 +68,17 @@ def _in_line(history, task):
         yield parked, min((end for end in ends if end >= began), default=inf)
 
 
-def _passers(task, others, since, until):
-    older = (x for x in others if x.arrived <= since) if task.keys[1:] else ()
-    oldest_from = max((run.start for x in older for run in x.runs), default=-inf)
+def _passers(history, task, others, since, until):
+    first_chance = _first_chance(history, task, others, since) if task.keys[1:] else -inf
     for other in others:
         is_fellow_reader = task.kind.need == other.kind.need == "reader"
         if other.arrived > since and not is_fellow_reader:
-            yield from (run for run in other.runs if oldest_from < run.start < until)
+            yield from (run for run in other.runs if first_chance < run.start < until)
+
+
+def _first_chance(history, task, others, since):
+    """When the older waiters have started, and the holders of that moment have let go."""
+    now = max([since, *(run.start for x in others if x.arrived <= since for run in x.runs)])
+    rivals = (x for x in history.tasks.values() if set(x.keys) & set(task.keys) and x is not task)
+    ends = (unreleased(history, x) for rival in rivals for x in rival.deliveries if x.began <= now)
+    return max([now, *(free + SWEEP if fault else free for fault, free in ends)])

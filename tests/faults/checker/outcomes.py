@@ -41,9 +41,7 @@ def check(history):
 def _was_refused(history, task):
     """Whether its state is one that its options allow, for a call that has not begun."""
     kind = task.kind
-    # A redelivery counts as a new call. A task's own retry does not.
-    tags = Counter(x.tag for x in task.deliveries if x.attempt == 0)
-    if task.runs and max(tags.values()) < 2 and not task.failed_puts:
+    if task.runs and not _came_again(history, task):
         return False
     if kind.policy == "coalesce" and history.parking and task.outcome == _SKIPPED:
         rivals = (x for x in history.tasks.values() if x.keys == task.keys and x is not task)
@@ -53,6 +51,15 @@ def _was_refused(history, task):
         or (kind.policy == "raise" and task.outcome == "FAILURE/DuplicateTask")
         or (kind.max_wait is not None and task.outcome == "FAILURE/LockTimeout")
     )
+
+
+def _came_again(history, task):
+    """A redelivery counts as a new call. A task's own retry does not."""
+    firsts = [x for x in task.deliveries if x.attempt == 0]
+    if task.failed_puts or len({x.tag for x in firsts}) < len(firsts):
+        return True
+    # For a direct start, the store's copy is published in place of a redelivery.
+    return any(x.direct and x.run and death(history, x, x.acked) for x in firsts)
 
 
 def _ended_with_chain(task):
@@ -121,11 +128,17 @@ def _lost_in_pop(history, task, popped):
         # A frozen worker can sit on a reply while later messages pass.
         latest = _overtaken(history, put) + 4 * TTL
         for fault in history.faults:
-            in_time = put.at <= fault.until and fault.since <= latest
+            in_time = put.at <= fault.until and _stopped_reading(history, fault) <= latest
             if in_time and popped[fault] < _POPS_LOST.get(fault.kind, 0):
                 popped[fault] += 1
                 return Allowance.POPPED, fault
     return None
+
+
+def _stopped_reading(history, fault):
+    """A worker that is shutting down leaves a reply unread until its pool has stopped."""
+    shutdowns = history.faults_on(fault.victim, {"warm_shutdown"}, -inf, fault.since)
+    return min(x.since for x in (fault, *shutdowns))
 
 
 def _overtaken(history, put):
