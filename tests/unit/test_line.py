@@ -35,7 +35,7 @@ def test_a_line_goes_on_once_a_superseded_call_has_left_another_line(sender):
     """The newer call parks on its free key while the older one is being sent from its timer."""
     backend, published = open_backend("memory://", prefix=token()), []
     key, timer = Need("k"), Need("k", "timer", "debounce")
-    older = WaiterInfo("", "task", "older", 1, 600, "ab", 1, id="ab01", needs=(timer, key))
+    older = WaiterInfo("broker", "task", "older", 1, 600, "ab", 1, id="ab01", needs=(timer, key))
     newer = older._replace(task_id="newer", sent=2, id="ab02", needs=(key, timer))
 
     def publish(message, wake):
