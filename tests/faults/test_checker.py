@@ -289,6 +289,15 @@ class TestOutcomes:
         story.fault("kill_worker", "w1", 40, 40.1)
         assert story.judge() == verdict
 
+    @pytest.mark.parametrize(("until", "verdict"), [(9, excused("long_freeze")), (5, broken(3))])
+    def test_only_a_frozen_copy_hides_a_success(self, story, until, verdict):
+        story.send("a")
+        story.note("done", 10, delivery=story.fetch("a", 1))
+        story.fault("long_freeze", "w1", 1.1, until)
+        story.run("a", 6, 7, "w2")
+        story.states["a"] = ["RETRY", None]
+        assert story.judge() == verdict
+
     def test_rabbitmq_loses_no_message_in_a_fetch(self, story):
         story.broker = "rabbitmq"
         story.send("a", at=10)

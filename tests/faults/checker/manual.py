@@ -11,6 +11,7 @@ class Allowance(Enum):
         "a Redis broker loses a message if the worker dies in the instant of fetching it",
     )
     FAILED_AT_SHUTDOWN = "failure", "Every call runs, or ends in a state that says why it did not."
+    HIDDEN_STATE = "wrong state", "It then stores RETRY, perhaps after another copy has ended."
     NEVER_SENT = "unsent call", "A killed worker can lose a message, as in plain Celery."
     UNRECORDED = (
         "repeat",

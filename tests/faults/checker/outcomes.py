@@ -26,6 +26,7 @@ def check(history):
                 or _never_sent(history, task)
                 or _died_with_worker(history, task)
                 or _failed_at_shutdown(history, task)
+                or _hidden_by_a_frozen_copy(history, task)
                 or _lost_in_pop(history, task, popped)
             )
             if cause:
@@ -112,6 +113,16 @@ def _failed_at_shutdown(history, task):
     for x in (x for x in task.deliveries if x.worker.startswith("solo")):
         if faults := history.faults_on(x.worker, {"cold_shutdown"}, x.began, x.done):
             return Allowance.FAILED_AT_SHUTDOWN, faults[0]
+    return None
+
+
+def _hidden_by_a_frozen_copy(history, task):
+    """Its last attempt ran to its end while a delivery that retried or waited was frozen."""
+    last = [x for x in task.runs if x.ended and x.delivery.attempt == task.kind.retries]
+    for x in task.deliveries if task.state == "RETRY" and last else ():
+        for fault in history.faults_on(x.worker, {"short_freeze", "long_freeze"}, x.began, x.done):
+            if x.run not in last and fault.since < last[0].last_seen < fault.until:
+                return Allowance.HIDDEN_STATE, fault
     return None
 
 
