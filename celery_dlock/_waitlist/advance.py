@@ -191,6 +191,8 @@ class Advance:
         id = info.id if need.stays else info.id + token()[:12]
         self._waitlist.park(line, id, entry.data, due=info.due_in, room=UNLIMITED, rank=entry.rank)
         self.touched.add(line)
+        if info.listens and self._backend.inspect(info.departure):
+            self._waitlist.remove(self._name, entry.id)  # A slow process may have added it late.
         if need.stays or self._dispatcher.is_listed(self._name, entry):
             return True
         self._waitlist.remove(line, id)

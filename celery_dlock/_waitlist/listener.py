@@ -18,7 +18,7 @@ from celery_dlock._waitlist.line import Line
 from celery_dlock._waitlist.needs import Lack, lack_among, lack_of
 from celery_dlock._waitlist.sweep import Sweep
 from celery_dlock._waitlist.waiter import NO_MESSAGE, Waiter, WaiterInfo, read
-from celery_dlock.backends import Entry, Name
+from celery_dlock.backends import Claim, Entry, Name
 
 #: How long its entry and its turn last if its process dies.
 _TTL = 3.0
@@ -84,9 +84,9 @@ class Listener:
 
     def leave(self, *, acquired: bool) -> None:
         self.stop_listening()
+        if not self._info.has_one_line:  # Another process may be adding it to a further line.
+            self._env.backend.acquire(self._info.departure, Claim(self.id, _TTL))
         self._line.dispatcher.remove(self.needs, self.id)
-        if not self._info.has_one_line:  # It may just have been moved to a line that came earlier.
-            self._line.dispatcher.remove(self.needs, self.id)
         # After a success the next waiter could not have an exclusive key anyway.
         if rest := [need for need in self.needs if not (acquired and need.is_exclusive)]:
             self._line.pass_turn(rest, self.id)

@@ -69,6 +69,11 @@ class WaiterInfo(NamedTuple):
         """What is kept for it once it is woken."""
         return [need.name for need in self.needs if need.has_turns]
 
+    @property
+    def departure(self) -> Name:
+        """A listener with several needs takes this lease before it removes its entries."""
+        return Name(self.needs[0].key, f"left.{self.id}")
+
     def need_for(self, line: Name) -> Need | None:
         return next((need for need in self.needs if need.name == line), None)
 

@@ -2,9 +2,11 @@
 
 import pytest
 
+from celery_dlock._core.holders import Caller
 from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
 from celery_dlock._runtime import runtime
+from celery_dlock._waitlist.listener import Listener
 from celery_dlock._waitlist.waiter import NO_MESSAGE, WaiterInfo
 from celery_dlock.backends import Claim, Name, open_backend
 
@@ -51,3 +53,19 @@ def test_a_line_goes_on_once_a_superseded_call_has_left_another_line(sender):
         backend.waitlist.park(timer.name, older.id, older.wrap(b"older"), due=600, room=9)
         line.wake(timer.name)
     assert published == [(b"older", "superseded"), (b"newer", "turn")]
+
+
+def test_a_late_entry_of_a_listener_that_has_left_does_not_spread():
+    backend, first, second = open_backend("memory://", prefix=token()), Name("a"), Name("b")
+    store = runtime.store_on(backend, lambda _: None)
+    backend.acquire(first, Claim("holder", 600))
+    needs = Need(first.key), Need(second.key)
+    listener = Listener(store.env, store.line, Caller("task", "id"), needs, nested=False)
+    listener.look(1)
+    (entry,) = backend.waitlist.first(first, 9)
+    listener.leave(acquired=False)
+
+    backend.waitlist.park(second, f"{entry.id}00", entry.data, due=600, room=1, rank=entry.rank)
+    store.line.wake(second)
+    backend.waitlist.remove(second, f"{entry.id}00")  # As the slow process that added it would.
+    assert backend.waitlist.names() == []
