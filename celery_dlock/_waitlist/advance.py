@@ -98,6 +98,8 @@ class Advance:
     def _offer(self, waiter: Waiter, need: Need, publish: Publish | None) -> Stop | _Next:
         if lack := self._look(waiter, need):
             return self._on_lack(waiter, need, lack)
+        if waiter.info.group and waiter.info.needs[1:] and self._dispatcher.is_being_sent(waiter):
+            return Stop()  # Turns that are given and taken back would wake its lines without end.
         owner = token() if publish else waiter.info.id
         outcome = self._give_turns(waiter, need, owner)
         if outcome is not None:

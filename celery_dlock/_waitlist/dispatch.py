@@ -84,14 +84,16 @@ class Dispatcher:
 
     def send_alone(self, name: Name, waiter: Waiter, publish: Publish, wake: Wake) -> bool:
         """As `send`, but no other process sends the entry meanwhile for another reason."""
-        sender = Name(min(need.key for need in waiter.info.needs), f"send.{wake.entry}")
-        claim = Claim(token(), min(_SENDING, waiter.info.turn))
+        sender, claim = _sender_of(waiter), Claim(token(), min(_SENDING, waiter.info.turn))
         if self._backend.acquire(sender, claim).fence is None:
             return False
         try:
             return self.send(name, waiter, publish, wake)
         finally:
             self._backend.release(sender, claim.owner)
+
+    def is_being_sent(self, waiter: Waiter) -> bool:
+        return bool(self._backend.inspect(_sender_of(waiter)))
 
     def is_listed(self, name: Name, entry: Entry) -> bool:
         return bool(self._waitlist.find(name, entry.id))
@@ -137,3 +139,7 @@ class Dispatcher:
         self._waitlist.park(name, entry.id, entry.data, due=_VISIT, room=UNLIMITED, rank=entry.rank)
         holders = map(holder_of, self._backend.inspect(name))
         return not any(h.state == "running" and h.task_id == waiter.info.task_id for h in holders)
+
+
+def _sender_of(waiter: Waiter) -> Name:
+    return Name(min(need.key for need in waiter.info.needs), f"send.{waiter.info.id}")

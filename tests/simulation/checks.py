@@ -201,8 +201,8 @@ def order(record):
             if any(x.was_stalled and x.start <= run.start for x in run.call.runs):
                 continue  # A holder that has lost its lease runs late.
             earlier = (x for x in run.call.runs if x.attempt < run.attempt)
-            if any(x.process.was_stalled(x.asked, x.left) for x in earlier):
-                continue  # It may also send a late retry.
+            if any(x.missed_the_store or x.process.was_stalled(x.asked, x.left) for x in earlier):
+                continue  # It may also send a retry late, or through the broker.
             if latest and run.call.sent < latest.call.sending:
                 yield f"{run} was sent before {latest}"
             if latest is None or run.call.sending > latest.call.sending:

@@ -64,6 +64,8 @@ class Visit:
     #: The state that it stored.
     state: str = ""
     crashed: bool = False
+    #: A request of its own to the store has failed.
+    missed_the_store: bool = False
 
     #: When it asked for the first of its leases, and when its body started and ended.
     asked: float = math.inf

@@ -40,6 +40,8 @@ class Process:
             raise Killed
         visit = self.visits.get(getcurrent())
         fault = world.next_step(kind, visit)
+        if visit and kind in ("read", "write") and fault in (Fault.LOST_REQUEST, Fault.LOST_REPLY):
+            visit.missed_the_store = True
         if delay := DELAYS.get(fault) if fault else world.chooser.delay():
             self.scheduler.sleep(delay)
         elif fault:

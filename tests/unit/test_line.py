@@ -1,5 +1,7 @@
 """Races between two processes that look at the same line, played step by step."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from celery_dlock._core.holders import Caller
@@ -69,3 +71,16 @@ def test_a_late_entry_of_a_listener_that_has_left_does_not_spread():
     store.line.wake(second)
     backend.waitlist.remove(second, f"{entry.id}00")  # As the slow process that added it would.
     assert backend.waitlist.names() == []
+
+
+def test_no_turn_is_tried_for_a_waiter_that_another_process_is_sending(monkeypatch):
+    """Each turn that is taken back wakes its other line, for as long as the sender is stuck."""
+    backend, needs = open_backend("memory://", prefix=token()), (Need("k"), Need("k", "timer", "t"))
+    line = runtime.store_on(backend, lambda _: Mock()).line
+    info = WaiterInfo("broker", "task", "id", 1, 600, "ab", id="ab01", needs=needs)
+    for need in needs:
+        backend.waitlist.park(need.name, info.id, info.wrap(b"message"), due=600, room=1, rank=1)
+    backend.acquire(Name("k", f"send.{info.id}"), Claim("stuck", 600))
+    monkeypatch.setattr(line, "wake_later", timers := Mock())
+    line.wake(needs[0].name)
+    assert not timers.called
