@@ -22,6 +22,7 @@ def test_the_tasks_of_the_samples_are_valid():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if SAMPLE.search(page.read_text())], ids=lambda page: page.stem
 )

@@ -6,6 +6,8 @@ from tests.examples.timeline import check_demo
 from tests.support.servers import Redis, free_port
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 def in_mid_scene(playground):
     process = playground.start("demo.py")

@@ -1,6 +1,10 @@
 import re
 from itertools import pairwise
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_a_singleton_skips_its_duplicate_and_no_other_call(playground):
     output = playground.run("singleton.py")

@@ -9,6 +9,8 @@ from tests.simulation.faults import Seeded
 from tests.simulation.history import Call, Case
 from tests.simulation.tasks import RATES, TTL
 
+pytestmark = pytest.mark.slow
+
 
 def play(stage, calls, transit=(0, 0.002), sweeps=False):
     case = Case(calls, workers=3, slots=3, transit=transit, sweeps=sweeps)

@@ -7,6 +7,8 @@ from tests.support.redis_sets import Sentinel
 from tests.support.servers import free_port
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 AMQP = f"amqp://user:hunter2@127.0.0.1:{free_port()}//"
 REDIS = f"redis://:hunter2@127.0.0.1:{free_port()}/0"
 
