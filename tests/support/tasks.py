@@ -98,6 +98,14 @@ def make_app(config, folder, parking=True):
         while gate and not (folder / f"gate-{gate}").exists():
             time.sleep(0.02)
 
+    def on_retry(task, *_):
+        (folder / f"gate-{task.request.id}-{task.request.retries}").touch()
+
+    def await_stored_retries(task):
+        """Celery publishes a retry and then stores RETRY, which could overwrite a quick SUCCESS."""
+        for attempt in range(task.request.retries):
+            pass_gate(f"{task.request.id}-{attempt}")
+
     def work(self, name, label=None, gate=None, seconds=0, how=None, other=None):
         request = self.request
         seen = {"retries": request.retries, "headers": request.headers, **request.delivery_info}
@@ -138,6 +146,7 @@ def make_app(config, folder, parking=True):
         try:
             if task.request.retries < 3:
                 raise task.retry(countdown=0, max_retries=3)
+            await_stored_retries(task)
             pass_gate(gate)
         finally:
             time.sleep(seconds)  # The retry arrives while this attempt still has the key.
@@ -193,12 +202,13 @@ def make_app(config, folder, parking=True):
     behaviours = {None: rest, **{f.__name__: f for f in (*kinds, replace, requeue_once, nest)}}
 
     def define(function, name, **options):
-        return app.task(function, name=name, bind=True, shared=False, **options)
+        return app.task(function, name=name, bind=True, shared=False, on_retry=on_retry, **options)
 
     def autoretry(self, name):
         record("start", self, name)
         if self.request.retries < 3:
             raise ValueError(name)
+        await_stored_retries(self)
         return self.request.retries
 
     def any_value(self, value, extra=None):
