@@ -203,6 +203,9 @@ def order(record):
             earlier = (x for x in run.call.runs if x.attempt < run.attempt)
             if any(x.missed_the_store or x.process.was_stalled(x.asked, x.left) for x in earlier):
                 continue  # It may also send a retry late, or through the broker.
+            same = (x for x in run.call.runs if x.attempt == run.attempt and x.start < run.start)
+            if any(x.missed_the_store and x.crashed for x in same):
+                continue  # It may have ended and left the line, but with no done marker.
             if latest and run.call.sent < latest.call.sending:
                 yield f"{run} was sent before {latest}"
             if latest is None or run.call.sending > latest.call.sending:
