@@ -12,11 +12,12 @@ from celery_dlock._cli.terminal import say
 _LOOPBACK = "127.0.0.1"
 
 
-def serve(app: Celery, port: int, app_option: str | None) -> None:
+def serve(app: Celery, port: int, app_option: object) -> None:
     # Only now, since every `celery` command imports this module, and Flask is an extra.
     from celery_dlock.web import create_app
 
-    page = create_app(app, command=app_option and f"celery -A {shlex.quote(app_option)}")
+    name = isinstance(app_option, str) and app_option  # Celery 5.3 has made an app of it.
+    page = create_app(app, command=f"celery -A {shlex.quote(name)}" if name else None)
     # Or a site that points its own name at 127.0.0.1 could read the page through a browser.
     page.config["TRUSTED_HOSTS"] = [_LOOPBACK, "localhost"]
     try:

@@ -8,6 +8,8 @@ import time
 from contextlib import ExitStack
 from itertools import pairwise
 
+import celery
+import kombu
 import pytest
 from celery import chain, chord
 from celery.concurrency import gevent
@@ -28,6 +30,7 @@ from tests.workers.conftest import open_lab
 pytestmark = pytest.mark.server
 RECORDING = {"imports": ["tests.support.direct"]}
 POOLS = ["prefork", "threads", "gevent", "eventlet"]
+OLDEST_CELERY = celery.VERSION[:2] == (5, 3)
 terminates_greenlets = pytest.mark.skipif(
     "terminate_job" not in vars(gevent.TaskPool), reason="this Celery can't terminate under gevent"
 )
@@ -336,6 +339,7 @@ def test_a_rejected_call_reaches_the_dead_letter_exchange(tmp_path, rabbitmq, na
         assert lab.seen(name, count=3)["label"] == "rejected"
 
 
+@pytest.mark.skipif(kombu.VERSION[:2] < (5, 5), reason="this kombu gives no count of deliveries")
 def test_a_rejected_call_comes_back_from_sqs(tmp_path, monkeypatch, name):
     with SQS() as sqs, ExitStack() as stack:
         for variable, text in sqs.client_environment.items():
@@ -368,8 +372,11 @@ def test_a_warm_shutdown_leaves_nothing_behind(redis_lab, name, pool):
     assert (value(first), ways(lab, first)[-1], copies(lab)) == ("holder", True, 0)
     assert True not in ways(lab, second)
     left = [message.headers["id"] for message in iter(lab.take_message, None)]
-    # With gevent, Celery fetches once more after the signal.
-    assert left == [second.id] or (pool == "gevent" and not left and second.ready())
+    # Celery fetches once more after the signal with gevent, and its 5.3 also with solo.
+    if second.ready() and (pool == "gevent" or (pool == "solo" and OLDEST_CELERY)):
+        assert not left or OLDEST_CELERY  # It also restores messages that have ended.
+    else:
+        assert left == [second.id]
 
 
 def test_direct_starts_go_on_after_the_broker_connection_is_lost(redis_lab, name):
@@ -402,6 +409,8 @@ def test_a_worker_killed_at_any_step_loses_nothing(redis_lab, name):
             doomed.kill()
         assert doomed.process.wait(60) == -signal.SIGKILL
     lab.open("body")
+    # A copy that met the dead worker's lease would wait, and then no longer be a redelivery.
+    until(lambda: not lab.backend.inspect(Name(f"res:{name}-body")))
     queues = [key.replace(f"{name}-", f"{lab.queue}.") for key in results]
     lab.start("-Q", ",".join(queues), pool="threads")
     assert [f"{name}-{value(result)}" for result in results.values()] == list(results)
