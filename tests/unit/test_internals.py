@@ -192,6 +192,14 @@ def test_the_event_loop_calls_back_between_events():
     assert calls == [1]
 
 
+def test_the_event_loop_polls_no_more_after_a_signal_during_the_callback(monkeypatch):
+    hub = Hub()
+    pools.after_each_event(hub, lambda: monkeypatch.setattr("celery.worker.state.should_stop", 0))
+    with pytest.raises(SystemExit):
+        next(hub.create_loop())
+    hub.close()
+
+
 @pytest.mark.parametrize("name", ["threads", "gevent", "eventlet"])
 def test_a_pool_runs_an_offered_job_before_those_that_wait(name):
     script = f"""

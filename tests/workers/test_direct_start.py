@@ -30,7 +30,6 @@ from tests.workers.conftest import open_lab
 pytestmark = pytest.mark.server
 RECORDING = {"imports": ["tests.support.direct"]}
 POOLS = ["prefork", "threads", "gevent", "eventlet"]
-OLDEST_CELERY = celery.VERSION[:2] == (5, 3)
 terminates_greenlets = pytest.mark.skipif(
     "terminate_job" not in vars(gevent.TaskPool), reason="this Celery can't terminate under gevent"
 )
@@ -372,9 +371,8 @@ def test_a_warm_shutdown_leaves_nothing_behind(redis_lab, name, pool):
     assert (value(first), ways(lab, first)[-1], copies(lab)) == ("holder", True, 0)
     assert True not in ways(lab, second)
     left = [message.headers["id"] for message in iter(lab.take_message, None)]
-    # Celery fetches once more after the signal with gevent, and its 5.3 also with solo.
-    if second.ready() and (pool == "gevent" or (pool == "solo" and OLDEST_CELERY)):
-        assert not left or OLDEST_CELERY  # It also restores messages that have ended.
+    if pool == "gevent" and second.ready():  # There Celery fetches once more after the signal.
+        assert not left or celery.VERSION[:2] == (5, 3)  # 5.3 restores messages that have ended.
     else:
         assert left == [second.id]
 

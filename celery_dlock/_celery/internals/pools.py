@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from celery.concurrency.base import BasePool
-from celery.worker import WorkController
+from celery.worker import WorkController, state
 from kombu.asynchronous import Hub
 from kombu.asynchronous.semaphore import LaxBoundedSemaphore
 
@@ -30,7 +30,12 @@ def slots_of(pool: BasePool) -> int:
 
 def after_each_event(hub: Hub, callback: Callable[[], object]) -> None:
     """With the solo pool, that is also after each request."""
-    hub.on_tick.add(callback)
+
+    def tick() -> None:
+        callback()
+        state.maybe_shutdown()  # The loop would first poll, and run one more of the broker's.
+
+    hub.on_tick.add(tick)
 
 
 def semaphore_of(worker: WorkController) -> LaxBoundedSemaphore | None:
