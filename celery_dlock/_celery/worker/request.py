@@ -80,7 +80,13 @@ class LockingRequest(Request):
     def cancel(self, pool: BasePool, *args: Any, **kwargs: Any) -> None:
         monitor_of(self.task.app).keep_watching(self)
         self._dlock_greenlet_cancelled = bool(pool.is_green and self.time_start)
-        super().cancel(pool, *args, **kwargs)
+        try:
+            super().cancel(pool, *args, **kwargs)
+        except AssertionError:
+            # A signal may land in eventlet's hub, which can't wait for the killed greenlet to
+            # release its keys. The error would leave the other requests running.
+            if not self._dlock_greenlet_cancelled:
+                raise
 
     def acknowledge(self) -> None:
         # Celery takes a greenlet that it has killed for a success, and would lose the message.
