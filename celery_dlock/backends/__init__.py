@@ -10,8 +10,8 @@ from celery_dlock.backends._contract import (
     Tenure,
 )
 from celery_dlock.backends._registry import open_backend
+from celery_dlock.backends._stepping import StepBackend
 from celery_dlock.backends._swap import Cell, SwapBackend
-from celery_dlock.backends._waitlist import Entry, Waitlist
 
 __all__ = [
     "Answer",
@@ -19,11 +19,11 @@ __all__ = [
     "Capabilities",
     "Cell",
     "Claim",
-    "Entry",
     "Name",
     "Released",
+    "StepBackend",
     "SwapBackend",
     "Tenure",
-    "Waitlist",
     "open_backend",
 ]
+from celery_dlock.backends._waitlist import Entry, Waitlist  # noqa

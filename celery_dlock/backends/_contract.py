@@ -13,19 +13,17 @@ A record that can't be read affects only its own name. A call about that name ra
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from celery_dlock._values import seconds
 from celery_dlock.backends._urls import redact, scrub
 from celery_dlock.errors import BackendUnavailable
 
-if TYPE_CHECKING:
-    from celery_dlock.backends._waitlist import Waitlist
-
 #: The facet of the lock itself.
 LOCK = "lock"
+UNLIMITED = 2**31 - 1
 
 
 class Name(NamedTuple):
@@ -33,7 +31,7 @@ class Name(NamedTuple):
 
     #: Any text.
     key: str
-    #: Which of the key's records is meant. ASCII letters, digits and dots.
+    #: Which of the key's records is meant. ASCII letters, digits and dots, after an optional @.
     facet: str = LOCK
 
 
@@ -49,11 +47,12 @@ class Claim(NamedTuple):
     #: The minimum hold: the lease counts for this long from now, even if it ends earlier.
     hold: float = 0.0
     #: Refuse if another running lease has this tag, and flag that lease as contested. ASCII.
+    #: A `StepBackend` ignores it, since there a step does both.
     tag: str = ""
     #: An owner whose lease does not count. That lease ends if this claim succeeds.
     replacing: str = ""
-    #: Refuse if the name's waitlist is not empty.
-    fair: bool = False
+    #: What the lease counts for. Only a `StepBackend` takes another number than 1.
+    weight: int = 1
 
 
 class Tenure(NamedTuple):
@@ -76,7 +75,7 @@ class Answer(NamedTuple):
 
     #: Greater than the fence of every earlier lease of the name. ``None`` if refused.
     fence: int | None
-    #: All leases of the name, if refused. Otherwise the other leases, or none: see `Capabilities`.
+    #: The other leases of the name. If there are many, some are enough.
     holders: Sequence[Tenure] = ()
     #: The owner had a running lease already. It was extended, and keeps its fence.
     repeated: bool = False
@@ -89,8 +88,6 @@ class Released(NamedTuple):
 
     #: The owner had a running lease.
     held: bool
-    #: The name's waitlist is not empty.
-    waiting: bool = False
     #: The lease was left as it is, because of ``unless_contested``.
     kept: bool = False
 
@@ -99,16 +96,13 @@ class Released(NamedTuple):
 class Capabilities:
     """What a store can do."""
 
-    #: Whether it can park messages. If so, `Backend.waitlist` is set.
+    #: Whether it can park messages. A `StepBackend` can.
     waitlist: bool
     #: The shortest ``lock_ttl`` that it can honour, in seconds.
     min_ttl: float
     #: Whether a lease excludes other processes too.
     across_processes: bool = True
-    #: Whether `Answer.holders` has the other leases when a new one is acquired beside them.
-    #: If not, a claim with a limit above 1 costs one more request.
-    lists_holders: bool = False
-    #: Whether `Waitlist.listen` hears `Waitlist.notify`. If not, a waiting `Lock` polls.
+    #: Whether it can tell a waiting `Lock` of its turn. If not, that polls.
     wake_ups: bool = False
     #: The step of the store's clock, in seconds.
     clock_step: float = 0.001
@@ -119,9 +113,6 @@ class Backend(ABC):
 
     #: The shortest ``lock_ttl`` that the store can honour.
     min_ttl: float = 0.1
-    #: ``None`` if the store can't park messages.
-    waitlist: "Waitlist | None" = None
-    _lists_holders = False
     #: How many milliseconds the store's real time may be ahead of the time that it reports.
     _lag = 0
 
@@ -136,12 +127,10 @@ class Backend(ABC):
 
     @property
     def capabilities(self) -> Capabilities:
-        """What the store can do. By default it follows from `waitlist` and `min_ttl`."""
+        """What the store can do. By default it follows from its attributes."""
         return Capabilities(
-            waitlist=self.waitlist is not None,
+            waitlist=False,
             min_ttl=self.min_ttl,
-            lists_holders=self._lists_holders,
-            wake_ups=getattr(self.waitlist, "wake_ups", False),
             clock_step=max(self._lag, 1) / 1000,
         )
 
@@ -164,15 +153,18 @@ class Backend(ABC):
     def release(
         self, name: Name, owner: str, *, keep_hold: bool = True, unless_contested: bool = False
     ) -> Released:
-        """End the owner's lease. After that, check whether the waitlist has entries."""
+        """End the owner's lease."""
 
     @abstractmethod
     def inspect(self, name: Name) -> list[Tenure]:
         """The name's leases, oldest first."""
 
     @abstractmethod
-    def scan(self) -> Iterator[tuple[Name, list[Tenure]]]:
-        """Every name that has a lease, once, in any order."""
+    def scan(self, families: Collection[str] | None = None) -> Iterator[tuple[Name, list[Tenure]]]:
+        """Every name that has a lease, once, in any order.
+
+        With ``families``, it may leave out the names whose facet starts with none of them.
+        """
 
     def purge(self) -> None:  # noqa: B027 (most stores have nothing to do)
         """Delete what has expired, if the store does not do so by itself."""
@@ -181,6 +173,13 @@ class Backend(ABC):
         """A sentence for each setting of the server that could lose a lease or a parked message.
 
         This is only advice. A setting that the user may not read is left out, without an error.
+        """
+        return []
+
+    def refusals(self, *, parking: bool) -> list[str]:
+        """As `risks`, for settings under which no worker may start.
+
+        ``parking`` says that calls may wait here which a more durable broker would have kept.
         """
         return []
 

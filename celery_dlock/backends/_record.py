@@ -1,6 +1,6 @@
 """The leases of one name as a JSON record, and the contract's rules applied to that record.
 
-``_redis/leases.lua`` applies the same rules to the same format. Times are Unix milliseconds.
+Times are Unix milliseconds.
 """
 
 import json
@@ -119,7 +119,7 @@ class Record:
     def tenures(self) -> list[Tenure]:
         return [tenure(lease, self.now) for lease in self.leases]
 
-    def acquire(self, claim: Claim, *, floor: int, waiting: bool) -> Answer:
+    def acquire(self, claim: Claim, *, floor: int) -> Answer:
         if mine := self._running("owner", claim.owner):
             self._extend(mine, claim.ttl)
             return Answer(int(mine["fence"]), repeated=True)
@@ -127,7 +127,7 @@ class Record:
             same_tag["contested"] = self.changed = True
             return Answer(None, self.tenures())
         others = [x for x in self.leases if x["owner"] not in (claim.owner, claim.replacing)]
-        if waiting or len(others) >= claim.limit:
+        if len(others) >= claim.limit:
             return Answer(None, self.tenures())
         self.fence = max(self.fence + 1, floor)
         lease: StoredLease = {

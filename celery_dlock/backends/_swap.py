@@ -8,7 +8,7 @@ import json
 import random
 import time
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from celery_dlock.backends._contract import Answer, Backend, Claim, Name, Released, Tenure
@@ -46,8 +46,6 @@ class Cell(NamedTuple):
 
 class SwapBackend(Backend):
     """A base class that applies the lease rules. A subclass only reads and writes cells."""
-
-    _lists_holders = True
 
     def __init__(self, url: str, prefix: str, *, timeout: object = 2.0) -> None:
         super().__init__(url, prefix, timeout=timeout)
@@ -104,15 +102,13 @@ class SwapBackend(Backend):
             next(tries)
             record = self._load(name, cell := self._read(name))
             released = record.release(owner, keep_hold=keep_hold, unless_contested=unless_contested)
-            if cell is None or not record.changed:
-                return released._replace(waiting=self._waiting(name))
-            if (waiting := self._save_and_look(name, cell, record)) is not None:
-                return released._replace(waiting=waiting)
+            if cell is None or not record.changed or self._save(name, cell, record):
+                return released
 
     def inspect(self, name: Name) -> list[Tenure]:
         return self._load(name, self._read(name)).tenures()
 
-    def scan(self) -> Iterator[tuple[Name, list[Tenure]]]:
+    def scan(self, families: Collection[str] | None = None) -> Iterator[tuple[Name, list[Tenure]]]:
         for name, cell in self._cells():
             tenures = []
             with self._damage.skipping():
@@ -130,17 +126,14 @@ class SwapBackend(Backend):
         tries = attempts(self, name)
         while True:
             next(tries)
-            cell, waiting = self._read_and_look(name) if claim.fair else (self._read(name), False)
-            if cell is None:
-                if waiting:
-                    return Answer(None)
+            if (cell := self._read(name)) is None:
                 # Create the cell before working out the fence. Otherwise another client could
                 # acquire and release in between, unnoticed, with a higher fence than ours.
                 self._create(name)
                 if (cell := self._read(name)) is None:
                     continue
             record = self._load(name, cell)
-            answer = record.acquire(claim, floor=cell.floor, waiting=waiting)
+            answer = record.acquire(claim, floor=cell.floor)
             if not record.changed or self._save(name, cell, record):
                 return answer
 
@@ -152,18 +145,6 @@ class SwapBackend(Backend):
             if self._save(name, cell, record):
                 return True
         return False
-
-    def _waiting(self, name: Name) -> bool:
-        return self.waitlist is not None and bool(self.waitlist.first(name, 1))
-
-    def _read_and_look(self, name: Name) -> tuple[Cell | None, bool]:
-        """The cell, and whether anyone waits. Override it to ask for both in one request."""
-        waiting = self._waiting(name)
-        return self._read(name), waiting
-
-    def _save_and_look(self, name: Name, cell: Cell, record: Record) -> bool | None:
-        """Save, and then tell whether anyone waits. ``None`` if the cell has changed."""
-        return self._waiting(name) if self._save(name, cell, record) else None
 
     def _save(self, name: Name, cell: Cell, record: Record) -> bool:
         if record.leases:
