@@ -1,174 +1,157 @@
-"""Leases as rows of ``dlock_leases``, in single statements that all the SQL stores accept.
+"""What the SQL stores share: all but the step itself, in statements that each of them accepts."""
 
-A row is found by a digest of the prefix and the name, so no collation can merge two keys.
-Ranges of digests and ids need a binary collation: Danish, for example, sorts "aa" after "g".
-Times are Unix microseconds.
-"""
-
-import json
-import secrets
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import lru_cache, partial
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from celery_dlock.backends._contract import Name, Released
-from celery_dlock.backends._record import Record, load_json, load_name
-from celery_dlock.backends._sql.renewal import RENEWAL_BATCH, listed, swap_all
+from celery_dlock.backends._contract import Name
+from celery_dlock.backends._record import load_json, load_name
+from celery_dlock.backends._sql.layout import FIRST_SHELF, Layout, load_head
+from celery_dlock.backends._sql.old import OldTables
 from celery_dlock.backends._sql.statements import BATCH, Result, Value
-from celery_dlock.backends._sql.waitlist import SQLWaitlist
-from celery_dlock.backends._swap import Cell, SwapBackend, digest
+from celery_dlock.backends._step import Read, Step, family_of
+from celery_dlock.backends._stepping import StepBackend
+from celery_dlock.backends._version1 import OldRecord
 from celery_dlock.errors import BackendUnavailable
 
-ANYONE_WAITS = "SELECT 1 FROM dlock_waiters WHERE digest = :digest LIMIT 1"
-DELETE = "DELETE FROM dlock_leases WHERE digest = :digest AND version = :was"
+#: How many keys a renewal or a purge locks at once. PostgreSQL has room for only so many locks.
+_KEYS_PER_STEP = 100
 
 
-class SQLBackend(SwapBackend):
-    waitlist: SQLWaitlist
+class Head(NamedTuple):
+    """A row of ``dlock_leases``, which may be an old record."""
+
+    record: str
+    version: str
+    expires: int
+
+
+class SQLBackend(StepBackend):
+    old: OldTables
     #: The database's time, as an SQL expression.
     _now: str
-    #: The lowest next fence. It must be a time from after the row was read, since another client
-    #: may have acquired the key after the statement began.
-    _floor = "{now}"
-    #: A hint to use the index on the scope and the digest of ``dlock_waiters``.
-    _by_scope = ""
+    #: Selects a row if the table ``dlock_waiters`` exists.
+    _finds_old_waiters: str
 
     def __init__(self, url: str, prefix: str, **options: object) -> None:
         super().__init__(url, prefix, **options)
-        self.waitlist = SQLWaitlist(prefix, self._run, self._on_duplicate, self._damage)
-        self._scope = digest(prefix)
-        # A release needs the same digest as the acquire before it.
-        self._digest = lru_cache(maxsize=64)(partial(digest, prefix))
-        self._columns = f"record, version, {self._now}, {self._floor}"
+        self._layout = Layout(prefix)
+        self.old = OldTables(self)
 
     @abstractmethod
     def _execute(self, statement: str, values: dict[str, Value]) -> Result:
-        """Run and commit one statement with ``:named`` values, and create missing tables."""
+        """Run and commit a statement with ``:named`` values, and create missing tables.
+
+        Several statements, with "; " between them, are one transaction.
+        """
+
+    def names(self, families: Collection[str] | None = None) -> Iterator[tuple[Name, int]]:
+        wanted: Collection[str | None] = [None] if families is None else families
+        for shelves in {self._layout.shelves(family) for family in wanted}:
+            for digest, text, record, *_ in self._leases_within(shelves):
+                with self._damage.skipping():
+                    name = self._name_of(digest, text)
+                    if families is None or family_of(name) in families:
+                        yield name, self._read_head(name, record)[0]
 
     def renew(
         self, leases: Sequence[tuple[Name, str, float]], hurry: float
     ) -> Sequence[bool | None]:
-        answers: list[bool | None] = []
-        try:
-            for first in range(0, len(leases), RENEWAL_BATCH):
-                answers += self._renew_batch(leases[first : first + RENEWAL_BATCH], hurry)
-        except BackendUnavailable:
-            if not answers:
-                raise
-        return answers + [None] * (len(leases) - len(answers))
-
-    def _renew_batch(
-        self, leases: Sequence[tuple[Name, str, float]], hurry: float
-    ) -> Sequence[bool | None]:
-        if len(leases) == 1:
-            return super().renew(leases, hurry)
-        digests = [digest(self.prefix, *name) for name, _, _ in leases]
-        cells = self._read_all(digests)
         answers: list[bool | None] = [None] * len(leases)
-        records: dict[str, Record] = {}
-        for index, (row, (name, owner, ttl)) in enumerate(zip(digests, leases, strict=True)):
-            with self._damage.skipping():
-                record = records.get(row) or self._load(name, cells.get(row))
-                answers[index] = record.renew(owner, ttl)
-                if record.changed:
-                    records[row] = record
-        with suppress(BackendUnavailable):
-            if not records or swap_all(self._run, records, [cells[x].version for x in records]):
-                return answers
-        return super().renew(leases, hurry)  # A row has changed, or another session has locked it.
-
-    def _read_all(self, digests: Sequence[str]) -> dict[str, Cell]:
-        values: dict[str, Value] = {}
-        among = ", ".join(listed(values, "digest", digests))
-        statement = f"SELECT digest, {self._columns} FROM dlock_leases WHERE digest IN ({among})"
-        return {row: _cell(*rest) for row, *rest in self._run(statement, None, **values).rows}
-
-    def _waiting(self, name: Name) -> bool:
-        return bool(self._run(ANYONE_WAITS, name).rows)
-
-    def release(
-        self, name: Name, owner: str, *, keep_hold: bool = True, unless_contested: bool = False
-    ) -> Released:
-        released = super().release(
-            name, owner, keep_hold=keep_hold, unless_contested=unless_contested
-        )
-        if released.waiting:
-            # If this fails, the list gets its look when the lease would have expired.
-            with suppress(BackendUnavailable):
-                self.waitlist.schedule.advance(name)
-        return released
-
-    def _on_duplicate(self, key: str, overwrite: Sequence[str] = ()) -> str:
-        changes = ", ".join(f"{column} = excluded.{column}" for column in overwrite)
-        return f"ON CONFLICT ({key}) DO " + (f"UPDATE SET {changes}" if changes else "NOTHING")
-
-    def _run(self, statement: str, name: Name | None = None, **values: Value) -> Result:
-        values["scope"] = self._scope
-        if name:
-            values.update(digest=self._digest(*name), name=json.dumps(name))
-        statement = statement.replace("{now}", self._now).replace("{by_scope}", self._by_scope)
-        return self._execute(statement, values)
-
-    def _read(self, name: Name) -> Cell | None:
-        found = self._run(f"SELECT {self._columns} FROM dlock_leases WHERE digest = :digest", name)
-        return _cell(*found.rows[0]) if found.rows else None
-
-    def _create(self, name: Name) -> None:
-        self._run(
-            "INSERT INTO dlock_leases (digest, scope, name, record, version, expires) "
-            "VALUES (:digest, :scope, :name, '', :version, {now} + 60000000) "
-            + self._on_duplicate("digest"),
-            name,
-            version=secrets.token_hex(16),
-        )
-
-    def _swap(self, name: Name, cell: Cell, text: str, expires: int) -> bool:
-        swapped = self._run(
-            "UPDATE dlock_leases SET record = :record, version = :version, expires = :expires "
-            "WHERE digest = :digest AND version = :was",
-            name,
-            record=text,
-            version=secrets.token_hex(16),
-            expires=expires * 1000,
-            was=cell.version,
-        )
-        return swapped.changed == 1
-
-    def _delete(self, name: Name, cell: Cell) -> bool:
-        return self._run(DELETE, name, was=cell.version).changed == 1
-
-    def _cells(self) -> Iterator[tuple[Name, Cell]]:
-        after = ""
-        while rows := self._run(
-            f"SELECT digest, name, {self._columns} FROM dlock_leases "
-            f"WHERE scope = :scope AND digest > :after ORDER BY digest LIMIT {BATCH}",
-            after=after,
-        ).rows:
-            for row_digest, name, *rest in rows:
-                with self._damage.skipping():
-                    yield self._name_of(row_digest, name), _cell(*rest)
-            after = rows[-1][0]
-
-    def _name_of(self, row_digest: str, stored: str) -> Name:
-        try:
-            return load_name(load_json(stored))
-        except ValueError:
-            where = f"the row of dlock_leases with the digest {row_digest}"
-            raise self._damage.error(where, "its name is damaged") from None
+        everything = range(len(leases))
+        parts = [everything[x : x + _KEYS_PER_STEP] for x in everything[::_KEYS_PER_STEP]]
+        failures: list[BackendUnavailable] = []
+        # Another session may have locked one row. That fails its part, and then its own lease.
+        while parts and len(failures) < 3:
+            part = parts.pop(0)
+            try:
+                answers[part.start : part.stop] = super().renew([leases[x] for x in part], hurry)
+            except BackendUnavailable as error:
+                failures.append(error)
+                parts += [range(x, x + 1) for x in part if len(part) > 1]
+        if failures and all(answer is None for answer in answers):
+            raise failures[0]
+        return answers
 
     def purge(self) -> None:
-        self.waitlist.schedule.purge()
-        expired = BATCH
-        while expired == BATCH:
-            # A bare clock expression is evaluated for each row, which would rule out the index.
-            ((expired, last),) = self._run(
-                "SELECT COUNT(*), MAX(expires) FROM (SELECT expires FROM dlock_leases "
-                f"WHERE expires < (SELECT {{now}}) ORDER BY expires LIMIT {BATCH}) AS oldest"
+        self.old.purge()
+        after = -1
+        # A bare clock expression is evaluated for each row, which would rule out the index.
+        while ended := self._run(
+            "SELECT at, digest, (SELECT name FROM dlock_leases WHERE digest = ended.digest) "
+            "FROM dlock_rows AS ended WHERE scope = :row_scope AND at > :after "
+            f"AND at <= (SELECT {{now}}) ORDER BY at LIMIT {_KEYS_PER_STEP}",
+            row_scope=self._layout.row_scope,
+            after=after,
+        ).rows:
+            self._purge({digest: text for _, digest, text in ended})
+            # Rows may share a time. Pass that time only if its rows stay, as damaged ones do.
+            last = ended[-1][0]
+            after = last if after == last - 1 and self._stays(ended[-1][1], last) else last - 1
+
+    def _stays(self, digest: str, at: int) -> bool:
+        statement = "SELECT 1 FROM dlock_rows WHERE digest = :digest AND at = :at LIMIT 1"
+        return bool(self._run(statement, digest=digest, at=at).rows)
+
+    def _purge(self, ended: dict[str, str | None]) -> None:
+        reads = []
+        for digest, text in ended.items():
+            if text is None:  # Someone has deleted the head by hand.
+                self._run(
+                    "DELETE FROM dlock_rows WHERE digest = :digest AND at <= {now} "
+                    "AND NOT EXISTS (SELECT 1 FROM dlock_leases WHERE digest = :digest)",
+                    digest=digest,
+                )
+                continue
+            with self._damage.skipping():
+                reads.append(Read(self._name_of(digest, text)))
+        # Any step deletes the ended rows of its names.
+        self._damage.read_batch(lambda some: self.apply(Step(reads=some)).found, reads, None)
+
+    def _run(self, statement: str, **values: Value) -> Result:
+        """In the statement, ``{now}`` is the database's time and ``:scope`` that of our heads."""
+        values["scope"] = self._layout.scope
+        return self._execute(statement.replace("{now}", self._now), values)
+
+    def _leases_within(self, expires: range) -> Iterator[Sequence[Any]]:
+        """The digest, name, `Head` and present time of such rows of ``dlock_leases``."""
+        least, after = expires.start, ""
+        while True:
+            rows = self._run(
+                "SELECT digest, name, record, version, expires, {now} FROM dlock_leases "
+                "WHERE expires BETWEEN :least AND :most AND (expires > :least OR digest > :after) "
+                f"AND scope = :scope ORDER BY expires, digest LIMIT {BATCH}",
+                least=least,
+                most=expires[-1],
+                after=after,
             ).rows
-            if expired:
-                self._run("DELETE FROM dlock_leases WHERE expires <= :last", last=last)
+            yield from rows
+            if len(rows) < BATCH:
+                return
+            after, least = rows[-1][0], rows[-1][4]
 
+    def _name_of(self, digest: str, text: str, table: str = "dlock_leases") -> Name:
+        try:
+            name = load_name(load_json(text))
+        except ValueError:
+            pass
+        else:
+            if self._layout.place(name).digest == digest:
+                return name
+        raise self._damage.error(f"a row of {table} with the digest {digest}", "its name is damaged")
 
-def _cell(text: str, version: str, now: int, floor: int) -> Cell:
-    return Cell(text, version, now=now // 1000, floor=floor)
+    def _open_head(self, name: Name, head: Head, now: int) -> Sequence[int]:
+        """The load and the stamp. Raises `OldRecord` or `UnreadableRecord` if it has none."""
+        if isinstance(head.expires, int) and head.expires >= FIRST_SHELF:
+            return self._read_head(name, head.record)
+        raise OldRecord(name, head.record, now // 1000, head.version)
+
+    def _read_head(self, name: Name, record: str) -> Sequence[int]:
+        try:
+            return load_head(record)
+        except ValueError as error:
+            raise self._damage.error(name, error) from None
+
+    def _stored(self, data: str) -> str:
+        """A row's data as the database can hold it."""
+        return data
