@@ -95,6 +95,13 @@ def test_a_token_that_no_header_can_carry_is_refused():
     assert "token" in refusal("consul://127.0.0.1", {"token": "open\nsesame"})
 
 
+@pytest.mark.parametrize("path", ["locks.db", "./locks.db", "~/locks.db"])
+def test_a_relative_sqlite_path_is_refused_with_its_absolute_form(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert refusal(f"sqlite:///{path}").endswith(f" sqlite:///{tmp_path}/locks.db")
+
+
 @pytest.mark.parametrize("scheme", ["sqlite+pysqlite", "db+sqlite", "db+sqlite+aiosqlite"])
 def test_an_sqlite_url_may_name_a_driver(scheme, tmp_path):
     open_backend(f"sqlite:///{tmp_path}/locks.db").acquire(Name("job"), Claim("a", 60))

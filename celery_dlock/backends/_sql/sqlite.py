@@ -1,18 +1,23 @@
 """SQLite through the standard library, for workers on one host."""
 
+import fcntl
 import os
 import sqlite3
+import stat
 import time
+from contextlib import suppress
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from celery_dlock._native import mutex
 from celery_dlock.backends._sql.base import SQLBackend
 from celery_dlock.backends._sql.statements import Result, Value
 from celery_dlock.backends._urls import malformed
+from celery_dlock.errors import ConfigurationError
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
+PRAGMA synchronous = FULL;
 CREATE TABLE IF NOT EXISTS dlock_leases (
     digest TEXT PRIMARY KEY, scope TEXT NOT NULL, name TEXT NOT NULL,
     record TEXT NOT NULL, version TEXT NOT NULL, expires INTEGER NOT NULL
@@ -26,6 +31,9 @@ CREATE INDEX IF NOT EXISTS dlock_waiters_place ON dlock_waiters (digest, place, 
 CREATE INDEX IF NOT EXISTS dlock_waiters_due ON dlock_waiters (digest, due);
 CREATE INDEX IF NOT EXISTS dlock_waiters_scope ON dlock_waiters (scope, digest);
 """
+#: What follows the path in the names of a database's files.
+_SUFFIXES = ("", "-wal", "-shm")
+_Inodes = list[int | None]
 
 
 class _Files:
@@ -37,7 +45,7 @@ class _Files:
 
     def __init__(self) -> None:
         self._mutex = mutex()
-        self._connections: dict[Path, sqlite3.Connection] = {}
+        self._connections: dict[Path, tuple[sqlite3.Connection, _Inodes]] = {}
         os.register_at_fork(
             before=self._lock_and_close,
             after_in_parent=self._mutex.release,
@@ -46,19 +54,70 @@ class _Files:
 
     def execute(self, path: Path, statement: str, values: dict[str, Value]) -> Result:
         with self._mutex:
-            if path not in self._connections:
-                self._connections[path] = _connect(path)
-            cursor = self._connections[path].execute(statement, values)
+            cursor = self._connection_to(path).execute(statement, values)
             return Result(cursor.fetchall(), cursor.rowcount)
+
+    def _connection_to(self, path: Path) -> sqlite3.Connection:
+        # SQLite would go on using a file that was deleted or replaced, unseen by other processes.
+        if path in self._connections and self._connections[path][1] != _inodes(path):
+            self._connections.pop(path)[0].close()
+        if path not in self._connections:
+            _create(path)
+            _hide_from_others(path)
+            before = _inodes(path)  # So that a deletion while it connects is noticed too.
+            connection = _connect(path)
+            self._connections[path] = connection, before[:1] + _inodes(path)[1:]
+        return self._connections[path][0]
 
     def _lock_and_close(self) -> None:
         self._mutex.acquire()
         while self._connections:
-            self._connections.popitem()[1].close()
+            self._connections.popitem()[1][0].close()
+
+
+def _inodes(path: Path) -> _Inodes:
+    inodes: _Inodes = [None] * len(_SUFFIXES)
+    for index, suffix in enumerate(_SUFFIXES):
+        with suppress(FileNotFoundError):
+            inodes[index] = os.stat(f"{path}{suffix}").st_ino  # noqa: PTH116 (it is faster)
+    return inodes
+
+
+def _create(path: Path) -> None:
+    """Create the file for its owner alone. SQLite gives its two other files the same mode."""
+    if path.exists():
+        return
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not path.exists():
+            for suffix in _SUFFIXES[1:]:  # Those of a deleted file may still be in use.
+                Path(f"{path}{suffix}").unlink(missing_ok=True)
+            shared = stat.S_ISGID | stat.S_IWGRP
+            mode = 0o660 if os.fstat(folder).st_mode & shared == shared else 0o600
+            path.touch(mode)
+            path.chmod(mode)  # Whatever the umask.
+    finally:
+        os.close(folder)
+
+
+def _hide_from_others(path: Path) -> None:
+    """Others who may read but not write can't use the locks, and would only see the messages."""
+    for suffix in _SUFFIXES:
+        with suppress(OSError):
+            mode = stat.S_IMODE((file := Path(f"{path}{suffix}")).stat().st_mode)
+            if mode & stat.S_IROTH and not mode & stat.S_IWOTH:
+                file.chmod(mode & ~stat.S_IRWXO)
 
 
 def _connect(path: Path) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+    connection = sqlite3.connect(
+        f"{path.as_uri()}?mode=rw",
+        uri=True,
+        timeout=0,
+        isolation_level=None,
+        check_same_thread=False,
+    )
     connection.create_function("dlock_now", 0, lambda: time.time_ns() // 1000)
     # By default, one row that is not UTF-8 would fail the whole statement.
     connection.text_factory = lambda text: text.decode(errors="replace")
@@ -82,6 +141,12 @@ class SQLiteBackend(SQLBackend):
         path = unquote(parts.path[1:])
         if parts.netloc or path in ("", ":memory:"):
             raise malformed(url, "it must name a file", "sqlite:////absolute/path/locks.db")
+        if not Path(path).is_absolute():
+            absolute = quote(str(Path(os.path.expanduser(path)).absolute()))  # noqa: PTH111
+            raise ConfigurationError(
+                f"the SQLite path {path!r} is relative, so processes in different folders would "
+                f"not share their locks. Give an absolute path, as in sqlite:///{absolute}"
+            )
         self._path = Path(path).resolve()
 
     def _execute(self, statement: str, values: dict[str, Value]) -> Result:
@@ -90,7 +155,8 @@ class SQLiteBackend(SQLBackend):
         while True:
             try:
                 return _files.execute(self._path, statement, values)
-            except sqlite3.Error as error:
-                if "locked" not in str(error) or time.monotonic() > deadline:
+            except (sqlite3.Error, OSError) as error:
+                is_locked = isinstance(error, BlockingIOError) or "is locked" in str(error)
+                if not is_locked or time.monotonic() > deadline:
                     raise self.unavailable(error) from None
             time.sleep(0.002)

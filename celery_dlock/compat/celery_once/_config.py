@@ -66,6 +66,6 @@ def find_store(conf: Any) -> Address | None:
 def _store_beside(kind: Any, settings: Mapping[str, Any]) -> Address | None:
     backend = kind(settings)
     if isinstance(backend, File):
-        path = quote(str(Path(backend.location, "dlock.sqlite3")))
+        path = quote(str(Path(backend.location, "dlock.sqlite3").absolute()))
         return Address(f"sqlite:///{path}", {}, trusted=False)
     return address_of_client(backend)
