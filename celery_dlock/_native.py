@@ -24,7 +24,7 @@ def _original(name: str) -> Any:
 #: Never do I/O under one of these: it would stop every greenlet that wants it, and the hub too.
 mutex: Callable[[], _thread.LockType] = _original("allocate_lock")
 _start_new_thread = _original("start_new_thread")
-_Local = _original("_local")
+Local = _original("_local")
 
 
 def start_thread(run: Callable[[], object]) -> None:
@@ -55,7 +55,7 @@ class Pool(Generic[T]):
 
     def __init__(self, connect: Callable[[], T]) -> None:
         self._connect = connect
-        self._local = _Local()
+        self._local = Local()
 
     def borrow(self) -> T:
         # A parent's connections stay referenced: collecting one could close it for the parent.

@@ -4,6 +4,7 @@ Each store has its own, so a store that stops answering costs no lease in anothe
 """
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from celery_dlock._core.events import logger
 from celery_dlock._leases.lease import HeldLease, renew
 from celery_dlock._leases.long_holds import LongHolds
 from celery_dlock._native import WakeUp, mutex, start_thread
+from celery_dlock.backends._connections import go_first, is_green
 from celery_dlock.errors import BackendUnavailable
 
 _BATCH = 500
@@ -21,6 +23,28 @@ _REQUEST_PAUSE = 0.25
 #: The thread ends after this long with nothing to do.
 _IDLE = 60.0
 _EXIT_PATIENCE = 3.0
+_PAUSE = 1.0
+
+
+class _Attempt:
+    """A request that the renewer makes, and that greenlets of other threads wait for."""
+
+    def __init__(self, request: Callable[[], object]) -> None:
+        self._request, self._is_done = request, False
+        self.failure: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            self._request()
+        except Exception as error:
+            self.failure = error
+        self._is_done = True
+
+    def wait(self) -> None:
+        while not self._is_done:
+            time.sleep(0.002)  # No event works between a real thread and a greenlet.
+        if self.failure:
+            raise self.failure
 
 
 class Renewer:
@@ -36,6 +60,27 @@ class Renewer:
         self._guard = mutex()
         self._started = self._finished = False
         self._alarm = math.inf
+        #: The thread's last attempt to open a connection of its own, and when it was last needed.
+        self._connecting: _Attempt | None = None
+        self._needed = -math.inf
+
+    def connect(self, request: Callable[[], object]) -> None:
+        """Call it before acquiring, since the server may have no connection left afterwards.
+
+        Under gevent or eventlet the thread can't use the caller's connection. So it makes
+        ``request`` once, which opens its own.
+        """
+        if not is_green() or self._finished:
+            return
+        with self._guard:
+            # After a pause the server may have closed the connection.
+            last = self._connecting if self._now() < self._needed + _PAUSE or self.leases else None
+            self._needed = self._now()
+            attempt = self._connecting = last if last and not last.failure else _Attempt(request)
+        if attempt is not last:
+            self._requests.appendleft((attempt.run, 0))
+            self._wake_by(self._now())
+        attempt.wait()
 
     def add(self, held: HeldLease) -> None:
         self.leases.add(held)
@@ -117,12 +162,14 @@ class Renewer:
         self._wake_up.send()
 
     def _run(self) -> None:
+        go_first()
         while True:
             if self._wake_up.wait(min(self._alarm - self._now(), _IDLE)):
                 continue
             with self._guard:
-                if self._alarm == math.inf and not (self.leases or self._requests):
-                    self._started = False
+                is_needed = self.leases or self._requests or self._now() < self._needed + _IDLE
+                if self._alarm == math.inf and not is_needed:
+                    self._started, self._connecting = False, None
                     return
                 self._alarm = math.inf
             try:

@@ -174,6 +174,10 @@ class Backend(ABC):
     def scan(self) -> Iterator[tuple[Name, list[Tenure]]]:
         """Every name that has a lease, once, in any order."""
 
+    def connect(self) -> None:
+        """Open the connections that this thread needs to renew leases."""
+        self.inspect(Name("", "none"))
+
     def purge(self) -> None:  # noqa: B027 (most stores have nothing to do)
         """Delete what has expired, if the store does not do so by itself."""
 

@@ -340,7 +340,7 @@ def test_a_row_with_a_damaged_name_hides_no_other(server, caplog):
 def test_a_server_that_may_forget_commits_is_reported(server):
     setting, change = either(
         server,
-        ("synchronous_commit", lambda on: [f"ALTER SYSTEM SET {setting} = {on}", RELOAD]),
+        ("fsync", lambda on: [f"ALTER SYSTEM SET {setting} = {on}", RELOAD]),
         ("innodb_flush_log_at_trx_commit", lambda on: [f"SET GLOBAL {setting} = {on}"]),
     )
     backend = backend_on(server)

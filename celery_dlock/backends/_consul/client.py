@@ -75,12 +75,31 @@ class Client:
             raise TypeError("the token has a character that no token has")
         self._headers = {"X-Consul-Token": token} if token else {}
         self._datacenter = [("dc", client.dc)] if client.dc else []
-        self._pool = Connections(self.connect, close)
+        self._pool = Connections(self._open, close, (OSError,))
         self._clock_trusted = clock_trusted
         self.root = f"{quote(backend.prefix, safe='')}.leases/"
 
     def connect(self) -> Consul:
         return Consul(**self._arguments)
+
+    def _open(self) -> Consul:
+        """A client whose connection the agent has accepted. It takes only so many from one host."""
+        client = self.connect()
+        try:
+            if (
+                client.http.get(lambda x: x.code, "/v1/status/leader")
+                == HTTPStatus.TOO_MANY_REQUESTS
+            ):
+                raise ConnectionRefusedError("the agent takes no more connections from this host")
+        except BaseException:
+            close(client)
+            raise
+        return client
+
+    @contextmanager
+    def _borrow(self) -> Iterator[Consul]:
+        with self._pool.borrow(self._timeout) as borrowed:
+            yield borrowed.connection
 
     def read(self, *prefixes: str) -> Found:
         """The keys that start with any of the prefixes, all as of one moment."""
@@ -147,7 +166,7 @@ class Client:
     ) -> _Reply:
         """Return the whole reply. py-consul's own methods would drop its ``Date`` header."""
         try:
-            with nullcontext(on) if on else self._pool.borrow(self._timeout) as client:
+            with nullcontext(on) if on else self._borrow() as client:
                 reply: _Reply = getattr(client.http, method)(
                     lambda reply: reply,
                     path,

@@ -18,6 +18,10 @@ class ClusterBackend(RedisBackend):
     _layout = ClusterKeys
     _route: SlotRoute
 
+    def connect(self) -> None:
+        # A primary that is down must not keep the keys of the others from being acquired.
+        self._ask_each(self._servers(replicas=False), lambda server: server.command("TIME"), 1)
+
     def renew(self, leases: Sequence[Renewable], hurry: float) -> list[bool | None]:
         buckets: dict[bytes, list[Renewable]] = {}
         for lease in leases:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any, Protocol
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import redis
 
@@ -23,6 +23,11 @@ _IGNORED = (
     *("max_connections", "health_check_interval", "retry", "retry_on_timeout", "retry_on_error"),
     *("decode_responses", "encoding"),
 )
+#: redis-py takes any text for true, and in a URL it does so for "off" too.
+_SWITCHES = (
+    *("ssl_check_hostname", "ssl_validate_ocsp", "ssl_validate_ocsp_stapled"),
+    "socket_keepalive",
+)
 _EXAMPLES = {
     "redis+socket": "redis+socket:///run/redis.sock",
     "sentinel": "sentinel://:password@a:26379/0;sentinel://:password@b:26379/0",
@@ -36,6 +41,7 @@ _HOSTS = re.compile(r"([^/]+//(?:[^/?#]*@)?)([^/?#]*)(.*)", re.DOTALL)
 class Connection(Protocol):
     """The methods that are used of redis-py's connections, which have no types."""
 
+    def connect(self) -> None: ...
     def send_command(self, *parts: Part) -> None: ...
     def pack_commands(self, commands: Iterable[Sequence[Part]]) -> list[bytes]: ...
     def send_packed_command(self, command: list[bytes]) -> None: ...
@@ -67,6 +73,9 @@ def completed(given: Mapping[str, object], timeout: float) -> Options:
     options: Options = {name: value for name, value in given.items() if name not in _IGNORED}
     for name in TIMEOUTS:
         options[name] = seconds(name, options.get(name) or timeout)
+    for name in _SWITCHES:
+        if options.get(name) is not None:
+            options[name] = switch(name, options[name])
     if switch("ssl", options.pop("ssl", False)) or any(o.startswith("ssl_") for o in options):
         options.setdefault("connection_class", redis.SSLConnection)
     if isinstance(required := options.get("ssl_cert_reqs"), str):
@@ -122,6 +131,7 @@ def _parse(url: str) -> Options:
         options: Options = redis.connection.parse_url(  # type: ignore[no-untyped-call]
             f"{scheme}://{url.partition('://')[2]}"
         )
+        options |= {name: text for name, text in parse_qsl(parts.query) if name in _SWITCHES}
         if "virtual_host" in options:
             options["db"] = int(options.pop("virtual_host").strip("/") or 0)
     except ValueError:

@@ -10,10 +10,11 @@ from collections.abc import Callable, Generator, Sequence
 
 import redis
 
-from celery_dlock._native import Pool
+from celery_dlock.backends._connections import Connections
 from celery_dlock.backends._redis.errors import FAILURES, describe, why_unreadable
 from celery_dlock.backends._redis.options import Connection, Options, address_of, connector
 from celery_dlock.backends._redis.scripts import Call, Reply, Script
+from celery_dlock.backends._redis.server import MOST
 
 #: Seconds spent on one server before turning to the next.
 _SLICE = 0.001
@@ -26,9 +27,11 @@ _Request = Generator[None, None, object]
 class Quorum:
     def __init__(self, servers: Sequence[Options], majority: int, timeout: float) -> None:
         self._majority = majority
-        self._grace = timeout / 10
+        self._timeout, self._grace = timeout, timeout / 10
         nodes = [(address_of(server), connector(server)) for server in servers]
-        self._pool = Pool(lambda: [_Node(*node, timeout) for node in nodes])
+        self._pool = Connections(
+            lambda: [_Node(*node, timeout) for node in nodes], list.clear, FAILURES, MOST
+        )
 
     def ask(self, call: Call, deadline: float, *, patient: bool = False) -> list[Reply]:
         """Return the replies of a majority or more, or raise `redis.ConnectionError`.
@@ -36,15 +39,17 @@ class Quorum:
         Once a majority has replied, the other nodes get a short grace time. A node that misses it
         is late. Until a late node has caught up, only a patient call gives it the grace time.
         """
-        nodes = self._pool.borrow()
-        poll = _Poll(nodes, call)
-        while poll.may_reach(self._majority) and _before(deadline):
-            poll.advance()
-        deadline = min(deadline, time.monotonic() + self._grace)
-        while any(patient or not node.late for node, _ in poll.pending) and _before(deadline):
-            poll.advance()
-        poll.end()
-        self._pool.put_back(nodes)  # Not after an interruption, which may leave a reply half read.
+        asked = time.monotonic()
+        with self._pool.borrow(self._timeout) as borrowed:
+            nodes = borrowed.connection
+            deadline += time.monotonic() - asked  # The nodes are not to blame for that wait.
+            poll = _Poll(nodes, call)
+            while poll.may_reach(self._majority) and _before(deadline):
+                poll.advance()
+            deadline = min(deadline, time.monotonic() + self._grace)
+            while any(patient or not node.late for node, _ in poll.pending) and _before(deadline):
+                poll.advance()
+            poll.end()
         if len(poll.replies) < self._majority:
             reasons = "; ".join(poll.failures)
             raise redis.ConnectionError(

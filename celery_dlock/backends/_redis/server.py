@@ -1,18 +1,22 @@
 """Sends commands to one Redis server. Each call is one attempt, with a timeout."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 
 import redis
 
-from celery_dlock._native import Pool
+from celery_dlock.backends._connections import Borrowed, Connections
 from celery_dlock.backends._record import milliseconds
+from celery_dlock.backends._redis.errors import FAILURES
 from celery_dlock.backends._redis.options import Connection, Options, address_of, connector
 from celery_dlock.backends._redis.scripts import Call, Part, Reply
 
 #: After this many idle seconds a connection is checked, since the server may have closed it.
 _IDLE = 0.05
+#: Twice as many as to a database, since a connection costs Redis little.
+MOST = 8
 #: The operations that count only once the replicas have them.
 _REPLICATED = (b"acquire", b"renew", b"park")
 
@@ -41,32 +45,31 @@ class Server:
     """
 
     def __init__(self, options: Options, replicas: int = 0) -> None:
-        connect = connector(options)
         self.options = options
         self.address = address_of(options)
         self._replicas = replicas
         self._timeout: float = options["socket_timeout"]
-        #: Idle connections, each with the time of its last use.
-        self._pool: Pool[tuple[Connection, float]] = Pool(lambda: (connect(), float("inf")))
+        self._pool = Connections(partial(_connect, connector(options)), _close, FAILURES, MOST)
 
     def command(self, *parts: Part) -> Reply:
         return self.pipeline([parts])[0]
 
     def pipeline(self, commands: Sequence[Sequence[Part]]) -> list[Reply]:
-        connection = self._borrow()
+        connection = (borrowed := self._borrow()).connection
         try:
             connection.send_packed_command(connection.pack_commands(commands))
             replies = [connection.read_response() for _ in commands]
         except BaseException:
-            connection.disconnect()  # Otherwise a late reply would answer the next call.
+            borrowed.discard()
             raise
-        self._pool.put_back((connection, time.monotonic()))
+        borrowed.put_back()
         return replies
 
     def run(self, call: Call, hurry: float | None = None, asking: bool = False) -> Reply:
         """``asking`` is for a cluster node that is still importing the slot."""
         script, keys, args = call
-        connection, rest = self._borrow(), (len(keys), *keys, *args)
+        borrowed, rest = self._borrow(), (len(keys), *keys, *args)
+        connection = borrowed.connection
         try:
             if asking:  # ASKING covers only the next command, so that one must not fail.
                 _request(connection, hurry, b"ASKING")
@@ -79,9 +82,9 @@ class Server:
             if self._replicas and args[0] in _REPLICATED:
                 self._await_replicas(connection, hurry)
         except BaseException:
-            connection.disconnect()
+            borrowed.discard()
             raise
-        self._pool.put_back((connection, time.monotonic()))
+        borrowed.put_back()
         return reply
 
     def each(self, command: str, keys: Sequence[bytes], *args: Part) -> list[Reply]:
@@ -100,11 +103,25 @@ class Server:
         if reached < self._replicas:
             raise redis.TimeoutError(f"the write reached {reached} of {self._replicas} replicas")
 
-    def _borrow(self) -> Connection:
-        connection, used = self._pool.borrow()
-        if time.monotonic() - used > _IDLE:
-            _drop_if_closed(connection)
-        return connection
+    def _borrow(self) -> Borrowed[Connection]:
+        borrowed = self._pool.take(self._timeout)
+        if borrowed.used is not None and time.monotonic() - borrowed.used > _IDLE:
+            _drop_if_closed(borrowed.connection)
+        return borrowed
+
+
+def _connect(new_connection: Callable[[], Connection]) -> Connection:
+    connection = new_connection()
+    try:
+        connection.connect()
+    except BaseException:
+        connection.disconnect()
+        raise
+    return connection
+
+
+def _close(connection: Connection) -> None:
+    connection.disconnect()
 
 
 def _drop_if_closed(connection: Connection) -> None:

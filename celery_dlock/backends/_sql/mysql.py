@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import pymysql  # type: ignore[import-untyped]
 from pymysql.constants import CLIENT, ER  # type: ignore[import-untyped]
 
-from celery_dlock._values import count
+from celery_dlock._values import count, seconds, switch
 from celery_dlock.backends._contract import Name
 from celery_dlock.backends._sql.base import ANYONE_WAITS, DELETE
+from celery_dlock.backends._sql.mysql_tls import with_tls
 from celery_dlock.backends._sql.server import ServerBackend, record_at
 from celery_dlock.backends._sql.statements import Result, Value
 from celery_dlock.backends._urls import malformed
@@ -39,6 +40,19 @@ CREATE TABLE IF NOT EXISTS dlock_waiters (
     INDEX dlock_waiters_scope (scope, digest)
 ) ENGINE = InnoDB CHARACTER SET ascii COLLATE ascii_bin;
 """
+#: Whatever the server or the user has set would change what our statements mean. SYSDATE is local
+#: time, which is ambiguous for an hour each autumn. And by default a statement waits for a locked
+#: table for a day or more, even if its client has left.
+_SET_UP = """
+SET sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', autocommit = 1, completion_type = 0,
+    sql_select_limit = 18446744073709551615, sql_big_selects = 1, sql_safe_updates = 0,
+    sql_auto_is_null = 0, timestamp = DEFAULT, time_zone = '+00:00',
+    lock_wait_timeout = %(wait)s, innodb_lock_wait_timeout = %(wait)s;
+SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ
+"""
+_TIMEOUTS = ("connect_timeout", "read_timeout", "write_timeout")
+#: Options that an application may have for its own client, and that don't apply here.
+_IGNORED = ("cursorclass", "conv", "defer_connect", "sql_mode")
 #: SYSDATE is the only clock that goes on during a statement.
 _SYSDATE = "CAST(UNIX_TIMESTAMP(SYSDATE(6)) * 1000000 AS SIGNED)"
 
@@ -89,8 +103,14 @@ class MySQLBackend(ServerBackend[pymysql.Connection]):
     def _checked(self, given: dict[str, object]) -> dict[str, object]:
         if not given.keys() & {"database", "read_default_file"}:
             raise malformed(self._url, "it names no database", "mysql://user:password@host/name")
-        bounds = dict.fromkeys(("connect_timeout", "read_timeout", "write_timeout"), self.timeout)
-        arguments = {**bounds, **given, "autocommit": True, "use_unicode": True}
+        arguments = {name: value for name, value in with_tls(given).items() if name not in _IGNORED}
+        arguments |= {"autocommit": True, "use_unicode": True}
+        for name in _TIMEOUTS:
+            arguments[name] = seconds(name, arguments.get(name) or self.timeout)
+        for name in arguments.keys() & {"local_infile", "binary_prefix", "compress"}:
+            arguments[name] = switch(name, arguments[name] or False)
+        if arguments.get("port"):
+            arguments["port"] = count("port", arguments["port"], least=1, most=65535)
         flags = count("client_flag", arguments.get("client_flag", 0), least=0, most=2**32)
         arguments["client_flag"] = flags | CLIENT.MULTI_STATEMENTS
         if isinstance(password := arguments.get("password"), str):
@@ -103,13 +123,7 @@ class MySQLBackend(ServerBackend[pymysql.Connection]):
 
     def _connect(self) -> pymysql.Connection:
         connection = pymysql.connect(**self._arguments)
-        # SYSDATE is local time, which is ambiguous for an hour each autumn. And by default a
-        # statement waits for a locked table for a day or more, even if its client has left.
-        connection.cursor().execute(
-            "SET time_zone = '+00:00', lock_wait_timeout = %(wait)s, "
-            "innodb_lock_wait_timeout = %(wait)s",
-            {"wait": math.ceil(self.timeout)},
-        )
+        self._send(connection, _SET_UP, {"wait": math.ceil(self.timeout)})
         return connection
 
     def _send(

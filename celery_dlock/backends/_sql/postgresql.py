@@ -82,6 +82,7 @@ class PostgreSQLBackend(ServerBackend[Session]):
     _errors = (psycopg.Error, OSError)
     _no_table = "42P01"
     _rolled_back = ("40001", "40P01")
+    _given_up = ("57014", "55P03")
     _now = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000000 AS bigint)"
     _delete_and_look = f"BEGIN; {DELETE}; COMMIT; {ANYONE_WAITS}"
 
@@ -90,11 +91,11 @@ class PostgreSQLBackend(ServerBackend[Session]):
         self.waitlist = NotifyingWaitlist(self, self._connect)
 
     def risks(self, *, parking: bool) -> list[str]:
-        risks = [
-            f"PostgreSQL can forget a held lock in a crash ({setting} is off). Set it to on."
-            for setting in ("fsync", "synchronous_commit")
-            if self._run("SELECT current_setting(:setting)", setting=setting).rows[0][0] == "off"
-        ]
+        risks = []
+        if self._run("SELECT current_setting('fsync')").rows[0][0] == "off":
+            risks.append(
+                "PostgreSQL can forget a held lock in a crash (fsync is off). Set it to on."
+            )
         if schemas := self._rival_schemas():
             risks.append(
                 f"PostgreSQL has a table dlock_leases in each of the schemas {schemas}. "

@@ -1,7 +1,7 @@
 """Runs statements on a database server, in autocommit, over the library's own connections.
 
 SQLAlchemy parses the URL and compiles the statements. Its pool is not used. That pool shares
-connections between threads, and rolls back on those that it collects, even in a forked child.
+green sockets between threads, and rolls back on connections that it collects, even in a fork.
 """
 
 import json
@@ -12,7 +12,6 @@ import time
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Generic, Protocol, TypeVar
 
@@ -38,13 +37,6 @@ class _Closable(Protocol):
 C = TypeVar("C", bound=_Closable)
 
 
-@dataclass
-class _Pooled(Generic[C]):
-    connection: C
-    #: It was used before, so the server may have closed it since.
-    used: bool = False
-
-
 class ServerBackend(SQLBackend, OptimisticBackend, Generic[C]):
     #: SQLAlchemy's name for the dialect and the driver.
     _driver: str
@@ -54,6 +46,8 @@ class ServerBackend(SQLBackend, OptimisticBackend, Generic[C]):
     _no_table: object
     #: The error codes for a statement that lost a race and was rolled back.
     _rolled_back: Sequence[object]
+    #: The error codes for a statement that the server gave up, after which the session is usable.
+    _given_up: Sequence[object] = ()
     #: Statements that delete a row, commit, and then select a waiter.
     _delete_and_look: str
 
@@ -64,7 +58,7 @@ class ServerBackend(SQLBackend, OptimisticBackend, Generic[C]):
         self._compile = lru_cache(maxsize=64)(
             lambda sql: str(sqlalchemy.text(sql).compile(dialect=dialect))
         )
-        self._pool = Connections(lambda: _Pooled(self._connect()), self._close)
+        self._pool = Connections(self._connect, self._close, self._errors)
 
     @abstractmethod
     def _checked(self, given: dict[str, object]) -> dict[str, object]:
@@ -122,13 +116,21 @@ class ServerBackend(SQLBackend, OptimisticBackend, Generic[C]):
     def _execute(self, statement: str, values: dict[str, Value]) -> Result:
         # If a conditional write succeeded unseen, running it again would report a failure.
         repeatable = ":was" not in statement and ":lease" not in statement
-        sql, started = self._compile(statement), time.monotonic()
+        sql = self._compile(statement)
         while True:
-            reused = False
+            reused, started = False, time.monotonic()
             try:
-                with self._pool.borrow(self.timeout) as pooled:
-                    reused, pooled.used = pooled.used, True
-                    return self._attempt(pooled.connection, sql, values, started + self.timeout)
+                with self._pool.borrow(self.timeout) as borrowed:
+                    reused, started = borrowed.used is not None, time.monotonic()
+                    try:
+                        return self._attempt(
+                            borrowed.connection, sql, values, started + self.timeout
+                        )
+                    except self._errors as error:
+                        if self._code(error) not in self._given_up:
+                            raise
+                        failure = self.unavailable(error)  # Renewal may need the connection.
+                raise failure
             except self._errors as error:
                 # A connection that the server has closed fails quickly. Then try another.
                 quickly = time.monotonic() - started < self.timeout / 2
@@ -153,9 +155,9 @@ class ServerBackend(SQLBackend, OptimisticBackend, Generic[C]):
                 else:
                     raise
 
-    def _close(self, pooled: _Pooled[C]) -> None:
+    def _close(self, connection: C) -> None:
         with suppress(*self._errors):
-            pooled.connection.close()
+            connection.close()
 
 
 def record_at(now: str, divided_by: str, lease: str) -> str:
