@@ -11,6 +11,7 @@ A lease is *held*, then perhaps *lost*, and in the end *closed*.
 * The lease is closed before the release is sent. So a renewal that comes after it is no loss.
 """
 
+import asyncio
 import os
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -57,6 +58,8 @@ class HeldLease:
     is_reported = True
     #: An exclusive workflow holds the key, so a delivered call in this scope enters it too.
     is_of_workflow = False
+    #: The asyncio task that has acquired it with a `Lock`. Others in its thread must not enter.
+    coroutine: asyncio.Task[object] | None = None
     #: Reading it may ask the store. An event loop must not wait for that.
     asks_when_read = True
     #: It stands for all that its call holds, where a call is to count once.

@@ -1,12 +1,14 @@
 """What a thread, a greenlet or an asyncio task holds, so that it can acquire it again at once."""
 
+import asyncio
+import gc
 import os
 import threading
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 from celery_dlock._core.needs import Need
 from celery_dlock._leases.lease import HeldLease, Lease, parts_of
@@ -34,6 +36,8 @@ class Acquisition:
     lease: Lease
     #: The request of the task that acquired it, while that task runs.
     request: object
+    #: That task has returned.
+    is_left: bool = False
 
 
 class ReentryScope:
@@ -87,6 +91,20 @@ class ReentryScope:
             del self.locks[lock]
         return last
 
+    def release_unreachable(self, *, collect: bool) -> list[str]:
+        """Release, and describe, each `Lock` that a task has left and that nothing refers to."""
+        left = [(ref(x), repr(x), some) for x, some in self.locks.items() if some[0].is_left]
+        for lock, _, _ in left:
+            del self.locks[lock()]
+        if collect and any(lock() for lock, _, _ in left):
+            gc.collect()  # It may be in a cycle.
+        self.locks.update((kept, some) for lock, _, some in left if (kept := lock()))
+        gone = [(name, some) for lock, name, some in left if lock() not in self.locks]
+        for _, acquisitions in gone:
+            for each in acquisitions:
+                each.locker.release(each.lease)
+        return [name for name, _ in gone]
+
     def abandon(self) -> None:
         """Have every `Lock` released, since no one is left who could do it."""
         for acquisitions in list(self.locks.values()):
@@ -97,12 +115,29 @@ class ReentryScope:
 
 
 def _serving(need: Need, held: HeldLease) -> HeldLease:
-    if held.need.kind == "shared" and need.kind != "shared":
+    """Acquiring again never gives more than is held. To wait would be to wait for oneself."""
+    has = held.need
+    if not (has.is_exclusive or (has.kind == need.kind and has.limit <= need.limit)):
         raise ConfigurationError(
-            f"key {need.key!r} is held as a reader here, so acquiring it in another way would "
-            "wait for ever. Release it first"
+            f"key {need.key!r} is held {_way(has)} here, so others may hold it too, and it can't "
+            f"be acquired {_way(need)}. Release it first"
+        )
+    if need.kind != "shared" and _is_another_coroutine(held.coroutine):
+        raise ConfigurationError(
+            f"key {need.key!r} is held by another coroutine of this thread, and waiting would "
+            "block the event loop that it needs. Use AsyncLock in coroutines"
         )
     return held
+
+
+def _way(need: Need) -> str:
+    return "as a reader" if need.kind == "shared" else f"with a limit of {need.limit}"
+
+
+def _is_another_coroutine(holder: asyncio.Task[object] | None) -> bool:
+    if holder is None or holder.done() or not holder.get_loop().is_running():
+        return False
+    return holder is not asyncio.current_task(holder.get_loop())
 
 
 class _ThreadEnd:

@@ -6,6 +6,7 @@ by then, the thread's result is undone instead. Only the loop touches what a tas
 """
 
 import asyncio
+import math
 import os
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -21,14 +22,14 @@ from celery_dlock._celery import internals
 from celery_dlock._core.holders import Busy
 from celery_dlock._holder import Holder
 from celery_dlock._leases.lease import HeldLease, Lease, parts_of
-from celery_dlock._leases.scope import Acquisition, ReentryScope
+from celery_dlock._leases.scope import Acquisition, ReentryScope, current_scope
 from celery_dlock._lock.base import BaseLock, patience_of
 from celery_dlock._lock.requests import Requests, finished, requests_for
 from celery_dlock._lock.sleeping import Sleeper, wake_first
 from celery_dlock._store import Store
 from celery_dlock._waitlist.listener import Sleep
 from celery_dlock.backends import Backend
-from celery_dlock.errors import BackendUnavailable, LockLost, LockNotHeld
+from celery_dlock.errors import BackendUnavailable, ConfigurationError, LockLost, LockNotHeld
 
 T = TypeVar("T")
 #: How long a cancellation waits for its clean-up, which then goes on in the background.
@@ -128,6 +129,8 @@ class AsyncLock(BaseLock):
             if isinstance(got, Busy):
                 if held := scope.find_among(self._need, got.holders):
                     return _reenter(held)
+                if patience == math.inf:
+                    self._refuse_deadlock(got)
                 steps = self._waiting(store, no_one, patience, got, nested=bool(scope.held()))
                 got = await contender.wait(
                     steps, Sleeper(store, self._key, self._requests, patience)
@@ -139,6 +142,18 @@ class AsyncLock(BaseLock):
             contender.withdraw()
             raise
         return got if isinstance(got, Busy) else got[0]
+
+    def _refuse_deadlock(self, busy: Busy) -> None:
+        owners = {tenure.owner for tenure in busy.holders}
+        for held in current_scope().held():
+            excludes = held.need.is_exclusive or self._need.is_exclusive
+            is_shut_out = excludes or held.need.kind != self._need.kind
+            is_of_a_task = held.caller.task_name and held.name == self._need.name
+            if is_of_a_task and held.owner in owners and is_shut_out:
+                raise ConfigurationError(
+                    f"key {self._key!r} is held by task {held.caller.task_name}, which runs this "
+                    f"event loop, so {self!r} would wait for ever. Give one of them another key"
+                )
 
     def _release(self) -> Future[Exception | None] | None:
         """Begins the release. ``None`` if the task still holds the key."""

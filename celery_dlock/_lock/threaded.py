@@ -55,7 +55,7 @@ class Lock(BaseLock):
             self._release()  # The block has run. An error would say that it has not.
 
     def _acquire(self, patience: float) -> Lease | Busy:
-        if asyncio._get_running_loop():  # noqa: SLF001 (it is exported, and does not raise)
+        if loop := asyncio._get_running_loop():  # noqa: SLF001 (it is exported, and does not raise)
             self._warn_of_the_loop()
         store, scope = self._store(), current_scope()
         self._pid = scope.ident[0]
@@ -68,6 +68,8 @@ class Lock(BaseLock):
             raise
         if isinstance(got, Busy):
             return got
+        if loop and got[0].depth == 1:
+            got[0].coroutine = asyncio.current_task(loop)
         lease = Lease(got, (self._need,))
         acquisition = Acquisition(store.locker, lease, internals.running_request())
         scope.locks.setdefault(self, []).append(acquisition)
@@ -82,8 +84,7 @@ class Lock(BaseLock):
         if not runtime.has_warned_of_loop:
             runtime.has_warned_of_loop = True
             logger.warning(
-                "%r is used in a running event loop. It blocks the loop, and does not keep that "
-                "loop's other coroutines out. Use AsyncLock there",
+                "%r is used in a running event loop. It blocks the loop. Use AsyncLock there",
                 self,
                 stacklevel=4,
             )

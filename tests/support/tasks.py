@@ -84,6 +84,14 @@ OPTIONS = {
 }
 
 
+class Wary(SingletonTask):
+    def before_start(self, task_id, args, kwargs):
+        if kwargs.get("other") == "fail early":
+            raise ValueError(args[0])
+        if kwargs.get("other") == "retry early" and not self.request.retries:
+            raise self.retry(countdown=0)
+
+
 def make_app(config, folder, parking=True):
     folder = Path(folder)
     app = Celery("lab", set_as_current=False)
@@ -181,6 +189,9 @@ def make_app(config, folder, parking=True):
             time.sleep(seconds)
             raise ValueError(name)
 
+    def forget_a_lock(task, name, gate, seconds):
+        Lock(f"forgotten:{name}").acquire()
+
     def fork(task, name, gate, seconds):
         if (child := os.fork()) == 0:
             sys.exit()
@@ -190,6 +201,7 @@ def make_app(config, folder, parking=True):
     kinds = (
         retry_later,
         fail_once,
+        forget_a_lock,
         fork,
         spin,
         keep_the_gil,
@@ -241,6 +253,8 @@ def make_app(config, folder, parking=True):
     tasks["autoretry"] = define(autoretry, "autoretry", **locked, **again)
     tasks["any_value"] = define(any_value, "any_value", **locked)
     tasks["link"] = define(link, "link", **locked, **BY_NAME)
+    for name in ("deduped", "deduped_queue", "ordered") if parking else ():
+        tasks[f"{name}_wary"] = define(work, f"{name}_wary", base=Wary, **OPTIONS[name])
     tasks |= {f.__name__: define(f, f.__name__) for f in (echo, note, plain)}
     app.t = SimpleNamespace(**tasks)
     return app

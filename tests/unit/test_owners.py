@@ -150,3 +150,27 @@ def test_a_lock_made_before_its_app_was_configured_uses_the_prefix(app, tmp_path
 def test_a_negative_timeout_is_refused_as_by_rlock(app, kind):
     with pytest.raises(kind, match="timeout=-2"):
         Lock("k").acquire(timeout=-2)
+
+
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_a_lock_that_a_task_leaves_no_reference_to_is_released(app, caplog, in_a_cycle):
+    def body():
+        locks = [Lock("inner"), Lock("outer")]
+        assert all(lock.acquire() and lock.acquire() for lock in locks)
+        if in_a_cycle:
+            locks.append(locks)
+
+    with Lock("outer"):
+        assert define(app, body).apply().successful()
+        assert (is_free("inner"), is_free("outer")) == (True, False)
+    assert is_free("outer")
+    errors = [record.message for record in caplog.records if record.levelname == "ERROR"]
+    assert "left no reference to <Lock 'inner'>" in errors[0]
+
+
+def test_a_lock_whose_reference_a_later_task_drops_is_released(app):
+    kept = [Lock("k")]
+    define(app, lambda: kept[0].acquire()).apply()
+    assert not is_free("k")
+    define(app, lambda: kept.clear(), name="later").apply()
+    assert is_free("k")

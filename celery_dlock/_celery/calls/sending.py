@@ -25,6 +25,8 @@ from celery_dlock.errors import ConfigurationError
 
 #: The keyword arguments of ``apply_async``, which Celery passes on to the broker's client.
 CeleryOptions = Mapping[str, Any]
+#: Set on a request whose retry has taken over the reservation: that retry's keys.
+RESERVED_AGAIN = "dlock_reserved_again"
 
 
 def new_header(
@@ -81,7 +83,10 @@ class OutgoingCall:
         send: Send = partial(self._publish, publish)
         for condition in reversed(self._locking.conditions):
             send = partial(condition.when_sent, self, send)
-        return send()
+        sent = send()
+        if self.header.reserved and (request := self._task.request).id == self.header.id:
+            setattr(request, RESERVED_AGAIN, self.keys)
+        return sent
 
     @cached_property
     def keys(self) -> list[str]:
