@@ -330,6 +330,22 @@ def test_a_step_may_run_for_longer_than_max_idle_and_keep_the_gil(flow):
     assert value(result) == ["long", "queued"]
 
 
+@on_redis
+def test_a_countdown_is_not_idle_time(flow):
+    later = flow.s("later").set(countdown=4)
+    result = flow.exclusive(group(later, flow.s("a") | flow.s("b")), max_idle=1.5).delay()
+    assert value(result) == ["later", ["a", "b"]]
+    assert not flow.is_held
+
+
+@on_redis
+def test_max_idle_begins_when_a_lost_step_is_due(flow):
+    flow.exclusive(flow.s("a") | flow.unread("b").set(countdown=2), max_idle=1).delay()
+    ended = flow.seen("end")["at"]
+    with Lock(flow.key, wait=30):
+        assert time.monotonic() - ended > 2.9
+
+
 def test_after_max_idle_the_key_is_free_and_the_rest_fails(flow):
     result = flow.exclusive(flow.s("a") | flow.unread("b") | flow.s("c"), max_idle=2).delay()
     ended = flow.seen("end")["at"]

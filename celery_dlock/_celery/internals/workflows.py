@@ -52,6 +52,12 @@ def refuse_unknown(consumer: Consumer, message: object, name: str) -> None:
     consumer.on_unknown_task(None, message, KeyError(name))
 
 
+def prepare_for_pool(task: Task, hostname: str | None) -> None:
+    """As a pool's child does for the tasks that it has at its start."""
+    app = task.app
+    task.__trace__ = trace.build_tracer(task.name, task, app.loader, hostname, app=app)
+
+
 def run_traced(
     task: Task, request: dict[str, Any], content: Content, around: Callable[..., object]
 ) -> object:

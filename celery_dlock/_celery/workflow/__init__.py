@@ -25,7 +25,7 @@ def exclusive(
     """A signature that runs ``workflow`` and holds ``key`` from its first task to its last.
 
     If no task of the workflow has been running for ``max_idle``, the key comes free, and the
-    remaining tasks fail with `LockLost`.
+    remaining tasks fail with `LockLost`. A task's countdown does not count.
     """
     try:
         _check_type(workflow)

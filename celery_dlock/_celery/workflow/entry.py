@@ -71,8 +71,7 @@ def _start(self: Entry, /, *args: object, dlock_exclusive: Terms, **kwargs: obje
 
 def _check_worker(app: Celery) -> None:
     """A worker with no locked task of its own starts even if it can't lock."""
-    if not runtime_of(app).pinned:
-        check_app(app)
+    if not (runtime_of(app).pinned or check_app(app).capabilities.across_processes):
         raise ConfigurationError(
             "exclusive: locks in memory:// exclude nothing between the processes of a prefork "
             "pool. Set dlock_backend_url to a shared store"

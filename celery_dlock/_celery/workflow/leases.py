@@ -4,6 +4,8 @@
 * Each message that was sent and has not run is listed in one of a few side records. While such a
   record lists any, the key has a "queued" lease for it. That lease lasts for ``max_idle``, and
   running steps renew it.
+* Messages with a countdown have records of their own, by when they are due. Such a record's lease
+  lasts until then, and for ``max_idle`` more. Its owner says when that is, so no step shortens it.
 
 A step lists what it sends before it releases its own lease. So the key is held without a gap, and
 comes free by itself when the last lease goes.
@@ -12,6 +14,8 @@ A new lease is tentative. It is renewed, and so confirmed, only if the workflow 
 lease beside it. So a workflow that has lost its key never gets it back.
 """
 
+import math
+import re
 import time
 import zlib
 from collections.abc import Sequence
@@ -21,16 +25,35 @@ from celery_dlock._core.events import Event
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.ids import digest, token
 from celery_dlock._store import Store
+from celery_dlock._values import LONGEST
 from celery_dlock.backends import Claim, Name, Tenure
 
 #: A store reads and writes a record whole, so a large group is spread over this many.
-_RECORDS = 32
+_RECORDS, _RECORDS_WITH_COUNTDOWN = 32, 4
 _MOST_LEASES = 10_000
 #: A message stays listed for this much longer than ``max_idle``. Then it counts as lost.
 _LISTED = 7 * 86400.0
 _RUNNING, _QUEUED = "running", "queued"
 
 Renewal = tuple[Name, str, float]
+
+
+def message_name(due: float = 0.0) -> str:
+    """``due`` is rounded up by a second, or an eighth of the wait, so that many share a lease."""
+    if (wait := due - time.time()) <= 0:
+        return token()
+    step = 2 ** int(math.log2(max(wait / 8, 1)))
+    return f"{token()}.due{math.ceil(due / step) * step}"
+
+
+def _due_of(name: str) -> int:
+    """Unix time, from a message's name or a queued lease's owner. 0 if it has no countdown."""
+    found = re.search(r"\.due([0-9]{1,12})\b", name)
+    return int(found[1]) if found else 0
+
+
+def _after_countdown(name: str, seconds: float) -> float:
+    return min(max(_due_of(name) - time.time(), 0) + seconds, LONGEST)
 
 
 class WorkflowLeases:
@@ -70,7 +93,8 @@ class WorkflowLeases:
         record, owner = self._place_of(message)
         # Short at first, since a Redlock node that has just started refuses a long claim.
         self._backend.acquire(record, Claim(message, self.workflow.ttl, limit=_MOST_LEASES))
-        self._add(owner, [(record, message, self.workflow.max_idle + _LISTED)])
+        listed = _after_countdown(message, self.workflow.max_idle + _LISTED)
+        self._add(owner, [(record, message, listed)])
 
     def unlist_message(self, message: str) -> None:
         """By a step that has its lease, since the queued lease can be gone for a moment."""
@@ -112,7 +136,7 @@ class WorkflowLeases:
         if not (confirmed := self._confirmed()):
             self.store.locker.drop(self._name, owner)
             return False
-        mine = (self._name, owner, idle if is_queued else workflow.ttl)
+        mine = (self._name, owner, _after_countdown(owner, idle) if is_queued else workflow.ttl)
         others = [x for x in self._renewals(confirmed) if x[1] != owner]
         # If another step has released a queued lease meanwhile, that step acquires it again.
         return self._renew([mine, *others, *also])[0] or is_queued
@@ -123,14 +147,14 @@ class WorkflowLeases:
 
     def _idle_time_left(self) -> float:
         queued = (t.remaining for t in self._confirmed() if t.owner.startswith(_QUEUED))
-        return max(queued, default=0.0)
+        return min(max(queued, default=0.0), self.workflow.max_idle)
 
     def _renewals(self, confirmed: Sequence[Tenure], running: str = "") -> list[Renewal]:
         name, workflow = self._name, self.workflow
         queued = [t for t in confirmed if self._is_work and t.owner.startswith(_QUEUED)]
         return [
             *((name, t.owner, workflow.ttl) for t in confirmed if t.owner == running),
-            *((name, t.owner, workflow.max_idle) for t in queued),
+            *((name, t.owner, _after_countdown(t.owner, workflow.max_idle)) for t in queued),
         ]
 
     def _renew(self, renewals: Sequence[Renewal]) -> list[bool]:
@@ -141,8 +165,9 @@ class WorkflowLeases:
 
     def _place_of(self, message: str) -> tuple[Name, str]:
         """The record that lists the message, and the owner of that record's lease on the key."""
-        number = zlib.crc32(message.encode()) % _RECORDS
-        return self._side_record(str(number)), f"{_QUEUED}.{number}.{self.workflow.id}"
+        number, due = zlib.crc32(message.encode()), _due_of(message)
+        which = f"{number % _RECORDS_WITH_COUNTDOWN}.due{due}" if due else str(number % _RECORDS)
+        return self._side_record(which), f"{_QUEUED}.{which}.{self.workflow.id}"
 
     def _side_record(self, which: str) -> Name:
         return Name(self.workflow.key, f"workflow.{digest(self.workflow.id)}.{which}")

@@ -15,13 +15,12 @@ from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.internals import workflows as internals
 from celery_dlock._celery.locking import is_locked, locking_of
-from celery_dlock._celery.results import NotStarted, Skipped
+from celery_dlock._celery.results import NotStarted, Skipped, unix_time
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._celery.workflow.header import HEADER, STEP, StepHeader, Workflow
-from celery_dlock._celery.workflow.leases import WorkflowLeases
+from celery_dlock._celery.workflow.leases import WorkflowLeases, message_name
 from celery_dlock._core.events import Event
 from celery_dlock._core.holders import Caller
-from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
 from celery_dlock._leases.lease import HeldLease, Holding
 from celery_dlock._leases.scope import current_scope
@@ -147,7 +146,9 @@ class Step:
         if not (self._members and (continues or internals.is_extending_the_canvas())):
             return
         workflows = tuple(leases.workflow for leases in self._members)
-        header = StepHeader(headers["task"], str(headers["id"]), token(), workflows)
+        eta = headers["task"] != internals.CHORD_POLLER and headers.get("eta")
+        name = message_name(unix_time(eta, self._task.app.timezone) if eta else 0)
+        header = StepHeader(headers["task"], str(headers["id"]), name, workflows)
         headers.update({"task": STEP, HEADER: header.as_stored()})
         self._to_unlist[header.token] = list(self._members)
         for leases, held in self._members.items():

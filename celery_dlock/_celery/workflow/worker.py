@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, cast
 
 from billiard.einfo import ExceptionInfo
-from celery import Celery, Task, bootsteps, signals
+from celery import Celery, Task, bootsteps, current_app, signals
 from celery.concurrency import get_implementation
 from celery.concurrency.prefork import TaskPool as Prefork
 from celery.exceptions import InvalidTaskError, Terminated, TimeLimitExceeded
@@ -21,7 +21,7 @@ from celery_dlock._celery.internals import workflows as internals
 from celery_dlock._celery.types import ConnectedConsumer, TaskRequest, Worker
 from celery_dlock._celery.worker import children, steps
 from celery_dlock._celery.workflow import entry, step
-from celery_dlock._celery.workflow.header import HEADER, STEP, StepHeader
+from celery_dlock._celery.workflow.header import ENTRY, HEADER, STEP, StepHeader
 from celery_dlock._celery.workflow.leases import WorkflowLeases
 from celery_dlock._core.events import logger
 from celery_dlock._core.ids import token
@@ -58,7 +58,9 @@ class Receiver(bootsteps.StartStopStep):
                 self._strategies[name](message, *rest)
             else:
                 internals.refuse_unknown(consumer, message, name)
-                _in_the_background(partial(_give_up, consumer.app, header))
+                with suppress(Exception):  # An unknown task's signature has not been checked.
+                    message.decode()
+                    _in_the_background(partial(_give_up, consumer.app, header))
         finally:
             message.headers["task"] = STEP  # Some transports requeue this very object.
 
@@ -202,6 +204,13 @@ def _prepare(sender: Worker, **_: object) -> None:
         if runtime_of(app).store().capabilities.across_processes or not _forks(sender):
             check_app(app)
             app.steps["worker"].add(steps.Step)
+
+
+@signals.worker_process_init.connect
+def _prepare_child(sender: str | None, **_: object) -> None:
+    """A child that is spawned, and not forked, has only the tasks that its imports define."""
+    if ENTRY not in current_app.tasks:
+        internals.prepare_for_pool(entry.register(current_app), sender)
 
 
 def _forks(worker: Worker) -> bool:
