@@ -107,7 +107,8 @@ class Dispatcher:
                 self._waitlist.remove(need.name, id)
             else:
                 for entry in self._waitlist.find(need.name, id):
-                    self._waitlist.remove(need.name, entry.id)
+                    if (waiter := read(entry, need.key)) and waiter.info.id == id:
+                        self._waitlist.remove(need.name, entry.id)
 
     def set_aside(self, name: Name, entry: Entry, why: str) -> bool:
         """Returns false for an ordered call, since those behind it must not pass it."""

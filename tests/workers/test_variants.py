@@ -12,7 +12,7 @@ import psutil
 import pytest
 from kombu.serialization import registry
 
-from celery_dlock import Lock, TaskSkipped
+from celery_dlock import Lock, TaskSkipped, exclusive
 from celery_dlock.backends import Name
 from tests.support.lab import Lab, outcome, value
 from tests.support.servers import Redis, program
@@ -120,3 +120,40 @@ def test_the_key_of_a_dead_child_is_free_long_before_its_ttl(lab, name):
     until(lambda: not lab.t.skip_long.holders(name), what=lab.logs)
     assert outcome(holder)[0] == "FAILURE"
     assert value(lab.t.skip_long.delay(name, "next")) == "next"
+
+
+def test_an_exclusive_workflow_runs(lab, name):
+    steps = lab.t.echo.s([1]) | lab.t.link.s(name)
+    assert value(exclusive(steps, name).delay()) == [1, name]
+
+
+def forge(lab, task, task_id, **header):
+    """Publish a message with this header of ours, which a worker that wants signatures refuses."""
+    headers = {"task": task, "id": task_id, "dlock": {"v": 1, "id": task_id, **header}}
+    with lab.app.producer_or_acquire() as producer:
+        body = [[f"forged-{task_id}"], {}, {}]
+        producer.publish(body, routing_key=lab.queue, serializer="json", headers=headers)
+
+
+@pytest.mark.parametrize("task", ["queue", "unknown", "echo"])
+def test_a_header_removes_no_other_call_from_the_line(lab, name, task):
+    need = [key := f"res:{name}", "key", Name(key).facet, 1, 0.0, False]
+    with Lock(key):
+        results = [lab.park(lab.t.queue, name, n) for n in range(3)]
+        for digit in "0123456789abcdef":
+            forge(lab, task, name + digit, entry=digit, needs=[need, need])
+        if task == "unknown":
+            for entry, result in zip(
+                lab.backend.waitlist.first(Name(key), 3), results, strict=True
+            ):
+                forge(lab, task, name, entry=entry.id, needs=[need])
+                forge(lab, task, result.id, entry=entry.id, needs=[need])
+        value(lab.t.echo.delay("after them"))
+    until(lambda: lab.labels(name) == [0, 1, 2], what=lab.logs)
+
+
+def test_an_ordered_call_that_the_worker_refuses_leaves_the_line(lab, name, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(lab.t.ordered, "name", "unknown")
+        lab.t.ordered.delay(name, "refused")
+    assert value(lab.t.ordered.delay(name, "next")) == "next"
