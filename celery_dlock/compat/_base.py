@@ -12,7 +12,9 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any, NamedTuple
 
+from celery import states
 from celery.exceptions import Retry
 
 from celery_dlock._celery.calls.common import execution_of
@@ -31,11 +33,10 @@ from celery_dlock._keys.limits import LONGEST_KEY, check_key
 from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._values import seconds
 from celery_dlock.backends import Name
+from celery_dlock.compat._canvas import Refusal, must_be_sent
 from celery_dlock.compat._send_lock import SendLock
-from celery_dlock.errors import BackendUnavailable, DuplicateTask
+from celery_dlock.errors import BackendUnavailable, DlockError, DuplicateTask
 
-#: Celery sets one of these on a retry and on a step of a workflow, which must not be left hanging.
-_UNDER_WAY = ("retries", "reply_to", "parent_id", "chain", "chord", "group_id")
 _SHORTEST_TTL = 1.0
 #: While true, ``get_key`` and ``generate_lock`` give the lease's key. So an override of one, with
 #: its call of ``super()``, shapes both keys.
@@ -71,6 +72,13 @@ def their_holder(task_id: str | None = None, expires_in: float = 0.0) -> Holder:
     return Holder(None, task_id, None, None, 0.0, expires_in, "running")
 
 
+class Unsent(NamedTuple):
+    """A duplicate that was turned away."""
+
+    key: str
+    pending: Holder
+
+
 class ForeignLocking(Locking, ABC):
     task: "Foreign"
 
@@ -89,8 +97,7 @@ class ForeignLocking(Locking, ABC):
     def clear(self, key: str) -> None: ...
 
     @abstractmethod
-    def on_duplicate(self, pending: Holder) -> object:
-        """What ``delay()`` gives for a call that it did not send."""
+    def refusal(self, options: Mapping[str, object]) -> Refusal: ...
 
     def clear_after_run(self, key: str, args: Args, kwargs: Kwargs) -> None:
         self.clear(key)
@@ -133,8 +140,7 @@ class ForeignLocking(Locking, ABC):
         """Under the lease, so their lock is gone before the result is stored."""
         request, lease_key = self.task.request, self.task.lease.key
         assert request.id
-        lock = self.send_lock(self.key(args, kwargs), request.id)
-        lock.clear = partial(self.clear_after_run, lock.key, args, kwargs)
+        lock = self._lock_of_run(request.id, args, kwargs)
         if request.is_eager:  # No worker has done so.
             reservation.end(lock.store, lease_key, request.id)
         if not self.locks_through_run():
@@ -149,6 +155,17 @@ class ForeignLocking(Locking, ABC):
         finally:
             if not goes_on:
                 lock.release()
+
+    def clear_unstarted(self, task_id: str, args: Args, kwargs: Kwargs) -> None:
+        """For a call that failed before its task was called, as in ``before_start``."""
+        with suppress(DlockError):
+            reservation.end(self.store.backend, self.options.keys(args, kwargs)[0], task_id)
+            self._lock_of_run(task_id, args, kwargs).release()
+
+    def _lock_of_run(self, task_id: str, args: Args, kwargs: Kwargs) -> SendLock:
+        lock = self.send_lock(self.key(args, kwargs), task_id)
+        lock.clear = partial(self.clear_after_run, lock.key, args, kwargs)
+        return lock
 
     def _is_reserved(self, key: str) -> bool:
         """Whether this call's retry has the same key."""
@@ -168,7 +185,7 @@ class _TheirDedupe(Dedupe):
         if options.get("retries") and not through_run:
             return None
         due, expires = call.timing
-        insists = any(map(options.get, _UNDER_WAY))
+        insists = must_be_sent(options, self._locking.refusal(options))
         return Terms(
             min(self._locking.expiry(options) or due + call.options.reservation_ttl, expires),
             through_run=through_run and not insists,
@@ -183,7 +200,7 @@ class _TheirDedupe(Dedupe):
         return locking.send_lock(key, reservation.task_id, expiry).send(reservation, send)
 
     def on_duplicate(self, error: DuplicateTask, pending: Holder, outcome: Outcome) -> object:
-        return self._locking.on_duplicate(pending)
+        return Unsent(error.key, pending)
 
 
 class Foreign(SingletonTask):
@@ -191,6 +208,24 @@ class Foreign(SingletonTask):
     on_conflict = "retry"
     dedupe_on_send = True
     _dlock: ForeignLocking
+
+    def apply_async(self, *args: Any, **options: Any) -> Any:
+        """What ``super(QueueOnce, self)`` and ``super(Singleton, self)`` reach: it always sends."""
+        # With a policy of its own, a call is not checked for duplicates.
+        options["on_conflict"] = options.get("on_conflict") or self._dlock.options.policy.name
+        return super().apply_async(*args, **options)
+
+    def after_return(
+        self, status: str, retval: Any, task_id: str, args: Any, kwargs: Any, einfo: Any
+    ) -> None:
+        request = self.request
+        if status == states.FAILURE and request.id == task_id and not execution_of(request):
+            self._dlock.clear_unstarted(task_id, args or (), kwargs or {})
+        super().after_return(status, retval, task_id, args, kwargs, einfo)
+
+    def _dlock_send(self, *args: Any, **options: Any) -> Any:
+        """Send the call under their lock, or else return `Unsent`."""
+        return super().apply_async(*args, **options)
 
     def _dlock_run(self, body: Body, args: Args, kwargs: Kwargs) -> object:
         request = self.request

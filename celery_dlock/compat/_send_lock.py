@@ -109,7 +109,7 @@ class SendLock:
     ) -> Holder | None:
         insists = reservation.terms.insists
         if receipt and insists:
-            return None  # A retry keeps its lock, and a step of a workflow needs none.
+            return None  # A retry keeps its lock, and a step that must be sent needs none.
         if receipt and not (pending or self._is_just_refused(receipt)):
             with self._tolerating("a stale lock was not cleared"):
                 self.clear()

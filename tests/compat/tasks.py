@@ -10,6 +10,7 @@ import celery_singleton
 from celery.exceptions import Retry
 
 from celery_dlock import compat
+from celery_dlock.compat.celery_singleton import util
 
 ONCE = {
     "once": {},
@@ -62,15 +63,26 @@ def define(app, folder):
                 raise
         return label
 
+    def before_start(self, task_id, args, kwargs):
+        if kwargs.get("how") == "fail early":
+            record("refused", args[0], None)
+            raise ValueError(args[0])
+        if kwargs.get("how") == "retry early" and not self.request.retries:
+            raise self.retry(countdown=600)
+
     def flavour(prefix, once, singleton):
+        # Celery calls a hook that is set on a task only if its class has one.
+        hook = {"before_start": before_start, "abstract": True}
+        bases = [type("Base", (base,), hook) for base in (once.QueueOnce, singleton.Singleton)]
         common = {"bind": True, "shared": False, "lazy": False}
         tasks = {
             name: app.task(name=f"{prefix}.{name}", base=base, **common, **options)(work)
-            for base, table in ((once.QueueOnce, ONCE), (singleton.Singleton, SINGLETON))
+            for base, table in zip(bases, (ONCE, SINGLETON), strict=True)
             for name, options in table.items()
         }
         return SimpleNamespace(
             **tasks,
+            util=celery_singleton.util if prefix == "theirs" else util,
             QueueOnce=once.QueueOnce,
             AlreadyQueued=once.AlreadyQueued,
             Singleton=singleton.Singleton,

@@ -4,11 +4,15 @@ import pickle
 import threading
 import time
 from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
+from celery import chain, group
 from celery.result import EagerResult
 
-from tests.support.lab import outcome, value
+from tests.compat.conftest import INCLUDE, WORKER, once_on
+from tests.compat.tasks import define
+from tests.support.lab import Lab, outcome, value
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.server
@@ -261,3 +265,109 @@ class TestSingleton:
         lab.hold(live.on_name, name)
         live.on_name.release_lock([name])
         assert value(live.on_name.delay(name, "beside")) == "beside"
+
+    @pytest.mark.parametrize("calls_up", [False, True])
+    def test_a_subclass_can_send_the_call_itself(self, bench, idle, calls_up):
+        class Urgent(idle.Singleton):
+            def lock_and_run(self, lock, *args, task_id=None, **options):
+                options.update(task_id=task_id, queue="urgent")
+                if calls_up:
+                    return super().lock_and_run(lock, *args, **options)
+                if self.aquire_lock(lock, task_id):
+                    return super(idle.Singleton, self).apply_async(*args, **options)
+                return None
+
+        task = bench.task(base=Urgent, name="urgent", shared=False)(echo)
+        assert task.delay("a").id == task.delay("a").id
+        with bench.connection() as connection:
+            assert (connection.default_channel.client.llen("urgent"), bench.queued()) == (1, 0)
+
+    def test_generate_lock_is_given_what_it_was(self, idle, flavour):
+        with patch.object(idle.util, "generate_lock", return_value="lock") as generate:
+            idle.on_name.delay("a")
+        # Release 0.3.1 has no encoder, and its repository has.
+        encoder = {"json_encoder_class": None} if flavour == "ours" else {}
+        generate.assert_called_once_with(
+            idle.on_name.name, [], {"name": "a"}, key_prefix="SINGLETONLOCK_", **encoder
+        )
+
+
+@pytest.mark.parametrize("name_of_base", ["QueueOnce", "Singleton"])
+def test_a_subclass_can_send_without_the_lock(bench, idle, name_of_base):
+    base = getattr(idle, name_of_base)
+    task = bench.task(base=base, name="forced", shared=False, lazy=False)(echo)
+    task.delay("a")
+    assert len({super(base, task).apply_async(("a",)).id for _ in range(3)}) == 3
+    assert bench.queued() == 4
+
+
+def test_calls_that_are_sent_without_the_lock_all_run(lab, live, name):
+    results = [super(live.QueueOnce, live.by_name).apply_async((name, n)) for n in range(3)]
+    assert [value(result) for result in results] == [0, 1, 2]
+
+
+def test_a_lock_that_a_subclass_acquires_itself_is_cleared_by_the_run(lab, live, name):
+    task = live.by_name
+
+    def lock():
+        with suppress(live.AlreadyQueued):
+            task.once_backend.raise_or_lock(task.get_key((name,)), timeout=600)
+            return True
+
+    for n in range(3):
+        until(lock)
+        assert value(super(live.QueueOnce, task).apply_async((name, n))) == n
+
+
+@pytest.mark.parametrize("task", ["graceful", "singleton"])
+def test_a_group_that_is_sent_again_does_not_pile_up(bench, idle, task):
+    for _ in range(10):
+        group(getattr(idle, task).si(name) for name in "ab").delay()
+    assert bench.queued() == 2
+
+
+def test_a_group_that_is_sent_while_it_runs_does_not_run_again(lab, live, flavour, name):
+    def send():
+        return group(live.graceful.si(name, n, gate=name) for n in range(2)).delay()
+
+    first = send()
+    lab.seen(name, count=2)
+    later = [result for _ in range(9) for result in send().results]
+    lab.open(name)
+    assert [value(result) for result in first.results] == [0, 1]
+    assert {result.state for result in later} == {"REVOKED" if flavour == "ours" else "PENDING"}
+    assert sorted(lab.labels(name)) == [0, 1]
+
+
+def test_a_chain_that_is_sent_again_does_not_pile_up(bench, idle, flavour):
+    ends = [chain(idle.graceful.si("a"), idle.once.si("b")).delay() for _ in range(3)]
+    assert bench.queued() == 1
+    assert ends[-1].state == ("REVOKED" if flavour == "ours" else "PENDING")
+
+
+@pytest.mark.parametrize("canvas", [group, chain])
+def test_the_sender_of_a_workflow_is_told_of_a_duplicate(idle, canvas):
+    idle.once.delay("a")
+    with pytest.raises(idle.AlreadyQueued):
+        canvas(idle.once.si("a"), idle.once.si("b")).delay()
+
+
+def test_a_call_is_a_duplicate_of_a_retry_from_before_start(lab, live, name):
+    lab.logged(live.by_name.delay(name, how="retry early"), "retry")
+    value(live.by_name.delay(f"{name}-other"))
+    with pytest.raises(live.AlreadyQueued):
+        live.by_name.delay(name)
+
+
+def test_a_call_that_fails_before_it_starts_frees_its_lock(own_redis, tmp_path):
+    with Lab(tmp_path, own_redis.url, None, ONCE=once_on(own_redis.url)) as lab:
+        own_redis.client.flushall()
+        flavours, keys = define(lab.app, tmp_path), own_redis.client.keys
+        lab.start(INCLUDE, **WORKER)
+        for names in (flavours.theirs, flavours.ours):
+            for task in (names.by_name, names.raising):
+                task.delay(task.name, how="fail early")
+                lab.seen(task.name, "refused")
+                until(lambda: not (keys("qo_*") or keys("SINGLETONLOCK_*")))
+                task.delay(task.name)
+                lab.seen(task.name, "end")

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 import redis
-from celery import chain, group
+from celery import chain, chord, group
 
 from celery_dlock import LockTimeout
 from celery_dlock.compat import AlreadyQueued, QueueOnce, Singleton
@@ -80,11 +80,12 @@ def test_a_direct_call_waits_for_the_holder(lab, live, flavour, name):
             live.singleton_brief(name, "direct")
 
 
-def test_a_step_of_a_workflow_is_always_sent(bench, idle, flavour):
+def test_a_step_that_other_calls_depend_on_is_sent(bench, idle, flavour):
     idle.singleton.delay("a")
-    group(idle.singleton.si("a"), idle.singleton.si("a"))()
+    idle.graceful.delay("a")
+    chord([idle.singleton.si("a"), idle.graceful.si("a")], idle.singleton.si("b"))()
     chain(idle.singleton.si("a"), idle.singleton.si("b"))()
-    assert bench.queued() == {"theirs": 1, "ours": 4}[flavour]
+    assert bench.queued() == {"theirs": 3, "ours": 6}[flavour]  # One polls for the chord.
 
 
 def test_a_workflow_of_duplicates_completes(lab, name):

@@ -144,7 +144,6 @@ def test_a_backend_that_can_not_be_imported_is_refused(base, conf):
         (QueueOnce, {"lock_expiry": 5}, "celery-singleton's"),
         (Singleton, {"lock_expiry": -1}, "lock_expiry=-1"),
         (Singleton, {"once": {}}, "celery-once's"),
-        (Singleton, {"lock_and_run": print}, "lock_and_run can't be overridden"),
     ],
 )
 def test_a_wrong_option_is_refused_when_the_task_is_bound(base, options, said):

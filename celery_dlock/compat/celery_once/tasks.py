@@ -17,7 +17,15 @@ from celery_dlock._core.options import UNSET
 from celery_dlock._holder import Holder
 from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._values import seconds
-from celery_dlock.compat._base import Foreign, ForeignLocking, for_lease, read_expiry, their_holder
+from celery_dlock.compat._base import (
+    Foreign,
+    ForeignLocking,
+    Unsent,
+    for_lease,
+    read_expiry,
+    their_holder,
+)
+from celery_dlock.compat._canvas import Refusal, end_unsent
 from celery_dlock.compat._once import AlreadyQueued
 from celery_dlock.compat.celery_once._config import (
     backend_of,
@@ -98,8 +106,8 @@ class _Locking(ForeignLocking):
     def clear(self, key: str) -> None:
         self.task.once_backend.clear_lock(key)
 
-    def on_duplicate(self, pending: Holder) -> AlreadyQueued:
-        return AlreadyQueued(pending.expires_in)
+    def refusal(self, options: Mapping[str, object]) -> Refusal:
+        return "drops" if self.once(options).get("graceful") else "raises"
 
 
 class QueueOnce(Foreign):
@@ -145,20 +153,17 @@ class QueueOnce(Foreign):
 
     def apply_async(self, *args: Any, **options: Any) -> Any:
         """As Celery's. ``once`` overrides ``graceful`` and ``timeout`` for this call."""
-        graceful = self._dlock.once(options).get("graceful")
+        graceful = self._dlock.refusal(options) == "drops"
         deadline = time.monotonic() + self._dlock.patience()
-        while isinstance(sent := super().apply_async(*args, **options), AlreadyQueued):
+        while isinstance(sent := self._dlock_send(*args, **options), Unsent):
             if (left := deadline - time.monotonic()) > 0:
                 time.sleep(min(left, _POLL_INTERVAL))
             elif graceful:
+                end_unsent(self, options, *sent)
                 return EagerResult(None, None, states.REJECTED)  # type: ignore[arg-type]
             else:
-                raise sent
+                raise AlreadyQueued(sent.pending.expires_in)
         return sent
-
-    def after_return(self, *args: Any, **kwargs: Any) -> None:
-        """Celery calls a hook that is set on a task only if its class has one, as theirs does."""
-        super().after_return(*args, **kwargs)
 
     def _get_call_args(self, args: Any, kwargs: Any) -> dict[str, Any]:
         """The arguments that make the key, by name. Subclasses override it."""

@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from kombu.utils.uuid import uuid
+
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls.common import execution_of
 from celery_dlock._celery.config.options import Attributes
@@ -14,14 +16,21 @@ from celery_dlock._core.options import UNSET
 from celery_dlock._holder import Holder
 from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock.backends import Name
-from celery_dlock.compat._base import Foreign, ForeignLocking, for_lease, read_expiry, their_holder
+from celery_dlock.compat._base import (
+    Foreign,
+    ForeignLocking,
+    Unsent,
+    for_lease,
+    read_expiry,
+    their_holder,
+)
+from celery_dlock.compat._canvas import Refusal, end_unsent, must_be_sent
 from celery_dlock.compat._send_lock import RECEIPT, is_abandoned, lease_key_in, name_of, receipt_of
 from celery_dlock.compat._singleton import DuplicateTaskError
 from celery_dlock.compat._stores import release_all
 from celery_dlock.compat.celery_singleton import util
 from celery_dlock.compat.celery_singleton.backends._choice import find_store, get_backend
 from celery_dlock.compat.celery_singleton.config import Config
-from celery_dlock.errors import ConfigurationError
 
 
 def clear_locks(app: Any) -> None:
@@ -42,11 +51,6 @@ class _Locking(ForeignLocking):
 
     @staticmethod
     def translate(task: Any) -> Attributes:
-        if _overrides(task, "lock_and_run"):
-            raise ConfigurationError(
-                f"task {task.name}: lock_and_run can't be overridden, since apply_async does not "
-                "call it. Override aquire_lock or apply_async instead"
-            )
         read_expiry(f"task {task.name}: lock_expiry", task.lock_expiry)
         unique_on = None if task.unique_on == "" else task.unique_on
         return {"unique_on": unique_on, "raise_on_duplicate": UNSET, "lock_expiry": UNSET}
@@ -58,10 +62,13 @@ class _Locking(ForeignLocking):
             bound.apply_defaults()
             given = {**kwargs, **bound.arguments}
             args, kwargs = [], {x: given[x] for x in ([names] if isinstance(names, str) else names)}
-        options: dict[str, Any] = {"key_prefix": config.key_prefix}
-        if encoder := config.json_encoder_class:
-            options["json_encoder_class"] = encoder
-        return util.generate_lock(task_name, args, kwargs, **options)
+        return util.generate_lock(
+            task_name,
+            args or [],
+            kwargs,
+            key_prefix=config.key_prefix,
+            json_encoder_class=config.json_encoder_class,
+        )
 
     def setting(self, name: str) -> Any:
         own = getattr(self.task, name)
@@ -100,8 +107,8 @@ class _Locking(ForeignLocking):
             for tenure in self.store.backend.inspect(name):
                 self.store.locker.drop(name, tenure.owner)
 
-    def on_duplicate(self, pending: Holder) -> Any:
-        return self.task.on_duplicate(str(pending.task_id))
+    def refusal(self, options: Mapping[str, object]) -> Refusal:
+        return "raises" if self.setting("raise_on_duplicate") else "shares"
 
 
 class Singleton(Foreign):
@@ -140,17 +147,55 @@ class Singleton(Foreign):
             return None
         return task_id
 
-    def lock_and_run(self, lock: str, *args: Any, task_id: str, **options: Any) -> Any:
+    def apply_async(
+        self,
+        args: Any = None,
+        kwargs: Any = None,
+        task_id: str | None = None,
+        producer: Any = None,
+        link: Any = None,
+        link_error: Any = None,
+        shadow: str | None = None,
+        **options: Any,
+    ) -> Any:
+        """As Celery's. For a duplicate it gives what `on_duplicate` does."""
+        options.update(args=args or [], kwargs=kwargs or {}, task_id=task_id, producer=producer)
+        options.update(link=link, link_error=link_error, shadow=shadow)
+        sent = self._dlock_send_by_override(options) or self._dlock_send(**options)
+        if not isinstance(sent, Unsent):
+            return sent
+        result = self.on_duplicate(str(sent.pending.task_id))
+        end_unsent(self, options, *sent)
+        return result
+
+    def lock_and_run(self, lock: str, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
         """Send the call if it can acquire the lock. Returns ``None`` if it can't."""
-        if not self.aquire_lock(lock, task_id):
+        if lock == self.generate_lock(self.name, args, kwargs):
+            sent = self._dlock_send(args, kwargs, **options)
+            return None if isinstance(sent, Unsent) else sent
+        options["task_id"] = options.get("task_id") or uuid()
+        if not self.aquire_lock(lock, options["task_id"]):
             return None
         try:
-            # With a policy of its own, a call is not checked for duplicates again.
-            options.update(task_id=task_id, on_conflict=self._dlock.options.policy.name)
-            return super().apply_async(*args, **options)
+            return super().apply_async(args, kwargs, **options)
         except BaseException:
             self._dlock.clear(lock)
             raise
+
+    def _dlock_send_by_override(self, options: dict[str, Any]) -> Any:
+        """``None`` unless a subclass's ``lock_and_run`` sends the call or meets a duplicate."""
+        refusal = self._dlock.refusal(options)
+        if not _overrides(self, "lock_and_run") or must_be_sent(options, refusal):
+            return None
+        lock = self.generate_lock(self.name, options["args"], options["kwargs"])
+        for _ in range(3):  # The lock may come free between the two requests.
+            if sent := self.lock_and_run(
+                lock=lock, **options | {"task_id": options["task_id"] or uuid()}
+            ):
+                return sent
+            if existing := self.get_existing_task_id(lock):
+                return Unsent(lock, their_holder(existing))
+        return None
 
     def release_lock(self, task_args: Any = None, task_kwargs: Any = None) -> None:
         self.unlock(self.generate_lock(self.name, task_args, task_kwargs))
