@@ -482,3 +482,11 @@ def test_a_wrong_store_stops_beat():
     scheduler = started(Scheduler(app))
     with pytest.raises(ConfigurationError, match="nowhere"):
         scheduler.tick()
+
+
+def test_a_store_that_other_beats_cannot_see_stops_beat():
+    app = Celery("other", broker="filesystem://", set_as_current=False)
+    app.conf.dlock_backend_url = "memory://"
+    dedupe_beat(app)
+    with pytest.raises(ConfigurationError, match="other beats can't see"):
+        started(Scheduler(app)).tick()

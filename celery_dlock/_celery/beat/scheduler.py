@@ -16,7 +16,8 @@ from celery_dlock._celery.beat.entries import Entry
 from celery_dlock._celery.beat.gate import POLL, Gate, Settled, Wait
 from celery_dlock._celery.beat.message import Apply, TickMessage
 from celery_dlock._celery.internals import beat as internals
-from celery_dlock._core.events import logger
+from celery_dlock._runtime import runtime
+from celery_dlock.errors import ConfigurationError
 
 #: Celery takes 10 ms off each sleep, and does not sleep if that leaves nothing.
 _SHORTEST_WAIT = 0.02
@@ -47,11 +48,11 @@ class _State:
     def gate(self) -> Gate:
         app = self._scheduler.app
         store = find_store(app)
-        if not store.capabilities.across_processes:
-            logger.warning(
-                "dedupe_beat: other beats can't see %r, so each sends every tick. "
-                "Set dlock_backend_url",
-                store.backend,
+        stays_here = app.conf.task_always_eager or str(app.conf.broker_url).startswith("memory:")
+        if not (store.capabilities.across_processes or stays_here or runtime.overrides):
+            raise ConfigurationError(
+                f"dedupe_beat: other beats can't see {store.backend!r}, so each would send every "
+                "tick. Set dlock_backend_url to a shared store"
             )
         return Gate(store, app.conf.get("beat_cron_starting_deadline"))
 
