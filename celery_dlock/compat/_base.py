@@ -200,7 +200,7 @@ class _TheirDedupe(Dedupe):
         return locking.send_lock(key, reservation.task_id, expiry).send(reservation, send)
 
     def on_duplicate(self, error: DuplicateTask, pending: Holder, outcome: Outcome) -> object:
-        return Unsent(error.key, pending)
+        return Unsent(str(error.key), pending)
 
 
 class Foreign(SingletonTask):
