@@ -48,7 +48,7 @@ class Locker:
         claims have one owner. It must be new, since a failed attempt's release can arrive late.
         ``wake`` is told of the keys that a failed attempt leaves free, in place of their lines.
         """
-        self._renewer.connect(self._env.backend.connect)
+        self._renewer.connect(self._env.backend.prepare_renewal)
         first = claims[0][1]
         holding = Holding(first.owner, caller, first.ttl, max_hold)
         #: The names under which the store may have a lease of this owner.

@@ -174,7 +174,7 @@ class Backend(ABC):
     def scan(self) -> Iterator[tuple[Name, list[Tenure]]]:
         """Every name that has a lease, once, in any order."""
 
-    def connect(self) -> None:
+    def prepare_renewal(self) -> None:
         """Open the connections that this thread needs to renew leases."""
         self.inspect(Name("", "none"))
 

@@ -82,6 +82,52 @@ def test_a_token_that_lacks_a_right_is_told_so(server, rules, told):
         backend_with(server, rules).acquire(KEY, Claim("a", LONG))
 
 
+@pytest.mark.parametrize("rules", [AGENT, AGENT + KEYS.replace("dlock", "other")])
+def test_to_a_token_that_may_not_read_the_store_does_not_look_empty(server, rules):
+    open_backend(server.url, PATIENT).acquire(name := Name(rules), Claim("a", LONG))
+    backend = backend_with(server, rules)
+    for call in (
+        lambda: backend.inspect(name),
+        lambda: backend.renew([(name, "a", LONG)], LONG),
+        lambda: backend.release(name, "a"),
+        lambda: list(backend.scan()),
+    ):
+        with pytest.raises(BackendUnavailable, match="may not read"):
+            call()
+    assert open_backend(server.url, PATIENT).release(name, "a").held
+
+
+def test_a_token_that_may_only_read_sees_the_holders(server):
+    writer, name = open_backend(server.url, PATIENT), Name("watched")
+    reader = backend_with(server, AGENT + KEYS.replace("write", "read"))
+    assert reader.inspect(name) == []
+    writer.acquire(name, Claim("a", LONG))
+    assert [tenure.owner for tenure in reader.inspect(name)] == ["a"]
+    assert writer.release(name, "a").held
+
+
+@pytest.mark.filterwarnings("ignore:Unverified HTTPS request")
+@pytest.mark.parametrize(
+    ("variables", "options", "connects"),
+    [
+        ({"HTTP_SSL": "1", "HTTP_SSL_VERIFY": "1"}, {}, False),
+        ({"HTTP_SSL": "1", "HTTP_SSL_VERIFY": "0"}, {}, True),
+        ({"HTTP_SSL": "1", "CACERT": "{}"}, {}, True),
+        ({}, {"scheme": "HTTPS", "verify": "false"}, True),
+        ({}, {"verify": "true"}, False),
+    ],
+)
+def test_a_tls_setting_does_what_it_says(server, monkeypatch, variables, options, connects):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"CONSUL_{name}", value.format(server.certificate))
+    backend = open_backend(server.tls(server.certificate)[0], PATIENT | options, "tls")
+    if connects:
+        assert backend.inspect(KEY) == []
+    else:
+        with pytest.raises(BackendUnavailable, match="CERTIFICATE_VERIFY_FAILED"):
+            backend.inspect(KEY)
+
+
 def test_the_token_comes_from_the_options_the_url_or_else_the_environment(server, monkeypatch):
     bare = f"consul://127.0.0.1:{server.port}"
     monkeypatch.setenv("CONSUL_HTTP_TOKEN", server.secret)

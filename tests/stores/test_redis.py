@@ -54,6 +54,15 @@ def test_an_unknown_certificate_is_refused_unless_the_user_says_otherwise(secure
     assert open_backend(f"{secured.url}?ssl_cert_reqs=CERT_NONE", options).acquire(KEY, CLAIM).fence
 
 
+@pytest.mark.parametrize("no", ["false", "off"])
+def test_the_name_in_a_certificate_is_checked_only_if_the_option_says_so(secured, no):
+    url = secured.url.replace("127.0.0.1", "127.1")  # The same address, by another name.
+    with pytest.raises(BackendUnavailable, match="mismatch"):
+        open_backend(url, secured.options | {"ssl_check_hostname": "true"}).inspect(Name("free"))
+    assert not open_backend(url, secured.options | {"ssl_check_hostname": no}).inspect(Name("free"))
+    assert not open_backend(f"{url}?ssl_check_hostname={no}", secured.options).inspect(Name("free"))
+
+
 def test_a_socket_is_reached_with_its_password_and_database(tmp_path_factory):
     path = tmp_path_factory.mktemp("s") / "redis.sock"
     with Redis("--unixsocket", path) as server:

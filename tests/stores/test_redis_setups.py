@@ -10,7 +10,8 @@ from celery_dlock.backends.suite import BackendSuite, WaitlistSuite
 from celery_dlock.errors import BackendUnavailable
 from tests.stores import schedules, wake_ups
 from tests.support.redis_sets import documented_acl, limit_user
-from tests.support.servers import Redis
+from tests.support.servers import Redis, free_port
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.server
 
@@ -41,6 +42,22 @@ class TestTheDocumentedUser(BackendSuite, WaitlistSuite):
         yield limit_user([server], server.url.replace("/0", "/1"), "~*", "&*", *rules)
         refused = {entry["object"] for entry in server.client.acl_log()}
         assert {command for command in refused if not command.startswith("client")} == set()
+
+
+def test_a_server_with_slots_and_no_cluster_commands_works_with_the_prefix_that_is_advised():
+    sharding = "--cluster-enabled", "yes", "--cluster-port", free_port()
+    with Redis(*sharding, "--rename-command", "CLUSTER", "SECRET") as server:
+        server.client.execute_command("SECRET", "ADDSLOTSRANGE", 0, 16383)
+        until(lambda: b"cluster_state:ok" in server.client.execute_command("SECRET", "INFO"))
+        for url in server.url, server.url.replace("redis", "redis+cluster"):
+            with pytest.raises(BackendUnavailable, match=r"dlock_prefix = '\{shop\}'"):
+                open_backend(url, prefix="shop").acquire(KEY, CLAIM)
+        backend = open_backend(server.url, prefix="{shop}")
+        assert all(backend.acquire(name, CLAIM, also="mark").fence for name in (KEY, OTHER))
+        assert backend.renew([(KEY, "a", 60), (OTHER, "a", 60)], 9) == [True, True]
+        assert {name for name, _ in backend.scan()} == {KEY, OTHER}
+        assert park(backend, KEY)
+        assert backend.release(KEY, "a") == (True, True, False)
 
 
 def test_the_documented_user_hears_notifications(server):

@@ -9,7 +9,7 @@ from subprocess import PIPE
 
 import pytest
 
-from celery_dlock import Lock
+from celery_dlock import ConfigurationError, Lock
 from celery_dlock.backends import Claim, Name, open_backend
 from tests.support.waiting import until
 
@@ -73,6 +73,18 @@ def test_others_cannot_read_a_new_store(url, tmp_path, folder, expected):
     finally:
         os.umask(umask)
     assert modes(tmp_path) == [expected] * 3
+
+
+def test_a_network_file_system_is_refused(tmp_path, monkeypatch):
+    mounts = tmp_path / "mounts"
+    mounts.write_text(
+        f"/dev/sda / ext4 rw 0 0\nfiler:/all {tmp_path}/for\\040all nfs4 rw 0 0\n"
+        f"tmpfs {tmp_path}/for\\040all/local tmpfs rw 0 0\n"
+    )
+    monkeypatch.setattr("celery_dlock.backends._sql.sqlite._MOUNTS", mounts)
+    open_backend(f"sqlite:///{tmp_path}/for all/local/locks.db")
+    with pytest.raises(ConfigurationError, match=r"network file system \(nfs4\)"):
+        open_backend(f"sqlite:///{tmp_path}/for all/locks.db")
 
 
 def test_the_store_of_an_earlier_release_is_closed_to_others(url, tmp_path, rival_acquires):

@@ -1,11 +1,13 @@
 import pytest
 from kazoo.client import KazooClient
-from kazoo.security import make_acl, make_digest_acl
+from kazoo.exceptions import NoAuthError
+from kazoo.security import OPEN_ACL_UNSAFE, make_acl, make_digest_acl
 
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.backends.suite import WaitlistSuite
 from celery_dlock.errors import BackendUnavailable
 from tests.stores import trees, unreadable
+from tests.support.certificates import certify
 from tests.support.coordinators import ZooKeeper
 from tests.support.lab import Lab, outcome, value
 from tests.support.proxy import Proxy
@@ -96,6 +98,51 @@ def test_a_dead_server_in_the_list_is_passed_over(server):
     url = server.url.replace("@", f"@127.0.0.1:{free_port()},")
     backend = open_backend(url, {**PATIENT, "randomize_hosts": False}, "list")
     assert backend.acquire(KEY, Claim("a", LONG)).fence
+
+
+def test_a_silent_server_in_the_list_is_passed_over(server):
+    backend_on(server, prefix="silent").acquire(KEY, Claim("a", LONG))
+    with Proxy(server.port) as silent:
+        silent.silent = True
+        url = server.url.replace("@", f"@127.0.0.1:{silent.port},")
+        # Kazoo alone would wait 5 s for it.
+        backend = open_backend(url, {"timeout": 4, "randomize_hosts": "false"}, "silent")
+        silent.requests = []
+        assert backend.inspect(KEY)
+        assert silent.requests
+
+
+def test_the_nodes_above_the_chroot_stay_open_to_other_users(server, admin):
+    for user in "till", "stock":
+        url = f"zookeeper://{user}:secret@127.0.0.1:{server.port}/all/teams/{user}"
+        assert open_backend(url, PATIENT).acquire(KEY, Claim("a", LONG)).fence
+    assert admin.get_acls("/all")[0] == admin.get_acls("/all/teams")[0] == OPEN_ACL_UNSAFE
+    with pytest.raises(NoAuthError):
+        admin.get_children("/all/teams/till")
+
+
+def test_a_changed_password_is_told_as_such(server):
+    backend = backend_on(server)
+    backend.acquire(KEY, Claim("a", LONG))
+    changed = open_backend(server.url.replace("42@", "43@"), PATIENT, backend.prefix)
+    for call in (
+        lambda: changed.acquire(KEY, Claim("b", LONG)),
+        lambda: changed.acquire(Name("free"), Claim("b", LONG, fair=True), also="mark"),
+        lambda: changed.renew([(KEY, "a", LONG)], LONG),
+        lambda: changed.release(KEY, "a"),
+        lambda: list(changed.scan()),
+    ):
+        with pytest.raises(BackendUnavailable, match="is unavailable: Not authorized"):
+            call()
+
+
+def test_a_tls_option_does_what_it_says(server, tmp_path):
+    assert backend_on(server, use_ssl="false").inspect(KEY) == []
+    url, _ = server.tls(server.certificate)
+    for options in {"ca": server.certificate}, {"use_ssl": "True", "verify_certs": "false"}:
+        assert open_backend(url, PATIENT | options).inspect(KEY) == []
+    with pytest.raises(BackendUnavailable):
+        open_backend(url, {"ca": certify(tmp_path), "verify_certs": "true"}).inspect(KEY)
 
 
 def test_nodes_go_under_the_chroot_and_are_closed_to_strangers(server, admin):

@@ -6,9 +6,10 @@ expire by the only other clock that Consul shows: the ``Date`` header of the age
 
 import base64
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from typing import NamedTuple, Protocol
@@ -16,17 +17,25 @@ from urllib.parse import quote, unquote, urlsplit
 
 from consul.std import Consul  # type: ignore[import-untyped]
 
+from celery_dlock._values import switch, wrong
 from celery_dlock.backends._connections import Connections
 from celery_dlock.backends._contract import Backend
 from celery_dlock.backends._urls import malformed
+from celery_dlock.errors import BackendUnavailable, ConfigurationError
 
 #: How many milliseconds the real time may be ahead of the header, which has whole seconds.
 LAG = 1000
-#: How many steps a transaction may have.
-MOST_STEPS = 64
+#: How many steps a transaction may have, besides the one that `Client.read` adds.
+MOST_STEPS = 63
 
 _Query = Sequence[tuple[str, str]]
 _CONSISTENT = ("consistent", "1")
+#: A key that is never written.
+_ABSENT = "absent"
+
+
+class _Denied(BackendUnavailable):
+    """The token may not write."""
 
 
 class _Reply(Protocol):
@@ -67,7 +76,7 @@ class Client:
 
     def __init__(self, backend: Backend, arguments: dict[str, object], clock_trusted: bool) -> None:
         self._unavailable, self._timeout = backend.unavailable, backend.timeout
-        self._arguments = {"connections_timeout": backend.timeout, **arguments}
+        self._arguments = {"connections_timeout": backend.timeout, **_with_tls(arguments)}
         client = self.connect()  # Opens nothing, but refuses a wrong option now.
         # py-consul would prefer the environment's token to the one that it was given.
         token = str(self._arguments.get("token") or client.token or "").strip()
@@ -77,6 +86,7 @@ class Client:
         self._datacenter = [("dc", client.dc)] if client.dc else []
         self._pool = Connections(self._open, close, (OSError,))
         self._clock_trusted = clock_trusted
+        self._may_write = True
         self.root = f"{quote(backend.prefix, safe='')}.leases/"
 
     def connect(self) -> Consul:
@@ -103,7 +113,16 @@ class Client:
 
     def read(self, *prefixes: str) -> Found:
         """The keys that start with any of the prefixes, all as of one moment."""
-        found = self.commit([Step("get-tree", prefix) for prefix in prefixes])
+        # Consul leaves out the keys that a token may not read, as if they did not exist. It does
+        # refuse a check, which takes the right to write, and the read of a single key.
+        steps = [Step("get-tree", prefix) for prefix in prefixes]
+        try:
+            found = self.commit([*steps, *[Step("check-not-exists", _ABSENT)] * self._may_write])
+        except _Denied:
+            self._may_write = False
+            found = self.commit(steps)
+        if found and not (found.pairs or self._may_write):
+            self._check_reading()
         if found is None:
             raise self._unavailable("it refused a read")
         return found
@@ -112,10 +131,11 @@ class Client:
         """Run a transaction. Return ``None`` if it lost a race."""
         self._check_clock()
         data = json.dumps([{"KV": self._encode(step)} for step in steps])
-        reply = self._request("put", "/v1/txn", HTTPStatus.CONFLICT, [_CONSISTENT], data=data)
+        reply = self._request("put", "/v1/txn", [HTTPStatus.CONFLICT], [_CONSISTENT], data=data)
         if reply.code == HTTPStatus.CONFLICT:
             if "Permission denied" in reply.body:
-                raise self._unavailable(f"the token may not write to the keys under {self.root}")
+                fault = f"the token may not write to the keys under {self.root}"
+                raise _Denied(str(self._unavailable(fault)))
             return None
         with self._understood():
             now = int(parsedate_to_datetime(reply.headers["Date"]).timestamp()) * 1000
@@ -125,7 +145,9 @@ class Client:
     def watch(self, on: Consul, prefix: str, after: int, seconds: float) -> tuple[list[Pair], int]:
         """Wait until the keys' index has passed ``after``. Return the keys and their index."""
         query = [("recurse", "1"), ("index", str(after)), ("wait", f"{seconds:g}s")]
-        reply = self._request("get", f"/v1/kv/{self.root}{prefix}", HTTPStatus.NOT_FOUND, query, on)
+        reply = self._request(
+            "get", f"/v1/kv/{self.root}{prefix}", [HTTPStatus.NOT_FOUND], query, on
+        )
         with self._understood():
             found = json.loads(reply.body) if reply.code == HTTPStatus.OK else ()
             return [self._decode(**x) for x in found], int(reply.headers["X-Consul-Index"])
@@ -138,11 +160,19 @@ class Client:
         key, value = stored["Key"].removeprefix(self.root), base64.b64decode(stored["Value"] or "")
         return Pair(key, value, int(stored["ModifyIndex"]), int(stored["CreateIndex"]))
 
+    def _check_reading(self) -> None:
+        path = f"/v1/kv/{self.root}{_ABSENT}"
+        reply = self._request("get", path, [HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN])
+        if reply.code == HTTPStatus.FORBIDDEN:
+            raise self._unavailable(
+                f"the token may not read the keys under {self.root} ({reply.body.strip()})"
+            )
+
     def _check_clock(self) -> None:
         """Refuse a client agent. It usually runs on the worker's host, and so has its clock."""
         if self._clock_trusted:
             return
-        reply = self._request("get", "/v1/agent/self", HTTPStatus.FORBIDDEN)
+        reply = self._request("get", "/v1/agent/self", [HTTPStatus.FORBIDDEN])
         if reply.code == HTTPStatus.FORBIDDEN:
             fault = f"the token may not ask whether the agent is a server ({reply.body.strip()})"
             raise self._unavailable(f"{fault}. Give a valid one, with agent:read")
@@ -159,7 +189,7 @@ class Client:
         self,
         method: str,
         path: str,
-        allowed: HTTPStatus,
+        allowed: Sequence[HTTPStatus],
         query: _Query = (),
         on: Consul | None = None,
         **body: str,
@@ -176,7 +206,7 @@ class Client:
                 )
         except OSError as error:
             raise self._unavailable(error) from None
-        if reply.code not in (HTTPStatus.OK, allowed):
+        if reply.code not in (HTTPStatus.OK, *allowed):
             raise self._unavailable(f"{reply.code} {reply.body.strip()[:200]}")
         return reply
 
@@ -191,6 +221,28 @@ class Client:
 
 def close(client: Consul) -> None:
     client.http.session.close()
+
+
+def _with_tls(given: Mapping[str, object]) -> dict[str, object]:
+    """Read the options, and Consul's own variables. py-consul takes only "true" for true."""
+    verify, cert, variable = given.get("verify"), given.get("cert"), os.environ.get
+    if isinstance(verify, str):
+        with suppress(ConfigurationError):  # Then it is the path of an authority's certificate.
+            verify = switch("verify", verify)
+    if not (scheme := given.get("scheme")):
+        is_on = switch("CONSUL_HTTP_SSL", variable("CONSUL_HTTP_SSL") or False)
+        scheme = "https" if is_on or verify or cert else "http"
+    if str(scheme).lower() not in ("http", "https"):
+        raise wrong("scheme", scheme, "give 'http' or 'https'")
+    if verify is None:
+        verify = switch("CONSUL_HTTP_SSL_VERIFY", variable("CONSUL_HTTP_SSL_VERIFY") or True)
+    if verify is True:
+        verify = variable("CONSUL_CACERT") or variable("CONSUL_CAPATH") or True
+    elif isinstance(verify, os.PathLike):  # requests would check against its own authorities.
+        verify = os.fspath(verify)
+    if not cert and variable("CONSUL_CLIENT_CERT"):
+        cert = variable("CONSUL_CLIENT_CERT"), variable("CONSUL_CLIENT_KEY")
+    return {**given, "scheme": str(scheme).lower(), "verify": verify, "cert": cert}
 
 
 def parse(url: str) -> dict[str, object]:

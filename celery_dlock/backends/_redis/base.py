@@ -78,7 +78,7 @@ class RedisBase(Backend):
         """The exception to raise for an error of redis-py's."""
         if about and (reason := why_unreadable(error)):
             return self._damage.error(about, reason)
-        return self.unavailable(with_remedy(error))
+        return self.unavailable(with_remedy(error, self.prefix))
 
     def _decode_names(self, encoded: Sequence[bytes]) -> list[Name]:
         """The names, without those that are damaged."""

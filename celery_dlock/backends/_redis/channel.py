@@ -26,7 +26,7 @@ class Channel:
             self._route.each("PUBLISH", [self._name], topic)
         except FAILURES as error:
             if not _is_refusal(error):
-                raise self._backend.unavailable(with_remedy(error)) from None
+                raise self._backend.unavailable(with_remedy(error, self._backend.prefix)) from None
             self._refused_until = time.monotonic() + RESUBSCRIBE
 
     def subscribe(self) -> "_Subscription":
@@ -35,7 +35,7 @@ class Channel:
         except FAILURES as error:
             if _is_refusal(error):
                 raise Refused from None
-            raise self._backend.unavailable(with_remedy(error)) from None
+            raise self._backend.unavailable(with_remedy(error, self._backend.prefix)) from None
 
 
 class _Subscription:

@@ -18,7 +18,7 @@ class ClusterBackend(RedisBackend):
     _layout = ClusterKeys
     _route: SlotRoute
 
-    def connect(self) -> None:
+    def prepare_renewal(self) -> None:
         # A primary that is down must not keep the keys of the others from being acquired.
         self._ask_each(self._servers(replicas=False), lambda server: server.command("TIME"), 1)
 

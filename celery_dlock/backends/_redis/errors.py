@@ -11,9 +11,18 @@ import redis
 #: What a call to a server raises.
 FAILURES = (redis.RedisError, OSError)
 
+_ONE_SLOT = (
+    "as under Azure's Enterprise policy, use redis:// or rediss:// and put the prefix in braces: "
+    "dlock_prefix = BRACED"
+)
 _REMEDIES = (
     (
-        "CROSSSLOT|CrossSlot|MOVED|MovedError|in cluster mode",
+        "CROSSSLOT|CrossSlot|hash to the same slot",
+        "If this server is part of a cluster, set dlock_backend_url to redis+cluster://host:port. "
+        f"If it has shards but no cluster commands, {_ONE_SLOT}",
+    ),
+    (
+        "MOVED|MovedError|in cluster mode",
         "This server is part of a cluster. Set dlock_backend_url to redis+cluster://host:port",
     ),
     (
@@ -22,6 +31,10 @@ _REMEDIES = (
         "+info. If every node has appendfsync always, set the option quarantine to 0 instead",
     ),
     ("cluster support disabled", "This server is not part of a cluster. Use redis://"),
+    (
+        "unknown command .(?i:cluster)|command is not allowed",
+        f"If this server has shards but no cluster commands, {_ONE_SLOT}",
+    ),
     ("unknown command .EVAL", "Scripts are needed. If this server is a Sentinel, use sentinel://"),
     (
         "permissions to access|can't access",
@@ -40,11 +53,13 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def with_remedy(error: Exception) -> str:
+def with_remedy(error: Exception, prefix: str) -> str:
     """Describe the error. If it comes from a mistake in the setup, also say what to change."""
     text = describe(error)
     remedy = next((remedy for pattern, remedy in _REMEDIES if re.search(pattern, text)), None)
-    return f"{text.rstrip('.')}. {remedy}" if remedy else text
+    if remedy is None:
+        return text
+    return f"{text.rstrip('.')}. {remedy.replace('BRACED', repr('{' + prefix + '}'))}"
 
 
 def why_unreadable(error: Exception) -> str | None:

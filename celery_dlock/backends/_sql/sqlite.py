@@ -33,6 +33,9 @@ CREATE INDEX IF NOT EXISTS dlock_waiters_scope ON dlock_waiters (scope, digest);
 """
 #: What follows the path in the names of a database's files.
 _SUFFIXES = ("", "-wal", "-shm")
+#: Each host would have its own view of the files' locks and shared memory.
+_NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "cifs", "smb3", "ceph", "fuse.glusterfs", "fuse.sshfs")
+_MOUNTS = Path("/proc/self/mounts")
 _Inodes = list[int | None]
 
 
@@ -129,6 +132,16 @@ def _connect(path: Path) -> sqlite3.Connection:
     return connection
 
 
+def _file_system_of(path: Path) -> str:
+    """Empty if the system does not tell, as Linux does."""
+    kinds = {}
+    with suppress(OSError):
+        for line in _MOUNTS.read_text(errors="surrogateescape").splitlines():
+            _, folder, kind, *_ = line.split(" ")
+            kinds[Path(folder.replace(r"\040", " "))] = kind
+    return next((kinds[folder] for folder in (path, *path.parents) if folder in kinds), "")
+
+
 _files = _Files()
 
 
@@ -148,6 +161,11 @@ class SQLiteBackend(SQLBackend):
                 f"not share their locks. Give an absolute path, as in sqlite:///{absolute}"
             )
         self._path = Path(path).resolve()
+        if (kind := _file_system_of(self._path)) in _NETWORK_FILE_SYSTEMS:
+            raise ConfigurationError(
+                f"{self._path} is on a network file system ({kind}), where SQLite can't keep hosts "
+                "from holding the same key. Set dlock_backend_url to a local file or to a server"
+            )
 
     def _execute(self, statement: str, values: dict[str, Value]) -> Result:
         # SQLite's own busy timeout would hold the mutex, and does not cover the switch to WAL.

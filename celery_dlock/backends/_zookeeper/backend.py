@@ -33,7 +33,7 @@ class ZooKeeperBackend(PredictingBackend):
         super().__init__(url, prefix, timeout=timeout)
         arguments, chroot = parse(url)
         stem = f"{chroot}/{quote(prefix, safe='')}"
-        self._client = Client(self, {**arguments, **options})
+        self._client = Client(self, {**arguments, **options}, chroot)
         self._root = f"{stem}.leases"
         self.waitlist = ZooKeeperWaitlist(self, self._client, self._damage, f"{stem}.waiters")
 
@@ -48,7 +48,7 @@ class ZooKeeperBackend(PredictingBackend):
     def _create(self, name: Name) -> None:
         if self._write(name, None, "") is None:  # Either the node is there, or its bucket is not.
             bucket = self._path(name).rpartition("/")[0]
-            self._client.ask(lambda client: [client.ensure_path_async(bucket)])
+            self._client.ensure(bucket)
             self._write(name, None, "")
 
     def _create_with(
@@ -83,7 +83,7 @@ class ZooKeeperBackend(PredictingBackend):
 
     def _prepare_probe(self, probe: str) -> None:
         try:
-            self._client.ask(lambda client: [client.ensure_path_async(probe.rpartition("/")[0])])
+            self._client.ensure(probe.rpartition("/")[0])
         except Forbidden:
             self._may_probe = False
 
@@ -137,9 +137,13 @@ class ZooKeeperBackend(PredictingBackend):
     def _reading(self, what: Name | str, path: str) -> Iterator[None]:
         try:
             yield
-        except (ValueError, Forbidden) as error:
-            cause = "NoAuthError" if isinstance(error, Forbidden) else error
-            raise self._damage.error(what, f"{cause} ({path})") from None
+        except ValueError as error:
+            raise self._damage.error(what, f"{error} ({path})") from None
+        except Forbidden:
+            # This raises if all of the store is closed to the user, and not only this node.
+            self._client.ask(lambda client: [client.set_async(self._root, b"")])
+            cause = f"Not authorized. Its node's ACL leaves this user out ({path})"
+            raise self._damage.error(what, cause) from None
 
     def _write(
         self, name: Name, cell: Cell | None, text: str | None, lists: Sequence[str] = ()

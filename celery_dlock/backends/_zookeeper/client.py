@@ -3,9 +3,7 @@
 No lease depends on a session. So a client that fails is replaced, not reconnected.
 """
 
-import logging
 import queue
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +14,7 @@ from urllib.parse import unquote
 
 from kazoo.client import KazooClient
 from kazoo.exceptions import (
+    AuthFailedError,
     BadVersionError,
     ConnectionLoss,
     KazooException,
@@ -26,29 +25,31 @@ from kazoo.exceptions import (
     RolledBackError,
     SessionExpiredError,
 )
-from kazoo.handlers.threading import SequentialThreadingHandler
 from kazoo.hosts import collect_hosts
 from kazoo.interfaces import IAsyncResult
-from kazoo.protocol.states import Callback, WatchedEvent
-from kazoo.security import CREATOR_ALL_ACL
+from kazoo.protocol.states import WatchedEvent
+from kazoo.security import CREATOR_ALL_ACL, OPEN_ACL_UNSAFE
 
+from celery_dlock._values import switch
 from celery_dlock.backends._connections import sharer
 from celery_dlock.backends._contract import Backend
 from celery_dlock.backends._urls import malformed
+from celery_dlock.backends._zookeeper.session import Session, open_session
 from celery_dlock.errors import BackendUnavailable
 
 #: Starts some requests on a client, and returns their pending results.
 Requests = Callable[[KazooClient], list[IAsyncResult]]
-_Sockets = Sequence[socket.socket]
 
 #: How many reads are sent at once. A few hundred would block in kazoo, with no timeout.
 BATCH = 100
 #: What the steps of a transaction answer when it has lost a race.
 _LOST_RACE = (BadVersionError, NodeExistsError, NoNodeError, NotEmptyError)
 
-# Below this level kazoo logs every request, and with them the password.
-_log = logging.getLogger("celery_dlock.kazoo")
-_log.setLevel(logging.INFO)
+_NOT_AUTHORIZED = (
+    "Not authorized ({}). Check the user and the password. Nodes that were created with an earlier "
+    "password stay closed to a new one until their ACLs are changed"
+)
+_SWITCHES = ("use_ssl", "verify_certs", "check_hostname", "randomize_hosts", "read_only")
 
 
 class Forbidden(BackendUnavailable):
@@ -73,51 +74,17 @@ def parse(url: str) -> tuple[dict[str, object], str]:
     return arguments, unquote(chroot or "").rstrip("/")
 
 
-class _Session(SequentialThreadingHandler):  # type: ignore[misc]
-    """One client, and the handler that runs its connection loop."""
+def _completed(given: dict[str, object]) -> dict[str, object]:
+    """Kazoo takes any text for true, and ignores the files for TLS unless it is turned on."""
+    switches = {
+        name: switch(name, given[name]) for name in _SWITCHES if given.get(name) is not None
+    }
+    names_files = any(given.get(name) for name in ("ca", "certfile", "keyfile"))
+    return {"use_ssl": names_files} | {n: v for n, v in given.items() if v is not None} | switches
 
-    def __init__(self, arguments: dict[str, object]) -> None:
-        super().__init__()
-        #: Set once the client is connected, or has tried every server.
-        self.settled = threading.Event()
-        ours = {"handler": self, "connection_retry": {"max_tries": 1}}
-        self.client = KazooClient(**{"logger": _log, **arguments}, **ours)
-        self.client.add_listener(lambda _: self.settled.set())
 
-    def start(self) -> None:
-        """Start no threads for watches, since kazoo would join them at exit."""
-
-    def dispatch_callback(self, callback: Callback) -> None:
-        callback.func(*callback.args)
-
-    def spawn(self, loop: Callable[[], None]) -> object:
-        def run() -> None:
-            try:
-                loop()
-            finally:
-                self.settled.set()
-                self.client.close()
-
-        return super().spawn(run)
-
-    def select(
-        self, readers: _Sockets, writers: _Sockets, others: _Sockets, timeout: float
-    ) -> tuple[_Sockets, ...]:
-        # Under eventlet this can return early with nothing ready. Kazoo would call that a timeout.
-        deadline = time.monotonic() + timeout
-        while True:
-            ready: tuple[_Sockets, ...] = super().select(
-                readers, writers, others, max(deadline - time.monotonic(), 0)
-            )
-            if any(ready) or time.monotonic() >= deadline:
-                return ready
-
-    def abandon(self) -> None:
-        def stop() -> None:
-            with suppress(AttributeError, OSError):  # The loop may have ended and closed it.
-                self.client.stop()
-
-        super().spawn(stop)  # In a thread, since stopping waits for the server.
+def _forbidden(backend: Backend, error: Exception) -> Forbidden:
+    return Forbidden(str(backend.unavailable(_NOT_AUTHORIZED.format(type(error).__name__))))
 
 
 def failure_in(results: Sequence[object], backend: Backend) -> Exception | None:
@@ -125,6 +92,8 @@ def failure_in(results: Sequence[object], backend: Backend) -> Exception | None:
     for result in results:
         if isinstance(result, _LOST_RACE):
             return cast(Exception, result)
+        if isinstance(result, NoAuthError):
+            raise _forbidden(backend, result)
         if isinstance(result, Exception) and not isinstance(result, RolledBackError):
             raise backend.unavailable(result)
     return None
@@ -133,13 +102,14 @@ def failure_in(results: Sequence[object], backend: Backend) -> Exception | None:
 class Client:
     """Keeps the sessions. Its methods raise `BackendUnavailable`."""
 
-    def __init__(self, backend: Backend, arguments: dict[str, object]) -> None:
-        self._arguments = arguments
-        self._unavailable, self._timeout = backend.unavailable, backend.timeout
-        self._sessions: dict[tuple[int, int], _Session] = {}
+    def __init__(self, backend: Backend, arguments: dict[str, object], chroot: str) -> None:
+        self._backend, self._arguments = backend, _completed(arguments)
+        self._timeout, self._above_chroot = backend.timeout, chroot.rpartition("/")[0]
+        self._sessions: dict[tuple[int, int], Session] = {}
+        self._opening: dict[tuple[int, int], threading.Lock] = {}
         self._events: dict[tuple[int, int], queue.Queue[WatchedEvent]] = {}
         try:
-            _Session(arguments)  # Opens nothing, but refuses a wrong option now.
+            Session(self._arguments, {}, lambda: None)  # Opens nothing, but checks the options.
         except KazooException as error:
             raise TypeError(error) from None
 
@@ -167,6 +137,12 @@ class Client:
         batches = (paths[at : at + BATCH] for at in range(0, len(paths), BATCH))
         return [result for batch in batches for result in self.ask(partial(requests, batch))[1:]]
 
+    def ensure(self, path: str) -> None:
+        """Create a node and its parents. Those above the chroot are for other applications too."""
+        if above := self._above_chroot:
+            self.ask(lambda client: [client.ensure_path_async(above, OPEN_ACL_UNSAFE)])
+        self.ask(lambda client: [client.ensure_path_async(path)])
+
     def events(self) -> queue.Queue[WatchedEvent]:
         """Where watches report. Kazoo keeps each distinct callback, so there is only one."""
         return self._events.setdefault(sharer(), queue.Queue())
@@ -175,39 +151,40 @@ class Client:
     def _failing(self) -> Iterator[None]:
         try:
             yield
-        except NoAuthError as error:
-            raise Forbidden(str(self._unavailable(error))) from None
+        except (NoAuthError, AuthFailedError) as error:
+            raise _forbidden(self._backend, error) from None
         except (KazooException, TimeoutError) as error:
-            raise self._unavailable(error) from None
+            raise self._backend.unavailable(error) from None
 
     def _send(self, requests: Requests) -> list[Any]:
         session = self._sessions.get(sharer()) or self._open()
         try:
-            self._wait(session.settled)
             if not session.client.connected:
-                raise ConnectionLoss("no server accepted a session")
+                raise ConnectionLoss("the session has ended")
             return [self._result(pending) for pending in requests(session.client)]
         except (ConnectionLoss, SessionExpiredError, TimeoutError):
             self._discard(session)
             raise
 
-    def _open(self) -> _Session:
-        new = _Session(self._arguments)
-        session = self._sessions.setdefault(sharer(), new)
-        if session is new:
-            session.client.start_async()
-        return session
+    def _open(self) -> Session:
+        asked, opening = time.monotonic(), self._opening.setdefault(sharer(), threading.Lock())
+        if not opening.acquire(timeout=self._timeout):
+            raise TimeoutError(f"no reply within {self._timeout:g} s")
+        try:
+            if not (session := self._sessions.get(sharer())):
+                left = round(asked + self._timeout - time.monotonic(), 2)
+                session = self._sessions[sharer()] = open_session(self._arguments, left)
+            return session
+        finally:
+            opening.release()
 
-    def _discard(self, session: _Session) -> None:
+    def _discard(self, session: Session) -> None:
         # Another thread may have replaced it already.
         if self._sessions.get(sharer()) is session and (gone := self._sessions.pop(sharer(), None)):
             gone.abandon()
 
     def _result(self, pending: IAsyncResult) -> Any:
-        self._wait(pending)
+        if not pending.wait(self._timeout):
+            raise TimeoutError(f"no reply within {self._timeout:g} s")
         with suppress(NoNodeError, NodeExistsError, NotEmptyError):
             return pending.get()
-
-    def _wait(self, event: threading.Event | IAsyncResult) -> None:
-        if not event.wait(self._timeout):
-            raise TimeoutError(f"no reply within {self._timeout:g} s")

@@ -96,7 +96,7 @@ class ZooKeeperWaitlist(TreeWaitlist):
     def notify(self, name: Name, id: str) -> None:
         path = f"{self._root}/topics/{topic_of(name, id)}"
         if self._client.ask(lambda client: [client.set_async(path, b"")]) == [None]:
-            self._client.ask(lambda client: [client.ensure_path_async(path)])
+            self._client.ensure(path)
             # Another client may have created it, before the listener began to watch.
             self._client.ask(lambda client: [client.set_async(path, b"")])
 
@@ -139,7 +139,7 @@ class ZooKeeperWaitlist(TreeWaitlist):
         self._client.ask(lambda client: [client.delete_async(path)])
 
     def _create_root(self) -> None:
-        self._client.ask(lambda client: [client.ensure_path_async(self._root)])
+        self._client.ensure(self._root)
 
     def _nodes(self, name: Name, stored: Stored) -> list[str]:
         """The entry's node, and then its index nodes."""
