@@ -120,9 +120,9 @@ class DlockFixture:
 
 
 def _leases_of(task: SingletonTask, args: Args, kwargs: Kwargs) -> list[Need]:
-    options = locking_of(task).options
-    keys = options.keys(args, kwargs)
-    needs = options.needs.of_call(args, kwargs, keys) if options.needs else ()
+    options, headers = locking_of(task).options, locking_of(task).current_headers()
+    keys = options.keys(args, kwargs, headers)
+    needs = options.needs.of_call(args, kwargs, keys, headers) if options.needs else ()
     return [*(Need(key, limit=options.limit) for key in keys), *(n for n in needs if n.is_lease)]
 
 

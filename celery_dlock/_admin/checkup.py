@@ -10,7 +10,7 @@ from celery import Celery
 from celery_dlock._admin import templates, wording
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls.waiting import LONGEST_PAUSE
-from celery_dlock._celery.config.checks import check_app, unlocked_tasks
+from celery_dlock._celery.config.checks import check_app
 from celery_dlock._celery.config.settings import refuse_misspelt
 from celery_dlock._celery.locking import Locking, locked_tasks
 from celery_dlock._celery.worker.direct.copies import UNACKNOWLEDGED
@@ -33,6 +33,13 @@ def store_of(app: Celery) -> Store:
     return runtime_of(app).store()
 
 
+def look_elsewhere(app: Celery, url: str | None, prefix: str | None) -> None:
+    """Have the command use another store or prefix than the app's."""
+    with suppress(ConfigurationError):
+        app.finalize()
+    runtime_of(app).look_elsewhere(url, prefix)
+
+
 def try_backend(app: Celery) -> Backend:
     """Raises `ConfigurationError` as a worker would, or `BackendUnavailable`."""
     backend = check_app(app).backend
@@ -51,7 +58,6 @@ def warnings(app: Celery, backend: Backend) -> Iterator[str]:
     lists = backend.waitlist.names() if backend.waitlist else []
     if not tasks:
         yield "this app has no exclusive task. Are its task modules in `include` or `imports`?"
-    yield from unlocked_tasks(app)
     if not backend.capabilities.across_processes:
         yield IN_MEMORY
     yield from backend.risks(parking=bool(lists) or any(t.options.needs_a_line for t in tasks))

@@ -16,6 +16,7 @@ from celery_dlock._admin.facts import Detail
 from celery_dlock._admin.survey import Survey
 from celery_dlock._admin.whereabouts import Whereabouts
 from celery_dlock._celery.locking import Locking, locked_tasks
+from celery_dlock._keys.maker import Headers
 from celery_dlock.backends import Name
 from celery_dlock.errors import ConfigurationError, DlockError
 
@@ -62,25 +63,29 @@ class Lookup:
             found.hints += self._hints(name)
         return found
 
-    def by_call(self, name: str, args: list[object], kwargs: dict[str, object]) -> Found:
+    def by_call(
+        self, name: str, args: list[object], kwargs: dict[str, object], headers: Headers
+    ) -> Found:
         if not (locking := self._tasks.get(name)):
             meant = self._similar_tasks(name) or self._tasks_ending_in(name)
             raise Mistake(f"this app has no exclusive task named {name!r}.{_did_you_mean(meant)}")
         args, kwargs = json.loads(json.dumps([args, kwargs]))  # As a worker would read them.
         found = Found(hints=_misfit(locking, args, kwargs))
         try:
-            own = locking.options.keys(args, kwargs)
+            own = locking.options.keys(args, kwargs, headers)
         except Exception as error:  # A key function may raise anything.
             raise Mistake(f"this call has no key: {error!r}") from None
         needed = []
         try:
             needs = locking.options.needs
-            needed = [need.key for need in needs.of_call(args, kwargs, own)] if needs else []
+            needed = (
+                [need.key for need in needs.of_call(args, kwargs, own, headers)] if needs else []
+            )
         except Exception as error:  # So may `lock_needs`.
             found.hints.append(f"the call's needs are left out, since lock_needs raised {error!r}")
         found.keys = [self._survey.detail(key) for key in (*own, *needed)]
         if all(key.is_idle for key in found.keys[: len(own)]):
-            found.mistake = self._other_type(locking, (args, kwargs), own)
+            found.mistake = self._other_type(locking, (args, kwargs), own, headers)
         return found
 
     def why_not_held(self, name: str) -> list[str]:
@@ -162,10 +167,14 @@ class Lookup:
     def _tasks_ending_in(self, name: str) -> list[str]:
         return [task for task in self._tasks if task.endswith(f".{name}")]
 
-    def _other_type(self, locking: Locking, given: Arguments, own: list[str]) -> str:
+    def _other_type(
+        self, locking: Locking, given: Arguments, own: list[str], headers: Headers
+    ) -> str:
         for args, kwargs in _retyped(*given):
             with suppress(Exception):  # A key function may raise anything.
-                keys = [key for key in locking.options.keys(args, kwargs) if key not in own]
+                keys = [
+                    key for key in locking.options.keys(args, kwargs, headers) if key not in own
+                ]
                 if any(not self._survey.detail(key, 1).is_idle for key in keys):
                     options = {"--args": args, "--kwargs": kwargs}.items()
                     meant = " ".join(f"{flag} '{json.dumps(x)}'" for flag, x in options if x)

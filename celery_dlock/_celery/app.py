@@ -11,7 +11,13 @@ from celery.app import app_or_default
 
 from celery_dlock._celery import internals
 from celery_dlock._celery.broker.publisher import Publisher
-from celery_dlock._celery.config.settings import Address, Finder, address_of, prefix_of
+from celery_dlock._celery.config.settings import (
+    Address,
+    Finder,
+    address_of,
+    prefix_of,
+    refuse_misspelt,
+)
 from celery_dlock._celery.internals.settings import Snapshot
 from celery_dlock._runtime import runtime
 from celery_dlock._store import Store
@@ -70,10 +76,26 @@ class AppRuntime:
             found[url] = store
         return store
 
+    def look_elsewhere(self, url: str | None, prefix: str | None) -> None:
+        """For a command that works on what was stored before the settings changed."""
+        address = Address(url, {}) if url else self.address()
+        prefix = prefix or prefix_of(self._app)
+        self.pinned = runtime.store_at(address.url, address.options, prefix, find_publisher)
+
+    def is_own(self, store: Store) -> bool:
+        """Whether the app's settings name this store, even after `look_elsewhere`."""
+        if not self.pinned:
+            return True
+        url, options, _ = self.address()
+        own = runtime.store_at(url, options, prefix_of(self._app), find_publisher)
+        return own.backend is store.backend
+
     def _stores(self) -> dict[Hashable, Store]:
         snapshot, found = self._found
         if not (snapshot and snapshot.is_current(self._app)):
-            _, found = self._found = Snapshot(self._app), {}
+            snapshot = Snapshot(self._app)
+            refuse_misspelt(self._app.conf)
+            _, found = self._found = snapshot, {}
         return found
 
 

@@ -1,16 +1,20 @@
 """How one task is locked."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 from celery import Celery, Task
+from celery.app.task import Context
 
 from celery_dlock._celery.app import runtime_of
+from celery_dlock._celery.config.headers import current_headers, key_headers
 from celery_dlock._celery.config.options import Attributes, read_options
 from celery_dlock._celery.config.settings import Finder
 from celery_dlock._celery.results import Results
 from celery_dlock._conditions import CONDITIONS
 from celery_dlock._conditions.base import Condition
 from celery_dlock._core.options import Options
+from celery_dlock._keys.maker import NO_HEADERS, Headers
 from celery_dlock._store import Store
 from celery_dlock.errors import ConfigurationError
 
@@ -38,6 +42,19 @@ class Locking:
     @cached_property
     def conditions(self) -> list[Condition]:
         return [kind(self.results) for kind in CONDITIONS if kind.applies(self.options)]
+
+    def current_headers(self, given: Headers | None = None) -> Headers:
+        """For a call that has no message. It has the tenant of the code that makes it."""
+        return {**current_headers(self.task, self._key_headers), **(given or {})}
+
+    def headers_of(self, request: Context) -> Headers:
+        if request.called_directly or request.is_eager:
+            return self.current_headers(request.headers)
+        return request.headers or NO_HEADERS
+
+    @cached_property
+    def _key_headers(self) -> dict[str, Callable[[], object] | None]:
+        return key_headers(self.task.app)
 
     @property
     def store(self) -> Store:

@@ -14,7 +14,13 @@ from celery_dlock._celery.calls import sending, tracebacks, tracelog, unreadable
 from celery_dlock._celery.calls.common import current_lease, execution_of
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.calls.local import LocalCall
-from celery_dlock._celery.config.options import Defaults, read_options
+from celery_dlock._celery.config.options import (
+    Defaults,
+    is_of_another_library,
+    read_options,
+    refuse_in_call,
+)
+from celery_dlock._celery.internals import headers
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.results import Skipped
 from celery_dlock._celery.types import TaskRequest
@@ -39,6 +45,7 @@ class SingletonTask(Defaults, Task):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        _inherit_from_app(cls)
         _guard(cls)
 
     @classmethod
@@ -63,7 +70,7 @@ class SingletonTask(Defaults, Task):
 
     def keys_for(self, /, *args: object, **kwargs: object) -> list[str]:
         """The keys that a call with these arguments acquires."""
-        return self._dlock.options.keys(args, kwargs)
+        return self._dlock.options.keys(args, kwargs, self._dlock.current_headers())
 
     def holders(self, /, *args: object, **kwargs: object) -> list[Holder]:
         """Who holds those keys now."""
@@ -84,12 +91,13 @@ class SingletonTask(Defaults, Task):
         **options: Any,
     ) -> Any:
         """As Celery's. ``on_conflict`` overrides the task's policy for this call."""
+        refuse_in_call(self, options)
         publish = partial(super().apply_async, args, kwargs, shadow=shadow)
         options.update(producer=producer, link=link, link_error=link_error)
         call = sending.OutgoingCall(
             self._dlock, args or (), kwargs or {}, task_id, on_conflict, options
         )
-        return call.send(publish)
+        return call.send(publish, partial(headers.may_be_added, self, SingletonTask))
 
     def apply(
         self,
@@ -100,6 +108,7 @@ class SingletonTask(Defaults, Task):
         **options: Any,
     ) -> Any:
         """As Celery's, with ``on_conflict`` as in `apply_async`."""
+        refuse_in_call(self, options)
         if on_conflict is not None:
             header = sending.new_header(self._dlock, options.get("task_id"), on_conflict, options)
             options = dict(sending.with_header(header, options))
@@ -143,6 +152,24 @@ class SingletonTask(Defaults, Task):
             execution = LocalCall(self._dlock, request, header, args, kwargs)
         runtime.calls[id(request)] = execution
         return execution.run(body, args, kwargs)
+
+
+def _inherit_from_app(cls: type[SingletonTask]) -> None:
+    """``base=`` replaces the app's task class, which may set up a context or a tenant. Keep it.
+
+    A task whose base has another task class among its ancestors has chosen that one instead.
+    """
+    if not isinstance(app := vars(cls).get("app"), Celery):
+        return
+    theirs = cast(type, app.Task)
+    ancestors = (each for each in cls.__mro__ if issubclass(each, Task) and each is not Task)
+    if not all(issubclass(each, SingletonTask) for each in ancestors):
+        return
+    if issubclass(theirs, SingletonTask) and cls.__bases__ != (SingletonTask,):
+        return  # Its options would mix with those of the task's own base.
+    if not (is_of_another_library(cls.__bases__[0]) or is_of_another_library(theirs)):
+        cls.__bases__ = (*(base for base in cls.__bases__ if not issubclass(theirs, base)), theirs)
+        cls.__bound__ = False  # Else it would share that class's stack of requests, if it has one.
 
 
 def _guard(cls: type[SingletonTask]) -> None:

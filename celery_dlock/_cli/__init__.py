@@ -1,4 +1,4 @@
-"""``celery dlock``. Every ``celery`` command imports this, so it imports no store's client."""
+"""``celery dlock``. Its entry point is in `celery_dlock_command`."""
 
 from typing import Any
 
@@ -35,11 +35,17 @@ class _Group(click.Group):
 
 
 @click.group(cls=_Group)
+@click.option("--store", metavar="URL", help="Use this store, and not the app's.")
+@click.option("--prefix", help="Use this prefix, and not the app's.")
 @click.pass_context
 @handle_preload_options
-def dlock(ctx: click.Context, **preload_options: Any) -> None:
+def dlock(
+    ctx: click.Context, store: str | None, prefix: str | None, **preload_options: Any
+) -> None:
     """See and mend the locks of exclusive tasks."""
     ctx.obj.app.loader.import_default_modules()
+    if store or prefix:
+        checkup.look_elsewhere(ctx.obj.app, store, prefix)
 
 
 @dlock.command("list")
@@ -60,15 +66,16 @@ def list_(cli: CLIContext, pattern: str, as_json: bool) -> None:
 @click.argument("name", metavar="KEY|TASK|TASK_ID")
 @click.option("--args", "-a", type=JSON_ARRAY, help="The task's positional arguments.")
 @click.option("--kwargs", "-k", type=JSON_OBJECT, help="The task's keyword arguments.")
+@click.option("--headers", type=JSON_OBJECT, help="The call's headers, such as its tenant.")
 @_json_option
 @click.pass_obj
-def show(cli: CLIContext, name: str, args: Any, kwargs: Any, as_json: bool) -> None:
+def show(cli: CLIContext, name: str, args: Any, kwargs: Any, headers: Any, as_json: bool) -> None:
     """Show a key, the keys of a task or of one call, or where the call with an id is."""
     lookup = Lookup(cli.app, Survey(_store(cli.app)))
-    if args is None and kwargs is None:
+    if args is None and kwargs is None and headers is None:
         found = lookup.by_name(name)
     else:
-        found = lookup.by_call(name, args or [], kwargs or {})
+        found = lookup.by_call(name, args or [], kwargs or {}, headers or {})
     if as_json:
         terminal.print_json([found.call] if found.call else found.keys)
     elif found.call:

@@ -31,6 +31,8 @@ class Flush:
     ) -> None:
         self._app, self._store, self._revoke, self._any_broker = app, store, revoke, any_broker
         self._publisher, self._survey = runtime_of(app).publisher, Survey(store)
+        #: No worker of the app reads this store, so even an ordered call has to leave it.
+        self._is_left_behind = not runtime_of(app).is_own(store)
         self.chosen: list[tuple[Name, str]] = []
         #: How many entries stay, by key and by the broker that they name, if they can be read.
         self._passed: Counter[tuple[str, str | None]] = Counter()
@@ -105,7 +107,11 @@ class Flush:
         keeps_place = (
             waiter.is_ordered and not self._revoke and waiter.broker in self._publisher.names
         )
-        if keeps_place and ordered.still_is(self._app, str(waiter.task_name)):
+        if (
+            keeps_place
+            and not self._is_left_behind
+            and ordered.still_is(self._app, str(waiter.task_name))
+        ):
             return "an ordered call starts only in its turn"
         return ""
 

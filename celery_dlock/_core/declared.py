@@ -8,7 +8,7 @@ from inspect import Signature
 
 from celery_dlock._core.needs import Need
 from celery_dlock._keys.limits import LARGEST_LIMIT, check_key
-from celery_dlock._keys.maker import MOST_KEYS, Args, KeyMaker, Kwargs
+from celery_dlock._keys.maker import MOST_KEYS, NO_HEADERS, Args, Headers, Inputs, KeyMaker, Kwargs
 from celery_dlock._values import LONGEST, count, number, seconds, wrong
 from celery_dlock.errors import ConfigurationError
 
@@ -87,12 +87,12 @@ class Rate(_Declared):
 class DeclaredNeeds:
     """A task's ``lock_needs``."""
 
-    def __init__(self, task_name: str, of: Signature, declared: object) -> None:
-        self._task_name, self._signature = task_name, of
-        self._ask: Callable[[Args, Kwargs], object] | None = None
+    def __init__(self, task_name: str, of: Signature, declared: object, inputs: Inputs) -> None:
+        self._task_name, self._signature, self._inputs = task_name, of, inputs
+        self._ask: Callable[[Args, Kwargs, Headers], object] | None = None
         self._fixed: list[tuple[Need, KeyMaker]] = []
         if callable(declared):
-            self._ask = KeyMaker(task_name, of, None, declared, "lock_needs").ask
+            self._ask = KeyMaker(task_name, of, None, declared, "lock_needs", inputs).ask
         else:
             needs = _once_each(_listed(declared), ())
             self._fixed = [(need, self._template(need.key)) for need in needs]
@@ -102,35 +102,40 @@ class DeclaredNeeds:
         """With templates for keys. Empty if ``lock_needs`` is a function."""
         return [need for need, _ in self._fixed]
 
-    def check(self, args: Args, kwargs: Kwargs, keys: list[str]) -> None:
+    def check(self, args: Args, kwargs: Kwargs, keys: list[str], headers: Headers) -> None:
         """In the sender, which does not call a function."""
         if self._ask is None:
-            self.of_call(args, kwargs, keys)
+            self.of_call(args, kwargs, keys, headers)
 
-    def of_call(self, args: Args, kwargs: Kwargs, keys: list[str]) -> tuple[Need, ...]:
+    def of_call(
+        self, args: Args, kwargs: Kwargs, keys: list[str], headers: Headers = NO_HEADERS
+    ) -> tuple[Need, ...]:
         """``keys`` are the call's own."""
-        needs = [need._replace(key=fill(args, kwargs)[0]) for need, fill in self._fixed]
+        needs = [need._replace(key=fill(args, kwargs, headers)[0]) for need, fill in self._fixed]
         try:
             if self._ask:
-                asked = _listed(self._ask(args, kwargs))
-                needs = [need._replace(key=self._fill(need.key, args, kwargs)) for need in asked]
+                asked = _listed(self._ask(args, kwargs, headers))
+                needs = [
+                    need._replace(key=self._fill(need.key, args, kwargs, headers)) for need in asked
+                ]
             return _once_each(needs, keys)
         except ConfigurationError as error:
             raise ConfigurationError(f"task {self._task_name}: {error}") from None
 
     def _template(self, key: str) -> KeyMaker:
-        return KeyMaker(self._task_name, self._signature, None, key, "lock_needs")
+        return KeyMaker(self._task_name, self._signature, None, key, "lock_needs", self._inputs)
 
-    def _fill(self, key: str, args: Args, kwargs: Kwargs) -> str:
+    def _fill(self, key: str, args: Args, kwargs: Kwargs, headers: Headers) -> str:
         """A function may return a template or a finished key. An argument's braces stay text."""
-        texts = (x for x in (*args, *kwargs.values()) if isinstance(x, str))
+        given = (*args, *kwargs.values(), *self._inputs.pick(headers).values())
+        texts = (x for x in given if isinstance(x, str))
         if "{" not in key or any("{" in text and text in key for text in texts):
             return key
         try:
             template = self._template(key)
         except ConfigurationError:
             return key
-        return template(args, kwargs)[0]
+        return template(args, kwargs, headers)[0]
 
 
 def _listed(declared: object) -> list[Need]:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from celery_dlock._core.declared import DeclaredNeeds
 from celery_dlock._core.policies import Policy, policy_named
-from celery_dlock._keys.maker import Args, Kwargs
+from celery_dlock._keys.maker import Args, Headers, Inputs, Kwargs
 from celery_dlock._values import wrong
 
 DEFAULT_TTL = 30.0
@@ -24,7 +24,7 @@ class Keys(Protocol):
     #: Whether each call is known to have more than one key.
     several: bool
 
-    def __call__(self, args: Args, kwargs: Kwargs) -> list[str]:
+    def __call__(self, args: Args, kwargs: Kwargs, headers: Headers = ...) -> list[str]:
         """The keys of one call, sorted."""
 
 
@@ -45,6 +45,7 @@ class Options:
     needs: DeclaredNeeds | None = None
     debounce: float = 0.0
     debounce_max: float = math.inf
+    inputs: Inputs = Inputs()  # noqa: RUF009 (it is immutable)
 
     @property
     def needs_a_line(self) -> str:

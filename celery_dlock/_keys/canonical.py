@@ -17,6 +17,8 @@ from uuid import UUID
 
 from kombu.utils import json as kombu_json
 
+from celery_dlock._keys import models
+
 DEEPEST = 100
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 
@@ -29,9 +31,7 @@ def plain(value: Any) -> Any:
     """The value as a worker sees it, where a sender has an enum or a pydantic model."""
     if isinstance(value, Enum) and isinstance(value, str | int | float):
         return value.value
-    if hasattr(type(value), "__pydantic_serializer__") and hasattr(value, "model_dump"):
-        return value.__json__() if hasattr(value, "__json__") else value.model_dump(mode="json")
-    return value
+    return models.dumped(value) if models.is_model(value) else value
 
 
 def canonical(value: object, depth: int = 0) -> str:
@@ -43,6 +43,8 @@ def canonical(value: object, depth: int = 0) -> str:
         return hex(value)  # Python limits the length of decimal text.
     if value is None or type(value) is bool:
         return str(value)
+    if models.is_secret(value) or (models.is_model(value) and not hasattr(value, "__json__")):
+        return canonical(models.whole(value), depth)
     return _container(plain(value), depth + 1)
 
 

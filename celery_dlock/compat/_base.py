@@ -30,7 +30,7 @@ from celery_dlock._core.ids import digest
 from celery_dlock._core.options import Options
 from celery_dlock._holder import Holder
 from celery_dlock._keys.limits import LONGEST_KEY, check_key
-from celery_dlock._keys.maker import Args, Kwargs
+from celery_dlock._keys.maker import NO_HEADERS, Args, Headers, Inputs, Kwargs
 from celery_dlock._values import seconds
 from celery_dlock.backends import Name
 from celery_dlock.compat._canvas import Refusal, must_be_sent
@@ -49,7 +49,7 @@ class _KeyFrom:
     def __init__(self, method: Callable[[Args, Kwargs], str]) -> None:
         self._method, self.several = method, False
 
-    def __call__(self, args: Args, kwargs: Kwargs) -> list[str]:
+    def __call__(self, args: Args, kwargs: Kwargs, headers: Headers = NO_HEADERS) -> list[str]:
         outer = for_lease.set(True)
         try:
             key = self._method(args, kwargs)
@@ -112,7 +112,7 @@ class ForeignLocking(Locking, ABC):
 
     @cached_property
     def options(self) -> Options:
-        options = replace(self.own_options, keys=_KeyFrom(self.key))
+        options = replace(self.own_options, keys=_KeyFrom(self.key), inputs=Inputs())
         if self.task.lock_ttl is None and (expiry := self.expiry({})):
             # A dead holder must not block for longer than it used to.
             return replace(options, ttl=min(options.ttl, max(expiry, _SHORTEST_TTL)))

@@ -1,14 +1,17 @@
 import ssl
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from celery import Celery
 
 from celery_dlock import ConfigurationError, Lock
-from celery_dlock._celery.config.settings import address_of
+from celery_dlock._celery.app import runtime_of
+from celery_dlock._celery.config.settings import address_of, prefix_of
 
 AMQP, REDIS, OTHER = "amqp://mq.invalid", "redis://one.invalid/0", "rediss://two.invalid/1"
+STAGING = {"global_keyprefix": "staging:"}
 TLS = {"ssl_ca_certs": "ca.pem"}
 
 
@@ -67,6 +70,55 @@ def test_both_ends_of_a_filesystem_broker_share_one_database(tmp_path):
 def test_a_lock_local_to_one_host_is_no_default_for_many():
     with pytest.raises(ConfigurationError, match="Set dlock_backend_url"):
         address(broker_url=AMQP, result_backend="db+sqlite:///results.db")
+
+
+@pytest.mark.parametrize(
+    ("conf", "prefix"),
+    [
+        ({"broker_url": REDIS}, "dlock"),
+        ({"broker_url": REDIS, "broker_transport_options": STAGING}, "staging:dlock"),
+        ({"broker_url": ["sentinel://a"], "broker_transport_options": STAGING}, "staging:dlock"),
+        ({"broker_url": REDIS, "broker_transport_options": STAGING, "dlock_prefix": "x"}, "x"),
+        ({"broker_transport_options": STAGING, "dlock_backend_url": REDIS}, "dlock"),
+        ({"result_backend": REDIS, "result_backend_transport_options": STAGING}, "staging:dlock"),
+        ({"dlock_prefix": 2024}, "2024"),
+    ],
+)
+def test_the_prefix(conf, prefix):
+    app = Celery(set_as_current=False)
+    app.conf.update(conf)
+    assert prefix_of(app) == prefix
+
+
+@pytest.mark.parametrize("prefix", ["billing\n", " billing", b"billing", ("billing",), (), False])
+def test_a_prefix_that_would_be_another_is_refused(app, prefix):
+    app.conf.dlock_prefix = prefix
+    with pytest.raises(ConfigurationError, match="dlock_prefix="):
+        Lock("k").acquire()
+
+
+@pytest.mark.parametrize(
+    ("name", "namespace", "meant"),
+    [
+        ("DLOCK_BACKEND_URL", "CELERY", r"mean CELERY_DLOCK_BACKEND_URL\?"),
+        ("CELERY_DLOCK_BACKEND_URL", "JOBS", r"mean JOBS_DLOCK_BACKEND_URL\?"),
+        ("CELERY_DLOCK_BACKEND_URL", None, 'namespace="CELERY"'),
+        ("DLOCK_BACKEND_URL", None, r"mean dlock_backend_url\?"),
+        ("CELERY_DLOCK_PREFX", "CELERY", r"mean CELERY_DLOCK_PREFIX\?"),
+    ],
+)
+def test_a_setting_that_would_not_be_read_is_refused_outside_a_worker_too(name, namespace, meant):
+    with Celery(broker="memory://") as app:
+        app.config_from_object(SimpleNamespace(**{name: OTHER}), namespace=namespace)
+        with pytest.raises(ConfigurationError, match=meant):
+            Lock("k").acquire()
+
+
+def test_a_setting_may_also_stand_under_a_name_that_is_not_read():
+    with Celery(broker="memory://") as app:
+        settings = {"DLOCK_PREFIX": "both", "CELERY_DLOCK_PREFIX": "both"}
+        app.config_from_object(settings, namespace="CELERY")
+        assert runtime_of(app).store().backend.prefix == "both"
 
 
 def test_settings_are_read_under_a_namespace():

@@ -20,8 +20,9 @@ REDIS = f"redis://:hunter2@127.0.0.1:{free_port()}/0"
         (REDIS, {}, "which is not the broker"),
         (None, {"dlock_backend_url": "memory://"}, "prefork pool"),
         (None, {"dlock_backend_ur": REDIS}, "Did you mean dlock_backend_url?"),
+        (None, {"CELERY_DLOCK_BACKEND_URL": REDIS}, 'namespace="CELERY"'),
     ],
-    ids=["no store", "parking in the result backend", "memory", "misspelt"],
+    ids=["no store", "parking in the result backend", "memory", "misspelt", "no namespace"],
 )
 def test_a_worker_that_could_not_lock_does_not_start(tmp_path, results, config, message):
     with Lab(tmp_path, AMQP, results, **config) as lab:

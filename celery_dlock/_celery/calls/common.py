@@ -51,7 +51,8 @@ class Execution:
             logger.warning(message, self.task.name, request.id, HEADER, header.fault)
         options = _under(locking.options, header.on_conflict)
         attempt = _count(request.get("replaced_task_nesting")), _count(request.retries)
-        caller, keys = Caller(self.task.name, request.id), options.keys(args, kwargs)
+        self.headers = locking.headers_of(request)
+        caller, keys = Caller(self.task.name, request.id), options.keys(args, kwargs, self.headers)
         self.call = Call(caller, options, keys, header, attempt, request.parent_id)
         self.store = locking.store
 
@@ -63,7 +64,8 @@ class Execution:
         except ConfigurationError as error:
             raise ConfigurationError(f"task {self.task.name}: {error}") from None
         if options.needs:
-            self.call = self.call._replace(needs=options.needs.of_call(args, kwargs, keys))
+            needs = options.needs.of_call(args, kwargs, keys, self.headers)
+            self.call = self.call._replace(needs=needs)
 
     def arrive(self) -> None:
         for condition in self.locking.conditions:

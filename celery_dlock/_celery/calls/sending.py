@@ -7,21 +7,23 @@ from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
 
+from kombu import Producer
 from kombu.utils.uuid import uuid
 
 from celery_dlock._asyncio_scope import held_by_current_task
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls.capture import Capturing
 from celery_dlock._celery.calls.common import execution_of
+from celery_dlock._celery.calls.late import LateProducer
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.results import unix_time
 from celery_dlock._conditions.base import Send, Timing
 from celery_dlock._core.header import HEADER, Header
 from celery_dlock._core.ids import token
-from celery_dlock._keys.maker import Args, Kwargs
+from celery_dlock._keys.maker import Args, Headers, Kwargs
 from celery_dlock._leases.scope import current_scope
 from celery_dlock._store import Store
-from celery_dlock.errors import ConfigurationError
+from celery_dlock.errors import ConfigurationError, DlockError
 
 #: The keyword arguments of ``apply_async``, which Celery passes on to the broker's client.
 CeleryOptions = Mapping[str, Any]
@@ -68,19 +70,39 @@ class OutgoingCall:
         self.has_id, self.has_policy = bool(task_id), on_conflict is not None
         self.header = new_header(locking, task_id, on_conflict, celery_options)
         self.intercept: Callable[[bytes], bool] | None = None
+        self._headers: Headers = celery_options.get("headers") or {}
 
-    def send(self, publish: Callable[..., object]) -> object:
-        """``publish`` is Celery's ``apply_async``, which lacks only its options."""
+    def send(self, publish: Callable[..., object], may_change: Callable[[], bool]) -> object:
+        """``publish`` is Celery's ``apply_async``, which lacks only its options.
+
+        ``may_change`` says whether other code can still add to the message's headers.
+        """
         if self.has_policy and (chosen := self.options.under(self.header.on_conflict)).policy.parks:
             self.store.check(self.task_name, chosen)
+        if self.is_eager:
+            self._headers = self._locking.current_headers(self._headers)
         if not self.has_id:  # A step of a workflow is sent anyway, so that a worker can fail it.
-            self.keys = self.options.keys(self.args, self.kwargs)
+            self.keys = self.options.keys(self.args, self.kwargs, self._headers)
             if self.options.needs:
-                self.options.needs.check(self.args, self.kwargs, self.keys)
+                self.options.needs.check(self.args, self.kwargs, self.keys, self._headers)
         leases = current_scope().held() + held_by_current_task()
-        if any(held.name.key in self.keys for held in leases):
+        self._held = {held.name.key for held in leases}
+        if self._needs_final_keys and may_change():
+            return self._send_late(publish)
+        return self._under_conditions(partial(self._publish, publish))
+
+    @property
+    def _needs_final_keys(self) -> bool:
+        options = self.options
+        if self.is_eager or not options.inputs.headers:
+            return False
+        if options.ordered:  # A retry brings its headers, and its countdown must not be routed.
+            return not self.earlier.rank
+        return bool(options.dedupe or self._held)
+
+    def _under_conditions(self, send: Send) -> object:
+        if self._held and not self._held.isdisjoint(self.keys):
             self.header = self.header._replace(from_holder=True)
-        send: Send = partial(self._publish, publish)
         for condition in reversed(self._locking.conditions):
             send = partial(condition.when_sent, self, send)
         sent = send()
@@ -88,10 +110,61 @@ class OutgoingCall:
             setattr(request, RESERVED_AGAIN, self.keys)
         return sent
 
+    def _send_late(self, publish: Callable[..., object]) -> object:
+        """Celery carries on after a call that was not sent, so that its signals come in pairs."""
+        #: What the caller gets for such a call: a pending call's result, or an error.
+        instead: list[object] = []
+        is_waiting = True
+
+        def handle(producer: Producer, body: Any, options: dict[str, Any]) -> bool:
+            try:
+                outcome = self._send_finished(producer, body, options)
+            except DlockError as error:
+                if not is_waiting:
+                    raise
+                outcome = error
+            instead[:] = [] if outcome is None else [outcome]
+            return not instead
+
+        options = dict(with_header(self.header, self.celery_options))
+        producer = LateProducer(self._task.app, self._take_producer(options), handle)
+        try:
+            result = publish(**options | {"producer": producer})
+        finally:
+            is_waiting = False
+            producer.give_back()
+        if not instead:
+            return result
+        if (parent := self._task.app.current_worker_task) and result in parent.request.children:
+            parent.request.children.remove(result)
+        if isinstance(instead[0], DlockError):
+            raise instead.pop()
+        return instead[0]
+
+    def _send_finished(self, producer: Producer, body: Any, options: dict[str, Any]) -> object:
+        """``None`` if it was sent."""
+        self._headers = options["headers"]
+        if (
+            not self.options.ordered
+            and (found := Header.read(self._headers, self.header.id)).sending
+        ):
+            self.header = found  # Beat may have marked it as a repeated tick.
+        self.header = self.header._replace(id=options.get("correlation_id") or self.header.id)
+        if isinstance(body, tuple):  # Another base class may have changed the arguments too.
+            self.args, self.kwargs = body[:2]
+        vars(self).pop("keys", None)
+
+        def publish() -> None:
+            headers = {**self._headers, HEADER: self.header.as_stored()}
+            through = Capturing(producer, self.intercept) if self.intercept else producer
+            through.publish(body, **options | {"headers": headers})
+
+        return self._under_conditions(publish)
+
     @cached_property
     def keys(self) -> list[str]:
         try:
-            return self.options.keys(self.args, self.kwargs)
+            return self.options.keys(self.args, self.kwargs, self._headers)
         except ConfigurationError:
             return []
 
@@ -132,7 +205,11 @@ class OutgoingCall:
         options = dict(with_header(self.header, self.celery_options))
         if self.intercept is None:
             return publish(**options)
-        app, connection = self._task.app, options.pop("connection", None)
-        theirs = app.amqp.Producer(connection, auto_declare=False) if connection else None
-        with app.producer_or_acquire(theirs or options.get("producer")) as producer:
+        with self._task.app.producer_or_acquire(self._take_producer(options)) as producer:
             return publish(**options | {"producer": Capturing(producer, self.intercept)})
+
+    def _take_producer(self, options: dict[str, Any]) -> Producer | None:
+        """The caller's own, if it gave one or a connection."""
+        if connection := options.pop("connection", None):
+            return self._task.app.amqp.Producer(connection, auto_declare=False)
+        return options.pop("producer", None)

@@ -52,9 +52,9 @@ class Waiting:
         group = ""
         if self._options.policy.coalesces and not call.is_never_skipped:
             # The calls of other keys wait in the line of a need too.
-            group = digest(
-                f"{broker} {task_name}" + (f" {call.key}" if self._options.needs else "")
-            )
+            own = [call.key] if self._options.needs else []
+            tenant = self._options.inputs.spell(self._execution.headers)  # They may share a key.
+            group = digest(" ".join([broker, task_name, *own, *tenant]))
         time_left = min(self._time_left(), self._time_to_expiry())
         return WaiterInfo(
             broker=broker,

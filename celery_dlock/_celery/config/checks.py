@@ -1,6 +1,5 @@
 """Looks for what would keep an app's tasks from being locked. Workers and the command both ask."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 
 from celery import Celery, Task
@@ -9,16 +8,18 @@ from kombu import Queue
 from celery_dlock._celery import internals
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.source import broadcast_problem, exchanges_of
-from celery_dlock._celery.config.options import stray_options
 from celery_dlock._celery.config.settings import refuse_misspelt
+from celery_dlock._celery.config.stray import stray_options
 from celery_dlock._celery.locking import is_locked, locked_tasks
 from celery_dlock._core.events import logger
 from celery_dlock._store import Store
+from celery_dlock.errors import ConfigurationError
 
 
 def check_app(app: Celery) -> Store:
     """Raises `ConfigurationError`, or returns the app's store."""
     refuse_misspelt(app.conf)
+    refuse_unlocked(app)
     store = runtime_of(app).store()
     for locking in locked_tasks(app):
         store.check(locking.task.name, locking.options)
@@ -26,12 +27,12 @@ def check_app(app: Celery) -> Store:
     return store
 
 
-def unlocked_tasks(app: Celery) -> Iterator[str]:
-    """A warning for each task that has our options and not our base class."""
+def refuse_unlocked(app: Celery) -> None:
+    """Raises `ConfigurationError` for a task that has our options and not our base class."""
     for name, task in sorted(app.tasks.items()):
         if not is_locked(task) and (options := stray_options(task)):
-            yield (
-                f"task {name} has {', '.join(options)}, but it is no SingletonTask and runs "
+            raise ConfigurationError(
+                f"task {name} has {', '.join(options)}, but it is no SingletonTask and would run "
                 "unlocked. Define it with base=SingletonTask, which task_annotations can't set. "
                 "To lock a task of another package, register a subclass: app.register_task("
                 f"type('Locked', (SingletonTask, type(app.tasks[{name!r}])), {{}}))"

@@ -3,15 +3,19 @@
 import difflib
 import inspect
 import math
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, cast
 
 from celery import Task
 
+from celery_dlock._celery.config.headers import key_headers
+from celery_dlock._celery.internals.models import validator_of
 from celery_dlock._core.declared import DeclaredNeeds
 from celery_dlock._core.options import DEFAULT_TTL, UNSET, Options
 from celery_dlock._core.policies import policy_named
 from celery_dlock._keys.limits import LARGEST_LIMIT
-from celery_dlock._keys.maker import KeyMaker
+from celery_dlock._keys.maker import Inputs, KeyMaker
 from celery_dlock._values import count, seconds, switch, wrong
 from celery_dlock.errors import ConfigurationError
 
@@ -41,7 +45,7 @@ class Defaults:
     lock_debounce_max: Any = None
 
 
-_NAMES = list(inspect.get_annotations(Defaults))
+NAMES = list(inspect.get_annotations(Defaults))
 _OF_OTHER_LIBRARIES = {
     "once": "that is celery-once's. Use unique_on and dedupe_on_send, or compat.QueueOnce",
     "raise_on_duplicate": "that is celery-singleton's. Use on_conflict, or compat.Singleton",
@@ -55,7 +59,7 @@ def read_options(task: Task | type[Task], translated: Attributes) -> Options:
     given = {**_attributes(task), **translated}
     try:
         _refuse_unknown(given)
-        values = {name: given.get(name, getattr(Defaults, name)) for name in _NAMES}
+        values = {name: given.get(name, getattr(Defaults, name)) for name in NAMES}
         options = _read(task, values)
         _refuse_pairs(options, values, given)
     except ConfigurationError as error:
@@ -63,22 +67,36 @@ def read_options(task: Task | type[Task], translated: Attributes) -> Options:
     return options
 
 
-def stray_options(task: Task | type[Task]) -> list[str]:
-    """Our options on a task that lacks our base class, where they have no effect."""
-    theirs = ("unique_on",) if hasattr(task, "raise_on_duplicate") else ()  # celery-singleton's.
-    names = [name for name in _NAMES if name not in theirs and hasattr(task, name)]
-    base = inspect.getattr_static(task, "base", None)
-    return ["base", *names] if isinstance(base, type) and issubclass(base, Defaults) else names
+def refuse_in_call(task: Task, options: Mapping[str, Any]) -> None:
+    """Celery would pass a lock's option on to the broker, as a property of the message."""
+    for name in options.keys() - (options.get("stamped_headers") or ()):
+        if (meant := _meant(name)) == "on_conflict":
+            remedy = "there is no such option. Did you mean on_conflict?"
+        elif meant:
+            remedy = f"give {meant} to the task. Only on_conflict can be given for one call"
+        elif name in _OF_OTHER_LIBRARIES and not is_of_another_library(type(task)):
+            remedy = _OF_OTHER_LIBRARIES[name]
+        else:
+            continue
+        raise ConfigurationError(f"task {task.name}: {wrong(name, options[name], remedy)}")
+
+
+def is_of_another_library(cls: type) -> bool:
+    """Whether it is a class of celery-once or celery-singleton, or of our stand-ins for them."""
+    return hasattr(cls, "once") or hasattr(cls, "raise_on_duplicate")
 
 
 def _attributes(task: Task | type[Task]) -> Attributes:
     """What the user has set. Read statically, or a function would become a bound method."""
     classes = task.__mro__ if isinstance(task, type) else (task, *type(task).__mro__)
+    of_app = cast(type, cast(Task, task).app.Task).__mro__
     found: Attributes = {}
     for holder in reversed(classes):
-        if holder not in (Defaults, Task, object):
+        if holder in of_app and not issubclass(holder, Defaults):  # Its other names are its own.
+            found.update({name: x for name, x in vars(holder).items() if name in NAMES})
+        elif holder is not Defaults:
             found.update(vars(holder))
-    for name in _NAMES:
+    for name in NAMES:
         if isinstance(found.get(name), staticmethod | classmethod):
             found[name] = getattr(task, name)
     return {name: value for name, value in found.items() if not name.startswith("_")}
@@ -86,12 +104,17 @@ def _attributes(task: Task | type[Task]) -> Attributes:
 
 def _refuse_unknown(given: Attributes) -> None:
     for name, value in given.items():
-        if name in _NAMES or value is UNSET:
+        if name in NAMES or value is UNSET:
             continue
         if name in _OF_OTHER_LIBRARIES:
             raise wrong(name, value, _OF_OTHER_LIBRARIES[name])
-        if meant := difflib.get_close_matches(name.lower(), _NAMES, n=1, cutoff=0.82):
-            raise wrong(name, value, f"there is no such option. Did you mean {meant[0]}?")
+        if meant := _meant(name):
+            raise wrong(name, value, f"there is no such option. Did you mean {meant}?")
+
+
+@lru_cache(maxsize=1024)
+def _meant(name: str) -> str | None:
+    return next(iter(difflib.get_close_matches(name.lower(), NAMES, n=1, cutoff=0.82)), None)
 
 
 def _read(task: Task | type[Task], values: Attributes) -> Options:
@@ -104,10 +127,14 @@ def _read(task: Task | type[Task], values: Attributes) -> Options:
         setting = cast(Task, task).app.conf.get("dlock_ttl")
         ttl = DEFAULT_TTL if setting in (None, "") else seconds("dlock_ttl", setting, least=0.1)
     signature, needs = _signature(task), values["lock_needs"]
+    inputs = Inputs(tuple(key_headers(cast(Task, task).app)), validator_of(task))
     return Options(
+        inputs=inputs,
         ordered=switch("lock_ordered", values["lock_ordered"]),
-        needs=None if needs in (None, [], ()) else DeclaredNeeds(task.name, signature, needs),
-        keys=KeyMaker(task.name, signature, values["unique_on"], values["lock_key"]),
+        needs=None
+        if needs in (None, [], ())
+        else DeclaredNeeds(task.name, signature, needs, inputs),
+        keys=KeyMaker(task.name, signature, values["unique_on"], values["lock_key"], inputs=inputs),
         policy=policy_named(values["on_conflict"]),
         skip_result=values["skip_result"],
         ttl=ttl,

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from ssl import CERT_NONE
 
 from celery import Celery
+from kombu.utils.encoding import bytes_to_str
 from kombu.utils.url import url_to_parts
 
 from celery_dlock.backends._urls import scheme_of
@@ -16,6 +17,21 @@ Options = dict[str, object]
 
 _SCHEMES = ("redis", "rediss", "redis+socket", "sentinel")
 _SENTINEL_OPTIONS = ("master_name", "sentinel_kwargs", "min_other_sentinels")
+
+
+def broker_url(app: Celery) -> str:
+    url = app.conf.broker_write_url or app.conf.broker_url or ""
+    return url if isinstance(url, str) else ";".join(url)
+
+
+def key_prefix(app: Celery) -> str:
+    """The ``global_keyprefix`` that keeps this app apart from others in that server."""
+    conf = app.conf
+    if (scheme_of(broker_url(app)) or conf.broker_transport) in _SCHEMES:
+        options = conf.broker_transport_options
+    else:
+        options = conf.result_backend_transport_options if of_result_backend(app) else None
+    return str(bytes_to_str((options or {}).get("global_keyprefix") or ""))
 
 
 def of_broker(app: Celery, url: str) -> tuple[str, Options] | None:

@@ -10,11 +10,18 @@ from celery import Celery
 from celery.app.utils import Settings
 
 from celery_dlock._celery.config import redis_settings
+from celery_dlock._values import wrong
 from celery_dlock.backends._registry import DEFAULT_PREFIX
 from celery_dlock.backends._urls import redact, scheme_of
 from celery_dlock.errors import ConfigurationError
 
-_SETTINGS = ("dlock_backend_url", "dlock_backend_options", "dlock_prefix", "dlock_ttl")
+_SETTINGS = (
+    "dlock_backend_url",
+    "dlock_backend_options",
+    "dlock_key_headers",
+    "dlock_prefix",
+    "dlock_ttl",
+)
 
 
 class Address(NamedTuple):
@@ -29,7 +36,16 @@ Finder = Callable[[Settings], Address | None]
 
 
 def prefix_of(app: Celery) -> str:
-    return str(app.conf.get("dlock_prefix") or DEFAULT_PREFIX)
+    prefix = app.conf.get("dlock_prefix")
+    if prefix is None or prefix == "":
+        is_default_store = not app.conf.get("dlock_backend_url")
+        return (redis_settings.key_prefix(app) if is_default_store else "") + DEFAULT_PREFIX
+    text = str(prefix)
+    is_plain = type(prefix) is int or (isinstance(prefix, str) and text == prefix)
+    if not (is_plain and text.isprintable() and text == text.strip()):
+        remedy = "give a plain string, with no control character and no space at either end"
+        raise wrong("dlock_prefix", prefix, remedy)
+    return text
 
 
 def address_of(app: Celery, finders: Collection[Finder | None] = ()) -> Address:
@@ -74,8 +90,7 @@ def _agreed(app: Celery, finders: Collection[Finder | None]) -> Address:
 
 def _default(app: Celery) -> Address:
     conf = app.conf
-    broker = conf.broker_write_url or conf.broker_url or ""
-    broker = broker if isinstance(broker, str) else ";".join(broker)
+    broker = redis_settings.broker_url(app)
     if conf.task_always_eager or scheme_of(broker) == "memory":
         return Address("memory://", {})
     if found := redis_settings.of_broker(app, broker):
@@ -96,9 +111,21 @@ def _default(app: Celery) -> Address:
 
 
 def refuse_misspelt(conf: Settings) -> None:
-    """A misspelt ``dlock_backend_url`` would put this worker's locks in another store."""
+    """A ``dlock_backend_url`` that is not read would put this process's locks in another store."""
+    namespace = conf.prefix or ""
     for key in conf:
-        name = str(key).lower().removeprefix((conf.prefix or "").lower())
-        if name.startswith("dlock_") and name not in _SETTINGS:
-            meant = difflib.get_close_matches(name, _SETTINGS, n=1, cutoff=0)[0]
-            raise ConfigurationError(f"there is no setting {key}. Did you mean {meant}?")
+        name = str(key).lower().removeprefix(namespace.lower()).removeprefix("celery_")
+        if not (name.startswith("dlock_") or (name == "dlock" and isinstance(conf[key], dict))):
+            continue
+        meant = difflib.get_close_matches(name, _SETTINGS, n=1, cutoff=0)[0]
+        if name == meant and conf.get(meant) == conf[key]:
+            continue
+        if namespace:
+            meant = (namespace + meant).upper() if namespace.isupper() else namespace + meant
+        message = f"there is no setting {key}. Did you mean {meant}?"
+        if not namespace and str(key).isupper():
+            message += (
+                " Django's settings are in upper case, so there give config_from_object "
+                f'namespace="CELERY", and call it CELERY_{meant.upper()}'
+            )
+        raise ConfigurationError(message)

@@ -83,3 +83,13 @@ def _containers(value: object) -> Iterator[dict[object, object] | list[object]]:
         yield value
         for item in value.values() if isinstance(value, dict) else value:
             yield from _containers(item)
+
+
+def annotated_on_all(app: Celery) -> set[str]:
+    """The attributes that ``task_annotations`` gives to every task."""
+    return {
+        name
+        for each in app.annotations or ()
+        if isinstance(each, dict)
+        for name in each.get("*", ())
+    }

@@ -96,9 +96,9 @@ class _Child:
         if self._options.needs:
             return holdings.recorded(self._backend, token)
         try:
-            return [
-                Name(key) for key in self._options.keys(self._request.args, self._request.kwargs)
-            ]
+            request = self._request
+            keys = self._options.keys(request.args, request.kwargs, request.message.headers or {})
+            return [Name(key) for key in keys]
         except Exception:  # Then it failed in the child too, which acquired nothing.
             return []
 

@@ -132,10 +132,18 @@ def _add_consumer_step(sender: Worker, **_: object) -> None:
     sender.app.steps["consumer"].add(ConsumerStep)
 
 
-@signals.celeryd_after_setup.connect
-def _warn_of_unlocked_tasks(instance: Worker, **_: object) -> None:
-    for warning in checks.unlocked_tasks(instance.app):
-        logger.warning("%s", warning)
+class _Refusal(bootsteps.Step):
+    """For a worker that has no locked task, and so may lack `Step`."""
+
+    name = "celery_dlock.refusal"
+
+    def __init__(self, worker: Worker, **options: object) -> None:
+        checks.refuse_unlocked(worker.app)
+
+
+@signals.worker_init.connect
+def refuse_unlocked_tasks(sender: Worker, **_: object) -> None:
+    sender.app.steps["worker"].add(_Refusal)
 
 
 @signals.worker_process_shutdown.connect

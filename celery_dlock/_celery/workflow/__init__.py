@@ -69,7 +69,8 @@ def _check_order(task: Signature, key: str) -> None:
     keys = []
     with suppress(KeyError, ConfigurationError):  # An unknown task, or arguments still to come.
         if is_locked(task.type) and (options := locking_of(task.type).options).ordered:
-            keys = options.keys(task.args, task.kwargs)
+            headers = locking_of(task.type).current_headers(task.options.get("headers"))
+            keys = options.keys(task.args, task.kwargs, headers)
     if key in keys:
         raise ConfigurationError(
             f"task {task.task} has lock_ordered on the workflow's own key {key!r}, so it would "

@@ -39,7 +39,7 @@ _REMEDIES = (
     (
         "permissions to access|can't access",
         "Set dlock_prefix to a prefix that this user may use. Celery's global_keyprefix is not "
-        "added to it, so with 'myapp:' there, set dlock_prefix = 'myapp:dlock'",
+        "added to one that you set, so with 'myapp:' there, set dlock_prefix = 'myapp:dlock'",
     ),
     (
         "permissions to run|can't run this command",

@@ -28,18 +28,18 @@ class Seniority:
     def _keys_of(self, call: Request | DirectMessage) -> set[str]:
         if call not in self._keys:
             try:
-                task, args, kwargs = self._read(call)
-                self._keys[call] = set(locking_of(task).options.keys(args, kwargs))
+                task, *given = self._read(call)
+                self._keys[call] = set(locking_of(task).options.keys(*given))
             except Exception:  # Then it fails in the pool too, and acquires nothing.
                 self._keys[call] = set()
         return self._keys[call]
 
-    def _read(self, call: Request | DirectMessage) -> tuple[Task, Any, Any]:
+    def _read(self, call: Request | DirectMessage) -> tuple[Task, Any, Any, Any]:
         if isinstance(call, Request):
-            return call.task, call.args, call.kwargs
+            return call.task, call.args, call.kwargs, call.message.headers
         body = call.payload
         args, kwargs = (body["args"], body["kwargs"]) if isinstance(body, dict) else body[:2]
-        return self._app.tasks[call.copy.task_name], args, kwargs
+        return self._app.tasks[call.copy.task_name], args, kwargs, call.copy.message.headers
 
 
 def _woken_before(rank: int) -> Iterator[Request]:
