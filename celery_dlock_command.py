@@ -39,7 +39,7 @@ def _look_for_a_forgotten_import(sender: Any, **_: object) -> None:
         refuse_unlocked_tasks(sender)
 
 
-def _hiding_ours(hide: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _hiding_ours(hide: Callable[[Any], Any]) -> Callable[..., Any]:
     """Celery has no hook for this. It misses most of the places where a store's secret can be."""
 
     def filter_hidden_settings(conf: Mapping[Any, object]) -> Any:

@@ -111,7 +111,7 @@ class Lookup:
         keys = self._survey.keys_with(lambda who: who.task_name == name)
         if not (keys and _misfit(locking, [], {})):
             with suppress(Mistake):
-                found = self.by_call(name, [], {})
+                found = self.by_call(name, [], {}, {})
         shown = {each.key for each in found.keys}
         found.keys += [self._survey.detail(key) for key in keys if key not in shown]
         if running := self._survey.keyless(name):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 from kombu import Producer
 from kombu.utils.uuid import uuid
@@ -138,7 +138,7 @@ class OutgoingCall:
         if (parent := self._task.app.current_worker_task) and result in parent.request.children:
             parent.request.children.remove(result)
         if isinstance(instead[0], DlockError):
-            raise instead.pop()
+            raise instead[0]
         return instead[0]
 
     def _send_finished(self, producer: Producer, body: Any, options: dict[str, Any]) -> object:
@@ -155,9 +155,9 @@ class OutgoingCall:
         vars(self).pop("keys", None)
 
         def publish() -> None:
-            headers = {**self._headers, HEADER: self.header.as_stored()}
+            options["headers"] = {**self._headers, HEADER: self.header.as_stored()}
             through = Capturing(producer, self.intercept) if self.intercept else producer
-            through.publish(body, **options | {"headers": headers})
+            through.publish(body, **options)
 
         return self._under_conditions(publish)
 
@@ -212,4 +212,4 @@ class OutgoingCall:
         """The caller's own, if it gave one or a connection."""
         if connection := options.pop("connection", None):
             return self._task.app.amqp.Producer(connection, auto_declare=False)
-        return options.pop("producer", None)
+        return cast("Producer | None", options.pop("producer", None))
