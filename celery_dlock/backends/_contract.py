@@ -166,6 +166,10 @@ class Backend(ABC):
         With ``families``, it may leave out the names whose facet starts with none of them.
         """
 
+    def prepare_renewal(self) -> None:
+        """Open the connections that this thread needs to renew leases."""
+        self.inspect(Name("", "none"))
+
     def purge(self) -> None:  # noqa: B027 (most stores have nothing to do)
         """Delete what has expired, if the store does not do so by itself."""
 
