@@ -138,7 +138,9 @@ class SQLBackend(StepBackend):
         else:
             if self._layout.place(name).digest == digest:
                 return name
-        raise self._damage.error(f"a row of {table} with the digest {digest}", "its name is damaged")
+        raise self._damage.error(
+            f"a row of {table} with the digest {digest}", "its name is damaged"
+        )
 
     def _open_head(self, name: Name, head: Head, now: int) -> Sequence[int]:
         """The load and the stamp. Raises `OldRecord` or `UnreadableRecord` if it has none."""

@@ -42,7 +42,10 @@ class OldTables(OldData):
         if not rows:
             self._run(f"DELETE FROM dlock_leases {_AS_READ}", **values)
             return
-        statements = [_SWAP, f"DELETE FROM dlock_rows WHERE digest = (SELECT digest {_OF_THE_NEW_HEAD})"]
+        statements = [
+            _SWAP,
+            f"DELETE FROM dlock_rows WHERE digest = (SELECT digest {_OF_THE_NEW_HEAD})",
+        ]
         for n, row in enumerate(rows):
             values |= {f"place{n}": place.digest + row.id, f"id{n}": row.id, f"owner{n}": row.owner}
             values[f"data{n}"] = self._backend._stored(row.data)

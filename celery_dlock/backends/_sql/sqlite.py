@@ -5,13 +5,18 @@ import os
 import sqlite3
 import stat
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from celery_dlock._native import mutex
+from celery_dlock.backends._sql import sqlite_step
 from celery_dlock.backends._sql.base import SQLBackend
 from celery_dlock.backends._sql.statements import Result, Value
+from celery_dlock.backends._step import Reply, Step
 from celery_dlock.backends._urls import malformed
 from celery_dlock.errors import ConfigurationError
 
@@ -23,13 +28,13 @@ CREATE TABLE IF NOT EXISTS dlock_leases (
     record TEXT NOT NULL, version TEXT NOT NULL, expires INTEGER NOT NULL
 );
 CREATE INDEX IF NOT EXISTS dlock_leases_expires ON dlock_leases (expires);
-CREATE TABLE IF NOT EXISTS dlock_waiters (
-    digest TEXT NOT NULL, id TEXT NOT NULL, scope TEXT NOT NULL, name TEXT NOT NULL,
-    place INTEGER NOT NULL, due INTEGER NOT NULL, data BLOB NOT NULL, PRIMARY KEY (digest, id)
+CREATE TABLE IF NOT EXISTS dlock_rows (
+    place TEXT PRIMARY KEY, digest TEXT NOT NULL, scope INTEGER, id TEXT NOT NULL,
+    owner TEXT NOT NULL, weight INTEGER NOT NULL, tier INTEGER NOT NULL, at INTEGER NOT NULL,
+    stamp INTEGER NOT NULL, since INTEGER NOT NULL, renewed INTEGER NOT NULL, data TEXT NOT NULL
 );
-CREATE INDEX IF NOT EXISTS dlock_waiters_place ON dlock_waiters (digest, place, id);
-CREATE INDEX IF NOT EXISTS dlock_waiters_due ON dlock_waiters (digest, due);
-CREATE INDEX IF NOT EXISTS dlock_waiters_scope ON dlock_waiters (scope, digest);
+CREATE INDEX IF NOT EXISTS dlock_rows_order ON dlock_rows (digest, tier, at, id);
+CREATE INDEX IF NOT EXISTS dlock_rows_ends ON dlock_rows (scope, at) WHERE scope IS NOT NULL;
 """
 #: What follows the path in the names of a database's files.
 _SUFFIXES = ("", "-wal", "-shm")
@@ -37,6 +42,8 @@ _SUFFIXES = ("", "-wal", "-shm")
 _NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "cifs", "smb3", "ceph", "fuse.glusterfs", "fuse.sshfs")
 _MOUNTS = Path("/proc/self/mounts")
 _Inodes = list[int | None]
+
+T = TypeVar("T")
 
 
 class _Files:
@@ -55,10 +62,13 @@ class _Files:
             after_in_child=self._mutex.release,
         )
 
-    def execute(self, path: Path, statement: str, values: dict[str, Value]) -> Result:
+    def use(self, path: Path, work: Callable[[sqlite3.Connection], T], *, writes: bool) -> T:
+        """Do the work in one transaction."""
         with self._mutex:
-            cursor = self._connection_to(path).execute(statement, values)
-            return Result(cursor.fetchall(), cursor.rowcount)
+            connection = self._connection_to(path)
+            with connection:
+                connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+                return work(connection)
 
     def _connection_to(self, path: Path) -> sqlite3.Connection:
         # SQLite would go on using a file that was deleted or replaced, unseen by other processes.
@@ -147,6 +157,7 @@ _files = _Files()
 
 class SQLiteBackend(SQLBackend):
     _now = "dlock_now()"
+    _finds_old_waiters = "SELECT 1 FROM sqlite_master WHERE name = 'dlock_waiters'"
 
     def __init__(self, url: str, prefix: str, **options: object) -> None:
         super().__init__(url, prefix, **options)
@@ -167,12 +178,22 @@ class SQLiteBackend(SQLBackend):
                 "from holding the same key. Set dlock_backend_url to a local file or to a server"
             )
 
+    def _apply(self, step: Step) -> Reply:
+        return self._use(partial(sqlite_step.apply, self, step), writes=True)
+
     def _execute(self, statement: str, values: dict[str, Value]) -> Result:
+        def work(connection: sqlite3.Connection) -> Result:
+            first, *_ = [connection.execute(each, values) for each in statement.split("; ")]
+            return Result(first.fetchall(), first.rowcount)
+
+        return self._use(work, writes=not statement.startswith("SELECT"))
+
+    def _use(self, work: Callable[[sqlite3.Connection], T], *, writes: bool) -> T:
         # SQLite's own busy timeout would hold the mutex, and does not cover the switch to WAL.
         deadline = time.monotonic() + self.timeout
         while True:
             try:
-                return _files.execute(self._path, statement, values)
+                return _files.use(self._path, work, writes=writes)
             except (sqlite3.Error, OSError) as error:
                 is_locked = isinstance(error, BlockingIOError) or "is locked" in str(error)
                 if not is_locked or time.monotonic() > deadline:

@@ -41,7 +41,9 @@ class _Rows:
         self._changed = self._is_empty = False
         if not place.shelf:
             return
-        statement = "SELECT CAST(record AS TEXT), version, expires FROM dlock_leases WHERE digest = ?"
+        statement = (
+            "SELECT CAST(record AS TEXT), version, expires FROM dlock_leases WHERE digest = ?"
+        )
         if not (head := self._execute(statement, [place.digest]).fetchone()):
             self._is_empty = True
             return
