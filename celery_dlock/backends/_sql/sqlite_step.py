@@ -38,7 +38,7 @@ class _Rows:
         self._backend, self._execute, self._name = backend, connection.execute, name
         self._place = place = backend._layout.place(name)
         self.select, self.load, self.stamp = _WITHOUT_DATA, 0, 0
-        self._changed = self._is_empty = False
+        self._now, self._changed, self._is_empty = now, False, False
         if not place.shelf:
             return
         statement = (
@@ -60,6 +60,9 @@ class _Rows:
         return self._rows(rest, self._place.digest, count, skip)
 
     def put(self, row: Row) -> None:
+        if self._place.scope is not None and row.at <= self._now:
+            self.delete(row.id)
+            return
         digest, old = self._place.digest, self.get(row.id)
         if self._is_empty:  # Rows are left if someone has deleted the head by hand.
             self._execute("DELETE FROM dlock_rows WHERE digest = ?", [digest])
