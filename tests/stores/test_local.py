@@ -3,11 +3,11 @@ import threading
 import pytest
 
 from celery_dlock.backends import Name, open_backend
-from celery_dlock.backends.suite import BackendSuite, WaitlistSuite
+from celery_dlock.backends.suite import BackendSuite, StepSuite
 from tests.stores import unreadable
 
 
-class TestMemory(BackendSuite, WaitlistSuite):
+class TestMemory(BackendSuite, StepSuite):
     @pytest.fixture
     def url(self):
         return "memory://"
@@ -17,7 +17,7 @@ class TestMemory(BackendSuite, WaitlistSuite):
         return threading.Thread
 
 
-class TestSQLite(BackendSuite, WaitlistSuite):
+class TestSQLite(BackendSuite, StepSuite):
     @pytest.fixture
     def url(self, tmp_path):
         return f"sqlite:///{tmp_path}/locks.db"

@@ -1,4 +1,4 @@
-"""Random runs of the lease contract, against a model that shares no code with it."""
+"""Random leases against a model that shares no code with them, and random steps."""
 
 import secrets
 
@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from celery_dlock.backends import Claim, Name, open_backend
+from celery_dlock.backends.suite._random_steps import compare_random_steps
 
 owners, keys = st.sampled_from("abcd"), st.sampled_from("kl")
 claims = st.builds(
@@ -16,15 +17,12 @@ claims = st.builds(
     info=st.just(""),
     limit=st.integers(1, 3),
     hold=st.sampled_from([0, 600]),
-    tag=st.sampled_from(["", "t"]),
     replacing=st.sampled_from(["", "a", "b"]),
-    fair=st.booleans(),
 )
 steps = st.lists(
     st.tuples(st.just("acquire"), keys, claims)
-    | st.tuples(st.sampled_from(["park", "remove"]), keys, st.sampled_from("ab"))
     | st.tuples(st.just("renew"), keys, owners)
-    | st.tuples(st.just("release"), keys, st.tuples(owners, st.booleans(), st.booleans())),
+    | st.tuples(st.just("release"), keys, st.tuples(owners, st.booleans())),
     min_size=10,
     max_size=40,
 )
@@ -32,8 +30,7 @@ steps = st.lists(
 
 class Model:
     def __init__(self):
-        self.claims, self.resting, self.contested, self.fence = {}, set(), set(), 0
-        self.waiters = set()
+        self.claims, self.resting, self.fence = {}, set(), 0
 
     def running(self):
         return [owner for owner in self.claims if owner not in self.resting]
@@ -41,41 +38,28 @@ class Model:
     def forget(self, owner):
         self.claims.pop(owner, None)
         self.resting.discard(owner)
-        self.contested.discard(owner)
 
     def acquire(self, backend, name, claim):
         fence = backend.acquire(name, claim).fence
-        same_tag = [owner for owner in self.running() if claim.tag and self.claims[owner].tag]
         full = len(self.claims.keys() - {claim.owner, claim.replacing}) >= claim.limit
         if claim.owner in self.running():
             assert 0 < fence <= self.fence
-        elif same_tag or full or (claim.fair and self.waiters):
+        elif full:
             assert fence is None
-            self.contested.update(same_tag)
         else:
             assert fence > self.fence
             self.forget(claim.owner)
             self.forget(claim.replacing)
             self.claims[claim.owner], self.fence = claim, fence
 
-    def park(self, backend, name, id):
-        assert backend.waitlist.park(name, id, b"", due=600, room=9)
-        self.waiters.add(id)
-
-    def remove(self, backend, name, id):
-        backend.waitlist.remove(name, id)
-        self.waiters.discard(id)
-
     def renew(self, backend, name, owner):
         assert backend.renew([(name, owner, 600)], 60) == [owner in self.running()]
 
     def release(self, backend, name, terms):
-        owner, keep_hold, careful = terms
-        released = backend.release(name, owner, keep_hold=keep_hold, unless_contested=careful)
+        owner, keep_hold = terms
+        released = backend.release(name, owner, keep_hold=keep_hold)
         assert released.held == (owner in self.running())
-        assert released.waiting == bool(self.waiters)
-        assert released.kept == (released.held and careful and owner in self.contested)
-        if owner in self.claims and not released.kept:
+        if owner in self.claims:
             if keep_hold and self.claims[owner].hold:
                 self.resting.add(owner)
             else:
@@ -98,3 +82,8 @@ def test_a_store_behaves_as_the_model(url, steps):
         getattr(model, operation)(backend, Name(key), argument)
         stored = [(tenure.owner, tenure.running) for tenure in backend.inspect(Name(key))]
         assert stored == [(owner, owner not in model.resting) for owner in model.claims]
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_random_steps_have_their_exact_meaning(url, seed):
+    compare_random_steps(open_backend(url, prefix=secrets.token_hex()), seed, 1000)

@@ -5,7 +5,7 @@ from urllib.parse import quote, urlencode
 import pytest
 
 from celery_dlock.backends import Claim, Name, open_backend
-from celery_dlock.backends.suite import BackendSuite, WaitlistSuite
+from celery_dlock.backends.suite import BackendSuite, StepSuite
 from celery_dlock.errors import BackendUnavailable
 from tests.stores import silence
 from tests.support.redis_sets import Node, Security, Single
@@ -17,7 +17,7 @@ KEY = Name("job")
 CLAIM = Claim("a", 60)
 
 
-class TestRedis(BackendSuite, WaitlistSuite):
+class TestRedis(BackendSuite, StepSuite):
     @pytest.fixture
     def url(self, redis_server):
         return redis_server.url

@@ -7,7 +7,7 @@ import pytest
 
 from celery_dlock import Lock
 from celery_dlock.backends import Claim, Name, open_backend
-from celery_dlock.backends.suite import BackendSuite, WaitlistSuite
+from celery_dlock.backends.suite import BackendSuite, StepSuite
 from celery_dlock.errors import BackendUnavailable
 from tests.support.redis_sets import Cluster
 from tests.support.waiting import until
@@ -44,7 +44,7 @@ def errors(node, code):
     return int(re.search(r"\d+", str(counted))[0])  # redis-py 4 leaves it as text.
 
 
-class TestCluster(BackendSuite, WaitlistSuite):
+class TestCluster(BackendSuite, StepSuite):
     @pytest.fixture
     def url(self, cluster):
         return cluster.url

@@ -5,7 +5,7 @@ import pytest
 
 from celery_dlock import Lock
 from celery_dlock.backends import Claim, Name, open_backend
-from celery_dlock.backends.suite import BackendSuite, WaitlistSuite
+from celery_dlock.backends.suite import BackendSuite, StepSuite
 from celery_dlock.errors import BackendUnavailable
 from tests.support.redis_sets import Sentinel, limit_user
 from tests.support.waiting import until
@@ -40,7 +40,7 @@ def failure_of(backend):
     return ""
 
 
-class TestSentinel(BackendSuite, WaitlistSuite):
+class TestSentinel(BackendSuite, StepSuite):
     @pytest.fixture
     def url(self, steady):
         return steady.url

@@ -6,7 +6,7 @@ import secrets
 import pytest
 
 from celery_dlock.backends import Claim, Name, open_backend
-from celery_dlock.backends.suite import BackendSuite, WaitlistSuite
+from celery_dlock.backends.suite import BackendSuite, StepSuite
 from celery_dlock.errors import BackendUnavailable
 from tests.stores import schedules, wake_ups
 from tests.support.redis_sets import documented_acl, limit_user
@@ -34,7 +34,7 @@ def park(backend, name):
     return backend.waitlist.park(name, "a", b"", due=60, room=9)
 
 
-class TestTheDocumentedUser(BackendSuite, WaitlistSuite):
+class TestTheDocumentedUser(BackendSuite, StepSuite):
     @pytest.fixture
     def url(self, server):
         server.client.acl_log_reset()

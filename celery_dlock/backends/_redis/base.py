@@ -2,24 +2,20 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import redis
 
-from celery_dlock.backends._contract import Backend, Name, Tenure
+from celery_dlock.backends._contract import Backend, Name
 from celery_dlock.backends._damage import Damage, logger
-from celery_dlock.backends._record import milliseconds
 from celery_dlock.backends._redis.errors import FAILURES, why_unreadable, with_remedy
 from celery_dlock.backends._redis.keys import Keys, decode_name
-from celery_dlock.backends._redis.scripts import Call, Part, Renewal, Script
 from celery_dlock.backends._redis.server import Server
 from celery_dlock.errors import BackendUnavailable
 
 T = TypeVar("T")
-#: A name, an owner and a TTL.
-Renewable = tuple[Name, str, float]
 
 #: How many keys one request may be about.
 BATCH = 1000
@@ -32,27 +28,9 @@ class RedisBase(Backend):
         super().__init__(url, prefix, timeout=timeout)
         self._damage = Damage(url)
         self._keys = self._layout(prefix)
-        # A release needs the same keys as the acquire before it.
-        self._record_and_order = lru_cache(maxsize=64)(self._keys.record_and_order)
 
     @abstractmethod
     def _servers(self, *, replicas: bool) -> list[Server]: ...
-
-    @abstractmethod
-    def _inspect(self, names: Sequence[Name]) -> list[list[Tenure]]:
-        """The leases of each name. An error names the first of them."""
-
-    def inspect(self, name: Name) -> list[Tenure]:
-        return self._inspect([name])[0]
-
-    def scan(self) -> Iterator[tuple[Name, list[Tenure]]]:
-        servers = self._servers(replicas=False)
-        found = self._ask_each(servers, self._scan_one, least=self._needed(len(servers)))
-        names = self._decode_names(list(set().union(*found.values())))
-        for first in range(0, len(names), BATCH):
-            batch = names[first : first + BATCH]
-            leases: list[list[Tenure]] = self._damage.read_batch(self._inspect, batch, [])
-            yield from (pair for pair in zip(batch, leases, strict=True) if pair[1])
 
     def risks(self, *, parking: bool) -> list[str]:
         risks = []
@@ -90,18 +68,12 @@ class RedisBase(Backend):
                 self._damage.log(self._damage.error(repr(each), "its name is damaged"))
         return names
 
-    def _renewal(self, script: Script, leases: Sequence[Renewable]) -> Call:
-        args: list[Part] = [b"renew"]
-        for _, owner, ttl in leases:
-            args += (owner, milliseconds(ttl))
-        return Call(script, [self._keys.record(name) for name, _, _ in leases], args)
-
-    def _renewed_fence(self, name: Name, renewal: Renewal) -> bytes | None:
-        """Empty if the lease was not running. ``None`` if its record can't be read."""
-        if isinstance(renewal, list):
-            self._damage.log(self._damage.error(name, renewal[0].decode()))
-            return None
-        return renewal
+    def _json_names(self, *filters: str) -> list[Name]:
+        """The names of the records that are JSON. ``filters`` are further arguments of SCAN."""
+        servers = self._servers(replicas=False)
+        scan = partial(self._scan_one, filters)
+        found = self._ask_each(servers, scan, least=self._needed(len(servers)))
+        return self._decode_names(list(set().union(*found.values())))
 
     def _ask_each(
         self, servers: list[Server], ask: Callable[[Server], T], least: int
@@ -117,12 +89,12 @@ class RedisBase(Backend):
                     raise self._failure(error) from None
         return answers
 
-    def _scan_one(self, server: Server) -> set[bytes]:
+    def _scan_one(self, filters: Sequence[str], server: Server) -> set[bytes]:
         """The encoded names of the server's records."""
         names: set[bytes] = set()
-        cursor, pattern = b"", self._keys.pattern()
+        cursor, terms = b"", ("MATCH", self._keys.json_pattern(), "COUNT", BATCH, *filters)
         while cursor != b"0":
-            cursor, keys = server.command("SCAN", cursor or 0, "MATCH", pattern, "COUNT", BATCH)
+            cursor, keys = server.command("SCAN", cursor or 0, *terms)
             names.update(filter(None, map(self._keys.name_in, keys)))
         return names
 

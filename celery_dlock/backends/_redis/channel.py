@@ -1,9 +1,4 @@
-"""Notifications through Redis's publish and subscribe.
-
-A cluster passes a message on to all of its nodes, so any primary will do for a subscription.
-"""
-
-import time
+"""Subscribes to the notifications that steps publish."""
 
 import redis
 
@@ -11,31 +6,16 @@ from celery_dlock.backends._contract import Backend
 from celery_dlock.backends._redis.errors import FAILURES, with_remedy
 from celery_dlock.backends._redis.options import Options
 from celery_dlock.backends._redis.server import Route
-from celery_dlock.backends._wake_ups import RESUBSCRIBE, Refused
+from celery_dlock.backends._wake_ups import Refused
 
 
-class Channel:
-    def __init__(self, backend: Backend, route: Route, name: bytes) -> None:
-        self._backend, self._route, self._name = backend, route, name
-        self._refused_until = 0.0
-
-    def publish(self, topic: str) -> None:
-        if time.monotonic() < self._refused_until:
-            return
-        try:
-            self._route.each("PUBLISH", [self._name], topic)
-        except FAILURES as error:
-            if not _is_refusal(error):
-                raise self._backend.unavailable(with_remedy(error, self._backend.prefix)) from None
-            self._refused_until = time.monotonic() + RESUBSCRIBE
-
-    def subscribe(self) -> "_Subscription":
-        try:
-            return _Subscription(self._backend, self._route.primary(self._name).options, self._name)
-        except FAILURES as error:
-            if _is_refusal(error):
-                raise Refused from None
-            raise self._backend.unavailable(with_remedy(error, self._backend.prefix)) from None
+def subscribe(backend: Backend, route: Route, channel: bytes) -> "_Subscription":
+    try:
+        return _Subscription(backend, route.primary(channel).options, channel)
+    except FAILURES as error:
+        if _is_refusal(error):
+            raise Refused from None
+        raise backend.unavailable(with_remedy(error, backend.prefix)) from None
 
 
 class _Subscription:

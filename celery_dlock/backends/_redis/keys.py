@@ -2,14 +2,13 @@
 
 import re
 import zlib
+from collections.abc import Collection
 from urllib.parse import quote
 
 from celery_dlock.backends._contract import Name
+from celery_dlock.backends._step import is_list
 
-#: After a root: the sorted set that says when each waitlist next needs a look.
-SCHEDULE = b"wait-schedule"
-_WAITLIST_PARTS = (b"order", b"due", b"ids", b"data")
-#: With another number of buckets, a key would be looked for in the wrong place.
+#: Over how many slots of a cluster releases 0.1 and 0.2 spread their keys.
 _BUCKETS = 16
 
 
@@ -30,60 +29,58 @@ def decode_name(encoded: bytes) -> Name:
 
 
 class Keys:
-    """A record is at ``PREFIX:lease:FACET:KEY``, and its waitlist is under ``PREFIX:wait-*``."""
+    """A record is at ``ROOTlease:FACET:KEY``, and a list at ``ROOTlist:FACET:KEY``."""
 
     def __init__(self, prefix: str) -> None:
-        #: What a key can start with. All roots are equally long.
-        self.roots = [_encode(prefix) + b":"]
-        #: Where notifications are published.
-        self.channel = self.roots[0] + b"wake-ups"
+        self.root = _encode(prefix) + b":"
+        #: The roots of the records that are JSON: those of Redlock, and of releases 0.1 and 0.2.
+        #: All are equally long.
+        self.json_roots = [self.root]
 
-    def root(self, name: Name) -> bytes:
-        return self.roots[0]
+    def of(self, name: Name) -> bytes:
+        return self.root + (b"list:" if is_list(name) else b"lease:") + encode_name(name)
 
-    def record(self, name: Name) -> bytes:
-        return self.root(name) + b"lease:" + encode_name(name)
+    def json_root(self, name: Name) -> bytes:
+        return self.root
 
-    def record_and_order(self, name: Name) -> tuple[bytes, ...]:
-        """The record, and the key that exists if the name's waitlist has entries."""
-        root, encoded = self.root(name), encode_name(name)
-        return root + b"lease:" + encoded, root + b"wait-order:" + encoded
+    def json_record(self, name: Name) -> bytes:
+        return self.json_root(name) + b"lease:" + encode_name(name)
 
-    def waitlist(self, name: Name) -> list[bytes]:
-        """The keys that ``waitlist.lua`` expects."""
-        root, encoded = self.root(name), encode_name(name)
-        parts = [b"%bwait-%b:%b" % (root, part, encoded) for part in _WAITLIST_PARTS]
-        return [*parts, root + b"waitlists", root + SCHEDULE]
-
-    def waitlist_sets(self) -> list[bytes]:
-        """The sets of the names whose waitlists have entries."""
-        return [root + b"waitlists" for root in self.roots]
-
-    def pattern(self) -> bytes:
-        """A pattern for SCAN that matches every record, and perhaps other keys."""
-        untagged = (self.roots[0] + b"lease:").partition(b"{")[0]
-        return re.sub(rb"[][*?\\]", rb"\\\g<0>", untagged) + b"*"
+    def json_pattern(self) -> bytes:
+        """A pattern for SCAN that matches every such record, and perhaps other keys."""
+        return re.sub(rb"[][*?\\]", rb"\\\g<0>", self.root) + b"lease:*"
 
     def name_in(self, key: bytes) -> bytes | None:
-        """The encoded name in a record's key. ``None`` for any other key."""
-        length = len(self.roots[0])
-        if key[:length] in self.roots and key.startswith(b"lease:", length):
+        """The encoded name in such a record's key. ``None`` for any other key."""
+        length = len(self.json_roots[0])
+        if key[:length] in self.json_roots and key.startswith(b"lease:", length):
             return key[length + len(b"lease:") :]
         return None
 
 
 class ClusterKeys(Keys):
-    """Spreads the keys over buckets, each with its own hash tag.
-
-    A script may use only one slot, and parking also updates the set of waitlists. So each bucket
-    has its own such set.
-    """
+    """A script may use only one slot, so the root has a hash tag."""
 
     def __init__(self, prefix: str) -> None:
         # Redis hashes what is in the first braces of a key, so the prefix must have none.
-        quoted = quote(_encode(prefix), safe=":/")
-        self.roots = [f"{quoted}:{{{bucket:x}}}:".encode() for bucket in range(_BUCKETS)]
-        self.channel = self.roots[0] + b"wake-ups"
+        self._quoted = quoted = quote(_encode(prefix), safe=":/")
+        self.root = f"{quoted}:{{{quoted}:}}:".encode()
+        self.json_roots = [f"{quoted}:{{{bucket:x}}}:".encode() for bucket in range(_BUCKETS)]
 
-    def root(self, name: Name) -> bytes:
-        return self.roots[zlib.crc32(_encode(name.key)) % _BUCKETS]
+    def json_root(self, name: Name) -> bytes:
+        return self.json_roots[zlib.crc32(_encode(name.key)) % _BUCKETS]
+
+    def json_pattern(self) -> bytes:
+        return f"{self._quoted}:{{?}}:lease:*".encode()
+
+
+def ranges_of(families: Collection[str] | None) -> list[tuple[bytes, bytes]]:
+    """Where the names of these families are in the sorted set of names, for ZRANGEBYLEX."""
+    if families is None:
+        return [(b"-", b"+")]
+    stems = {_encode(f"{'list' if x.startswith('@') else 'lease'}:{x}") for x in families}
+    return [
+        (b"[" + stem + mark, b"(" + stem + following)
+        for stem in sorted(stems)
+        for mark, following in ((b":", b";"), (b".", b"/"))
+    ]

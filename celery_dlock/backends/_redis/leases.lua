@@ -1,4 +1,4 @@
--- The lease operations. ARGV[1] names the operation.
+-- The lease operations of a Redlock node. ARGV[1] names the operation.
 -- The rules for leases, and their format, are the same as in _record.py.
 
 local operation = ARGV[1]
@@ -74,54 +74,16 @@ local function running(leases, member, value)
   end
 end
 
--- KEYS: the record, its waitlist's order, and perhaps a second record to read.
--- Returns the fence if there is nothing else to report, and otherwise JSON.
-if operation == 'acquire' then
-  local owner, ttl, info, tag, fair, limit, hold, replacing = unpack(ARGV, 2)
-  limit, hold = limit or 1, hold or '0'
-  local leases, fence = load(KEYS[1])
-  local also = KEYS[3] and load(KEYS[3]) or {}
-  local mine = running(leases, 'owner', owner)
-  if mine then
-    mine.expires = math.max(mine.expires, now + ttl)
-    save(KEYS[1], leases, fence, true)
-    return cjson.encode({now = now, also = also, fence = mine.fence, repeated = true})
-  end
-  local same_tag = tag ~= '' and running(leases, 'tag', tag)
-  if same_tag then
-    same_tag.contested = true
-    save(KEYS[1], leases, fence, true)
-  end
-  local others = {}
-  for _, lease in ipairs(leases) do
-    if lease.owner ~= owner and lease.owner ~= replacing then others[#others + 1] = lease end
-  end
-  if same_tag or #others >= tonumber(limit) or (fair == '1' and redis.call('EXISTS', KEYS[2]) == 1) then
-    return cjson.encode({now = now, also = also, holders = leases})
-  end
-  local next_fence = math.max(fence + 1, micros)
-  fence = digits(next_fence)
-  others[#others + 1] = {
-    owner = owner, info = info, tag = tag, fence = fence,
-    since = now, expires = now + ttl, hold = hold == '0' and 0 or now + hold,
-  }
-  save(KEYS[1], others, fence)
-  if #also + #others == 1 then return next_fence end
-  table.remove(others)
-  return cjson.encode({now = now, also = also, fence = fence, holders = others})
-end
-
--- KEYS: the record, its waitlist's order, and the schedule of waitlist.lua.
--- Returns bits: 1 held, 2 waiting, 4 kept.
+-- KEYS: the record. Returns bits: 1 held, 2 kept.
 if operation == 'release' then
   local owner, keep_hold, unless_contested = ARGV[2], ARGV[3]:match('(.)(.)')
   local leases, fence = load(KEYS[1])
-  local bits = 2 * redis.call('EXISTS', KEYS[2])
+  local bits = 0
   for index, lease in ipairs(leases) do
     if lease.owner == owner then
       if lease.expires > now then
-        if lease.contested and unless_contested == '1' then return bits + 5 end
-        bits = bits + 1
+        if lease.contested and unless_contested == '1' then return 3 end
+        bits = 1
       end
       lease.expires = 0
       if keep_hold ~= '1' or lease.hold <= now then table.remove(leases, index) end
@@ -129,7 +91,6 @@ if operation == 'release' then
       break
     end
   end
-  if bits >= 2 then redis.pcall('ZADD', KEYS[3], digits(micros), KEYS[2]) end
   return bits
 end
 

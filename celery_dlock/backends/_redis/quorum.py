@@ -151,7 +151,7 @@ class _Node:
         try:
             while self._unanswered and self._replied(0):
                 self._read()
-            script, keys, args = call
+            script, keys, args, _ = call
             self._connection.send_command("EVALSHA", script.sha, len(keys), *keys, *args)
             self._unanswered.append(time.monotonic())
             yield

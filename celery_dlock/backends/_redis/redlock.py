@@ -11,21 +11,25 @@ import random
 import secrets
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from celery_dlock._values import seconds
 from celery_dlock.backends._contract import LOCK, Answer, Claim, Name, Released, Tenure
 from celery_dlock.backends._record import milliseconds
-from celery_dlock.backends._redis.base import RedisBase, Renewable
+from celery_dlock.backends._redis.base import BATCH, RedisBase
 from celery_dlock.backends._redis.errors import FAILURES
 from celery_dlock.backends._redis.options import address_of, bad_url, each_server
 from celery_dlock.backends._redis.quorum import Quorum
 from celery_dlock.backends._redis.scripts import REDLOCK, RELEASED, Call, Part, Renewal, Reply
 from celery_dlock.backends._redis.server import Server
 from celery_dlock.backends._redis.tally import Tally, majority, plausible
+from celery_dlock.backends._step import family_of
 from celery_dlock.errors import BackendUnavailable
+
+#: A name, an owner and a TTL.
+Renewable = tuple[Name, str, float]
 
 #: Where the second facet is among the records in a reply.
 _ALSO = 1
@@ -55,9 +59,9 @@ class RedlockBackend(RedisBase):
         self._nodes = [Server(node) for node in nodes]
 
     def acquire(self, name: Name, claim: Claim, also: str = "") -> Answer:
-        keys = [self._keys.record(name), self._keys.root(name) + b"fence"]
+        keys = [self._keys.json_record(name), self._keys.root + b"fence"]
         if also:
-            keys.append(self._keys.record(Name(name.key, also)))
+            keys.append(self._keys.json_record(Name(name.key, also)))
         deadline = time.monotonic() + self.timeout
         slot, pause = random.randrange(claim.limit), 0.005
         while True:
@@ -81,7 +85,7 @@ class RedlockBackend(RedisBase):
     def renew(self, leases: Sequence[Renewable], hurry: float) -> list[bool | None]:
         deadline = time.monotonic() + min(hurry, self.timeout)
         for patient in False, True:
-            replies = self._ask(None, self._renewal(REDLOCK, leases), deadline, patient=patient)
+            replies = self._ask(None, self._renewal(leases), deadline, patient=patient)
             by_lease = zip(leases, *replies, strict=True)
             renewed = [self._renewed(lease[0], renewals) for lease, *renewals in by_lease]
             if None not in renewed:
@@ -92,13 +96,36 @@ class RedlockBackend(RedisBase):
         self, name: Name, owner: str, *, keep_hold: bool = True, unless_contested: bool = False
     ) -> Released:
         args = (b"release", owner, b"%d%d" % (keep_hold, unless_contested))
-        call = Call(REDLOCK, self._record_and_order(name), args)
+        call = Call(REDLOCK, [self._keys.json_record(name)], args)
         replies = [RELEASED[bits] for bits in self._ask(name, call)]
         enough = plausible(replies, self._size)
         held, kept = sum(x.held for x in replies), sum(x.kept for x in replies)
         if 0 < kept < enough:  # Too few nodes to have refused the claim that contested it.
             self.release(name, owner, keep_hold=keep_hold)
         return Released(held=held >= enough, kept=kept >= enough)
+
+    def inspect(self, name: Name) -> list[Tenure]:
+        return self._inspect([name])[0]
+
+    def scan(self, families: Collection[str] | None = None) -> Iterator[tuple[Name, list[Tenure]]]:
+        names = [x for x in self._json_names() if families is None or family_of(x) in families]
+        for first in range(0, len(names), BATCH):
+            batch = names[first : first + BATCH]
+            leases: list[list[Tenure]] = self._damage.read_batch(self._inspect, batch, [])
+            yield from (pair for pair in zip(batch, leases, strict=True) if pair[1])
+
+    def _renewal(self, leases: Sequence[Renewable]) -> Call:
+        args: list[Part] = [b"renew"]
+        for _, owner, ttl in leases:
+            args += (owner, milliseconds(ttl))
+        return Call(REDLOCK, [self._keys.json_record(name) for name, _, _ in leases], args)
+
+    def _renewed_fence(self, name: Name, renewal: Renewal) -> bytes | None:
+        """Empty if the lease was not running. ``None`` if its record can't be read."""
+        if isinstance(renewal, list):
+            self._damage.log(self._damage.error(name, renewal[0].decode()))
+            return None
+        return renewal
 
     def _renewed(self, name: Name, renewals: Sequence[Renewal]) -> bool | None:
         """``None`` if the answer depends on nodes that are silent or can't read the record."""
@@ -138,12 +165,14 @@ class RedlockBackend(RedisBase):
         return None
 
     def _withdraw(self, name: Name, owner: str, deadline: float | None = None) -> None:
-        call = Call(REDLOCK, self._record_and_order(name), (b"release", owner, b"00"))
+        call = Call(REDLOCK, [self._keys.json_record(name)], (b"release", owner, b"00"))
         with suppress(BackendUnavailable):
             self._ask(name, call, deadline)
 
     def _inspect(self, names: Sequence[Name]) -> list[list[Tenure]]:
-        tally = self._tally(names[0], [self._keys.record(name) for name in names], (b"inspect",))
+        tally = self._tally(
+            names[0], [self._keys.json_record(name) for name in names], (b"inspect",)
+        )
         return [tally.possible(record) for record in range(len(names))]
 
     def _servers(self, *, replicas: bool) -> list[Server]:

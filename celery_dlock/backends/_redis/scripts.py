@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple, TypeAlias, TypedDict, cast
 
@@ -27,8 +27,9 @@ def _script(*names: str) -> Script:
     return Script(text, hashlib.sha1(text, usedforsecurity=False).hexdigest().encode())
 
 
-LEASES = _script("leases.lua")
-WAITLIST = _script("waitlist.lua")
+STEP = _script("rows.lua", "step.lua")
+UPKEEP = _script("rows.lua", "upkeep.lua")
+OLD = _script("old.lua")
 REDLOCK = _script("leases.lua", "redlock.lua")
 
 
@@ -38,10 +39,12 @@ class Call(NamedTuple):
     script: Script
     keys: Sequence[bytes]
     args: Sequence[Part]
+    #: Whether a reply counts only once the replicas have caught up.
+    needs_replicas: Callable[[Reply], bool] | None = None
 
 
 #: Indexed by the bits that ``release`` returns.
-RELEASED = tuple(Released(bool(bits & 1), bool(bits & 2), bool(bits & 4)) for bits in range(8))
+RELEASED = tuple(Released(bool(bits & 1), bool(bits & 2)) for bits in range(4))
 
 
 class Report(TypedDict, total=False):

@@ -17,8 +17,6 @@ from celery_dlock.backends._redis.scripts import Call, Part, Reply
 _IDLE = 0.05
 #: Twice as many as to a database, since a connection costs Redis little.
 MOST = 8
-#: The operations that count only once the replicas have them.
-_REPLICATED = (b"acquire", b"renew", b"park")
 
 
 class Route(Protocol):
@@ -67,7 +65,7 @@ class Server:
 
     def run(self, call: Call, hurry: float | None = None, asking: bool = False) -> Reply:
         """``asking`` is for a cluster node that is still importing the slot."""
-        script, keys, args = call
+        script, keys, args, needs_replicas = call
         borrowed, rest = self._borrow(), (len(keys), *keys, *args)
         connection = borrowed.connection
         try:
@@ -79,7 +77,7 @@ class Server:
                     reply = _request(connection, hurry, b"EVALSHA", script.sha, *rest)
                 except redis.exceptions.NoScriptError:
                     reply = _request(connection, hurry, b"EVAL", script.text, *rest)
-            if self._replicas and args[0] in _REPLICATED:
+            if self._replicas and needs_replicas and needs_replicas(reply):
                 self._await_replicas(connection, hurry)
         except BaseException:
             borrowed.discard()

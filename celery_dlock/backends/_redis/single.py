@@ -1,77 +1,107 @@
 """One Redis server. Sentinel and Cluster build on it, and only find the server in another way."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import lru_cache, partial
 
-from celery_dlock.backends._contract import Answer, Claim, Name, Released, Tenure
-from celery_dlock.backends._record import milliseconds, tenure
-from celery_dlock.backends._redis.base import RedisBase, Renewable
+from celery_dlock.backends._contract import Name
+from celery_dlock.backends._redis import scripts
+from celery_dlock.backends._redis.base import RedisBase
+from celery_dlock.backends._redis.channel import subscribe
+from celery_dlock.backends._redis.encoding import decode, encode
 from celery_dlock.backends._redis.errors import FAILURES
-from celery_dlock.backends._redis.keys import SCHEDULE
+from celery_dlock.backends._redis.keys import ranges_of
+from celery_dlock.backends._redis.old import RedisOldData, old_record
 from celery_dlock.backends._redis.options import Options, address_of, one_server, pop_replicas
-from celery_dlock.backends._redis.scripts import (
-    LEASES,
-    RELEASED,
-    Call,
-    Part,
-    Renewal,
-    Reply,
-    load_report,
-)
+from celery_dlock.backends._redis.scripts import STEP, UPKEEP, Call, Part
 from celery_dlock.backends._redis.server import Route, Server
-from celery_dlock.backends._redis.waitlist import RedisWaitlist
+from celery_dlock.backends._step import Batch, Delete, Notify, Reply, Step, is_index, is_list
+from celery_dlock.backends._stepping import StepBackend
 from celery_dlock.backends._urls import scheme_of
+from celery_dlock.backends._wake_ups import Sleep, WakeUps
+
+_NAMES_PER_REQUEST = 500
 
 
-class RedisBackend(RedisBase):
-    """One primary has all the data of a key, so each operation is one run of a script."""
+class RedisBackend(RedisBase, StepBackend):
+    """One primary has all the data, so a step is one run of a script."""
 
+    wake_ups = True
     #: Set if the options name another server or database than the URL does.
     _actual_url = ""
-    _lists_holders = True
 
     def __init__(self, url: str, prefix: str, *, timeout: object = 2.0, **options: object) -> None:
         super().__init__(url, prefix, timeout=timeout)
+        root = self._keys.root
         self._route = self._open(url, options)
-        self.waitlist = RedisWaitlist(self)
+        self._shared_keys = (root, root + b"stamp")
+        # A release needs the same keys as the acquire before it.
+        self._key_of = lru_cache(maxsize=256)(self._keys.of)
+        self._wake_ups = WakeUps(partial(subscribe, self, self._route, root + b"wake-ups"))
+        self.old = RedisOldData(self)
 
     def __repr__(self) -> str:
         return self._actual_url or super().__repr__()
 
-    def acquire(self, name: Name, claim: Claim, also: str = "") -> Answer:
-        owner, ttl, info, limit, hold, tag, replacing, fair = claim
-        keys = self._record_and_order(name)
-        if also:
-            keys += (self._keys.record(Name(name.key, also)),)
-        # redis-py packs bytes fastest, and each argument shows in the cost of a lock.
-        args: tuple[Part, ...] = (
-            b"acquire", owner.encode(), b"%d" % milliseconds(ttl), info.encode(), tag.encode(),
-        )  # fmt: skip
-        if limit > 1 or hold or replacing:  # Otherwise the script's defaults apply.
-            args += (int(fair), limit, milliseconds(hold), replacing)
-        elif fair:
-            args += (b"1",)
-        reply = self._run(name, Call(LEASES, keys, args))
-        if isinstance(reply, int):
-            return Answer(reply)
-        report = load_report(reply)
-        return Answer(
-            fence=int(report["fence"]) if "fence" in report else None,
-            holders=[tenure(lease, report["now"]) for lease in report.get("holders", ())],
-            repeated="repeated" in report,
-            also=[tenure(lease, report["now"]) for lease in report["also"]],
-        )
+    def names(self, families: Collection[str] | None = None) -> Iterator[tuple[Name, int]]:
+        for start, end in ranges_of(families):
+            for member, load in self._listed(start, end):
+                for name in self._decode_names([member.partition(b":")[2]]):
+                    if isinstance(load, int) and not is_index(name):
+                        yield name, load
+                    elif isinstance(load, bytes) and load:
+                        self._damage.log(self._damage.error(name, load.decode()))
 
-    def renew(self, leases: Sequence[Renewable], hurry: float) -> Sequence[bool | None]:
-        replies = self._run(None, self._renewal(LEASES, leases), min(hurry, self.timeout))
-        return self._renewed(leases, replies)
+    def listen(self, id: str) -> AbstractContextManager[Sleep]:
+        return self._wake_ups.listen(id)
 
-    def release(
-        self, name: Name, owner: str, *, keep_hold: bool = True, unless_contested: bool = False
-    ) -> Released:
-        args = (b"release", owner.encode(), b"%d%d" % (keep_hold, unless_contested))
-        keys = (*self._record_and_order(name), self._keys.root(name) + SCHEDULE)
-        bits: int = self._run(name, Call(LEASES, keys, args))
-        return RELEASED[bits]
+    def purge(self) -> None:
+        while self._run("the set of records", Call(UPKEEP, self._shared_keys, [b"purge"])):
+            pass
+
+    def _apply(self, step: Step) -> Reply:
+        return self._step(step, None)
+
+    def _apply_soon(self, step: Step, hurry: float) -> Reply:
+        return self._step(step, min(hurry, self.timeout))
+
+    def _step(self, step: Step, hurry: float | None) -> Reply:
+        return self._send(step, hurry, b"step", self._shared_keys)
+
+    def _send(
+        self, step: Step, hurry: float | None, operation: bytes, shared_keys: Sequence[bytes]
+    ) -> Reply:
+        names, args = encode(step)
+        keys = [*map(self._key_of, names), *shared_keys]
+        call = Call(STEP, keys, [operation, *args], partial(_needs_replicas, step))
+        about = names[0] if len(names) == 1 else None
+        while (reply := self._run(about, call, hurry)) == [b"again"]:
+            pass  # It has only deleted some of many ended rows.
+        if reply[0][:1].isdigit():
+            try:
+                return decode(step, reply)
+            except ValueError:
+                raise self._damage.error(about or step.reads[0].name, "a row is damaged") from None
+        raise self._refusal(names, reply)
+
+    def _refusal(self, names: Sequence[Name], reply: scripts.Reply) -> Exception:
+        """Why the script has changed nothing."""
+        kind, index, text, *now = reply
+        name = names[index - 1]
+        if kind == b"damaged":
+            return self._damage.error(name, text.decode())
+        if is_list(name) or self._keys.of(name) != self._keys.json_record(name):
+            return self._damage.error(name, "it has the wrong Redis type")
+        return old_record(name, text, now[0] // 1000)
+
+    def _listed(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, int | bytes]]:
+        while True:
+            args = (b"names", start, end, _NAMES_PER_REQUEST)
+            page = self._run("the set of names", Call(UPKEEP, self._shared_keys, args))
+            yield from page
+            if len(page) < _NAMES_PER_REQUEST:
+                return
+            start = b"(" + page[-1][0]
 
     def _open(self, url: str, given: Options) -> Route:
         options = one_server(url, self.timeout, given)
@@ -86,16 +116,9 @@ class RedisBackend(RedisBase):
         except FAILURES as error:
             raise self._failure(error) from None
 
-    def _inspect(self, names: Sequence[Name]) -> list[list[Tenure]]:
-        keys = [self._keys.record(name) for name in names]
-        report = load_report(self._run(names[0], Call(LEASES, keys, (b"inspect",))))
-        return [[tenure(lease, report["now"]) for lease in leases] for leases in report["records"]]
-
-    def _renewed(self, leases: Sequence[Renewable], replies: list[Renewal]) -> list[bool | None]:
-        fences = map(self._renewed_fence, (name for name, _, _ in leases), replies)
-        return [None if fence is None else bool(fence) for fence in fences]
-
-    def _run(self, about: Name | str | None, call: Call, hurry: float | None = None) -> Reply:
+    def _run(
+        self, about: Name | str | None, call: Call, hurry: float | None = None
+    ) -> scripts.Reply:
         try:
             return self._route.run(call, hurry)
         except FAILURES as error:
@@ -103,8 +126,24 @@ class RedisBackend(RedisBase):
 
     def _each(
         self, about: Name | str, command: str, keys: Sequence[bytes], *args: Part
-    ) -> list[Reply]:
+    ) -> list[scripts.Reply]:
         try:
             return self._route.each(command, keys, *args)
         except FAILURES as error:
             raise self._failure(error, about) from None
+
+
+def _needs_replicas(step: Step, reply: scripts.Reply) -> bool:
+    """A step that has only deleted does not.
+
+    One that has changed nothing may, since it may repeat a step that the replicas lack.
+    """
+    if not reply[0][:1].isdigit():
+        return False
+    stamps = reply[0].partition(b"\xff")[0].split()[1:]
+    applied = [x for x, stamp in zip(step.batches, stamps, strict=True) if int(stamp) and x.changes]
+    return any(map(_stores, applied or step.batches))
+
+
+def _stores(batch: Batch) -> bool:
+    return not all(isinstance(change, Delete | Notify) for change in batch.changes)

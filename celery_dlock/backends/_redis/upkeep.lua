@@ -1,0 +1,38 @@
+
+-- What is done with rows outside of steps.
+
+if operation == 'purge' then return purge(200) and 1 or 0 end
+
+-- ARGV: a range of the set of names, and a count.
+-- Returns each member with its load, with the reason why it can't be read, or with '' if it is gone.
+if operation == 'names' then
+  local found = call('ZRANGEBYLEX', root .. 'names', ARGV[2], ARGV[3], 'LIMIT', 0, ARGV[4])
+  for i, member in ipairs(found) do
+    local name, reason = open(root .. member)
+    found[i] = {member, reason or name.count > 0 and name.load or ''}
+    if name and name.count == 0 then redis.pcall('ZREM', root .. 'names', member) end
+  end
+  return found
+end
+
+-- Stores the rows of an old record. ARGV: its text, or '' if it is in another slot; its last fence;
+-- the rows as JSON.
+if operation == 'convert' then
+  if ARGV[2] ~= '' then
+    if redis.pcall('GET', KEYS[1]) ~= ARGV[2] then return end
+    call('DEL', KEYS[1])
+  end
+  local name, reason = open(KEYS[1])
+  if not name then error('UNREADABLE(' .. reason .. ')', 0) end
+  if tonumber(ARGV[3]) > last_stamp() then call('SET', stamp_key, ARGV[3]) end
+  for _, fields in ipairs(cjson.decode(ARGV[4])) do
+    local id, owner, data, weight, tier, at, stamp, since, renewed = unpack(fields)
+    local row = {
+      owner = owner, weight = weight, at = at,
+      stamp = format('%.0f', stamp), since = format('%.0f', since), renewed = renewed and '1' or '0',
+    }
+    local present = get(name, id)
+    if not present or present.at < at then store(name, id, row, tier, data) end
+  end
+  close(name)
+end
