@@ -18,6 +18,7 @@ claims = st.builds(
     limit=st.integers(1, 3),
     hold=st.sampled_from([0, 600]),
     replacing=st.sampled_from(["", "a", "b"]),
+    weight=st.just(1),
 )
 steps = st.lists(
     st.tuples(st.just("acquire"), keys, claims)
