@@ -6,26 +6,39 @@ from typing import Literal, NamedTuple, get_args
 from celery_dlock._values import LONGEST
 from celery_dlock.backends import Name
 from celery_dlock.backends._contract import LOCK
+from celery_dlock.backends._contract import UNLIMITED as UNLIMITED
 
-UNLIMITED = 2**31 - 1
-#: The owner of the lease that pauses a key.
-PAUSE = "pause"
+#: The owner of the lease that pauses a key, and its weight, beside which nothing fits.
+PAUSE, PAUSED = "pause", 2**51
+#: A reader weighs less than nothing. So a key's load alone says in which way the key is held.
+_READER = -(2**20)
+#: A timer ends with the lease of this owner.
+UNTIL = "until"
+#: The facet under which a task with no key of its own lists its running calls.
+CALLS = "calls"
+#: The largest cost, and the largest quota.
+MOST_UNITS = 10**12
 
-Kind = Literal["key", "shared", "rate", "unpaused", "timer"]
+#: At a ``group``, a waiter only has to be the first of the waiters that are like it.
+Kind = Literal["key", "shared", "rate", "quota", "unpaused", "timer", "group"]
 _KINDS = get_args(Kind)
 
 
 class Need(NamedTuple):
     key: str
     kind: Kind = "key"
-    #: Names its line, and the leases that go with it.
+    #: Names its line, and the record that goes with it.
     facet: str = LOCK
-    #: How many calls may hold the key at once. For a rate, how many may start at once.
+    #: How many units there are. For a rate, how many calls may start at once.
     limit: int = 1
-    #: For a rate, the time between two starts.
+    #: For a rate, the time between two starts. For a quota, its period.
     seconds: float = 0.0
-    #: The call stays in this line until it has ended.
+    #: The call stays in this line until its body starts.
     stays: bool = False
+    #: How many units the call takes.
+    cost: int = 1
+    #: It comes from ``lock_needs``. Then an operator may override its number.
+    declared: bool = False
 
     @classmethod
     def shared(cls, key: str) -> "Need":
@@ -33,7 +46,11 @@ class Need(NamedTuple):
 
     @classmethod
     def rate(cls, key: str, interval: float = 0.0, burst: int = 1) -> "Need":
-        return cls(key, "rate", "rate", burst, interval)
+        return cls(key, "rate", "rate.next", burst, interval)
+
+    @classmethod
+    def quota(cls, key: str, units: int = 1, period: float = 0.0) -> "Need":
+        return cls(key, "quota", "quota", units, period)
 
     @classmethod
     def unpaused(cls, key: str) -> "Need":
@@ -45,17 +62,25 @@ class Need(NamedTuple):
         return Name(self.key, self.facet)
 
     @property
+    def line(self) -> Name:
+        return Name(self.key, f"@group.{self.facet}") if self.kind == "group" else line_of(self.name)
+
+    @property
     def is_lease(self) -> bool:
         return self.kind in ("key", "shared")
 
     @property
     def has_turns(self) -> bool:
-        """Whether it is kept for a waiter that has been woken."""
-        return self.is_lease or self.kind == "rate"
+        """Whether a row keeps it for a waiter that has been woken."""
+        return self.is_lease or self.kind == "quota"
 
     @property
-    def is_exclusive(self) -> bool:
-        return self.kind == "key" and self.limit == 1
+    def weight(self) -> int:
+        return _READER if self.kind == "shared" else self.cost
+
+
+def line_of(record: Name) -> Name:
+    return Name(record.key, "@line." + record.facet)
 
 
 def as_stored(needs: Iterable[Need]) -> list[list[object]]:
@@ -69,14 +94,15 @@ def read_needs(stored: object) -> tuple[Need, ...] | None:
     needs = []
     for fields in stored:
         match fields:
-            case [str(key), kind, str(facet), int(limit), int(s) | float(s), bool(stays), *_] if (
+            case [str(key), kind, str(facet), int(limit), int(s) | float(s), bool(stays), *more] if (
                 kind in _KINDS
                 and facet.isascii()
                 and facet.replace(".", "").isalnum()
-                and 1 <= limit <= UNLIMITED
+                and 0 <= limit <= MOST_UNITS
                 and 0 <= s <= LONGEST
+                and all(isinstance(x, int) and 0 <= x <= MOST_UNITS for x in more[:2])
             ):
-                needs.append(Need(key, kind, facet, limit, s, stays))
+                needs.append(Need(key, kind, facet, limit, s, stays, *more[:2]))
             case _:
                 return None
     return tuple(needs)

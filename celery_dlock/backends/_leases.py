@@ -72,3 +72,7 @@ def rows_of(lease: StoredLease, now: int) -> list[Row]:
     row = Row("", owner, lease["info"], 1, 0, 0, fence, since, bool(lease.get("renewed")))
     ends = {(id := lease["tag"] or owner): lease["expires"], id + _HOLD: lease["hold"]}
     return [row._replace(id=id, at=int(end * 1000)) for id, end in ends.items() if end > now]
+
+
+def is_hold(row: Row) -> bool:
+    return row.id.endswith(_HOLD)

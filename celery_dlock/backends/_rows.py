@@ -56,7 +56,7 @@ def carry_out(step: Step, rows_of: RowsOf, now: int, stamp: int) -> Reply:
         applies = all(holds(guard, rows_of(guard.name), now) for guard in guards)
         for change in changes if applies else ():
             if not isinstance(change, Notify):
-                _change(change, rows_of(change.name), now, its_stamp)
+                change_rows(change, rows_of(change.name), now, its_stamp)
         stamps.append(its_stamp if applies else 0)
     found = [find(x, rows_of(x.name)) if is_wanted(x, stamps) else None for x in step.reads]
     return Reply(now, stamps, found)
@@ -92,7 +92,7 @@ def find(read: Read, rows: Rows) -> Found:
     return Found(load, rows.front(read.count, read.skip) if read.count else [])
 
 
-def _change(change: Change, rows: Rows, now: int, stamp: int) -> None:
+def change_rows(change: Change, rows: Rows, now: int, stamp: int) -> None:
     match change:
         case Put(_, id, owner, data, at, base, weight, tier):
             at += {"now": now, "stamp": stamp, "zero": 0}[base]

@@ -1,0 +1,371 @@
+"""Who goes next, and why. Nothing here asks the store.
+
+1. A call starts when it can have all of its needs at once, and no waiter ahead of it wants the same
+   units. It holds none of them while it waits.
+2. The more urgent waiter is ahead, and then the one that came first. At a need from ``lock_needs``,
+   that is the one that first stood in such a line. Only the first of a group stands there, so the
+   next of that group joins at the back, and groups take turns.
+3. A waiter stands in the line of what it lacks. If it is first in that line, it also keeps its
+   places in others, so that all come free for it. Otherwise it leaves them, and holds up no one. So
+   no two wait for each other, and the oldest is not starved.
+
+A name that the view does not have is taken to be free. That is safe, because each decision comes
+with guards for all that it relies on.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from math import inf
+from typing import Literal, NamedTuple
+
+from celery_dlock._admission import changes, limits, rates, state
+from celery_dlock._admission.state import START, WAKE, View
+from celery_dlock._admission.waiter import Waiter, waiter_in
+from celery_dlock._core.ids import token
+from celery_dlock._core.needs import CALLS, PAUSE, PAUSED, UNTIL, Need
+from celery_dlock.backends import Name
+from celery_dlock.backends import _leases as leases
+from celery_dlock.backends._step import (
+    Batch,
+    Delete,
+    First,
+    Guard,
+    Has,
+    Lacks,
+    Load,
+    Notify,
+    Put,
+    Row,
+)
+
+_MOST_MOVES = 32
+_ANY = 2**53 - 1
+
+#: How this process can reach a waiter: it starts it itself, it can tell it, or it can't.
+Reach = Literal["here", "there", ""]
+
+
+class Lack(NamedTuple):
+    need: Need
+    #: Seconds after which it may be had, even if no one releases anything.
+    seconds: float = inf
+    #: Only time has to pass.
+    timed: bool = False
+    #: It is paused, or its limit is too low. So nothing else is kept idle for it.
+    closed: bool = False
+    #: Other waiters come first.
+    behind: bool = False
+
+
+class Standing(NamedTuple):
+    """What a call has already, as it asks for its needs."""
+
+    #: How many seconds before a rate's next start it may go.
+    lead: float
+    #: By name: a lease that it takes over, such as its turn.
+    taken_over: Mapping[Name, Row] = {}
+    #: The lines in which it need not wait.
+    passes: Collection[Name] = ()
+    #: The times of a rate that it goes by.
+    rate_rows: tuple[str, ...] = (WAKE, START)
+
+
+def check(waiter: Waiter, view: View, standing: Standing) -> tuple[list[Lack], list[Guard]]:
+    """What the call lacks. If that is nothing, it may start for as long as the guards hold."""
+    lacks, guards = [], []
+    if waiter.not_before > view.now:
+        lacks.append(Lack(_timer_of(waiter), view.seconds_until(waiter.not_before), timed=True))
+    for asked in waiter.stages:
+        need, unchanged = limits.in_force(asked, view)
+        ahead, in_order = _ahead(waiter, need, view, standing)
+        lack, fits = _CHECKS[need.kind](need, view, standing, ahead)
+        guards += [*unchanged, *in_order, *fits]
+        if lack:
+            lacks.append(lack._replace(need=asked, behind=bool(ahead)))
+    return lacks, guards
+
+
+def is_superseded(waiter: Waiter, view: View) -> bool:
+    return bool(waiter.order) and view[state.latest_of(waiter)].load > waiter.order
+
+
+def lines_for(waiter: Waiter, lacks: list[Lack]) -> tuple[Name, ...]:
+    """Where a waiter is to stand."""
+    lack, stages = foremost(waiter, lacks), waiter.stages
+    lacking = {each.need for each in lacks}
+    passed = stages[: stages.index(lack.need)] if lack.need in stages else ()
+    lines = [
+        need.line
+        for need in stages
+        if need == lack.need
+        or need.stays
+        or (need.kind == "group" and need in passed)
+        or (need.line in waiter.lines and _keeps_place(waiter, need, lack, need in lacking))
+    ]
+    return (*lines, waiter.peer_line) if waiter.peers else tuple(lines)
+
+
+def foremost(waiter: Waiter, lacks: list[Lack]) -> Lack:
+    """A waiter does not leave a line in which it still lacks something."""
+    return next((lack for lack in lacks if line_for(waiter, lack) in waiter.lines), lacks[0])
+
+
+def line_for(waiter: Waiter, lack: Lack) -> Name:
+    if lack.need in waiter.stages:
+        return lack.need.line
+    return (*waiter.fixed_lines, waiter.peer_line)[0]
+
+
+def _timer_of(waiter: Waiter) -> Need:
+    return Need(waiter.home.key, "timer", "debounce")
+
+
+def _keeps_place(waiter: Waiter, here: Need, lack: Lack, is_lacking: bool) -> bool:
+    """Whether what it can have ``here`` is to stand idle until it has what it lacks."""
+    there = lack.need
+    if here.kind == "group" or there.kind == "group" or lack.closed:
+        return False
+    if is_lacking or lack.behind:
+        return is_lacking
+    if not lack.timed:
+        return here.is_lease
+    # A busy key and a busy rate may never be free at the same moment. So once the waiter has had
+    # to change lines, a key waits for the rate's next start, and a slower rate for a faster one.
+    is_slower = here.kind in ("rate", "quota") and here.seconds >= there.seconds
+    return waiter.moved and there.kind in ("rate", "quota") and (here.is_lease or is_slower)
+
+
+def _ahead(
+    waiter: Waiter, need: Need, view: View, standing: Standing
+) -> tuple[list[Need | None], list[Guard]]:
+    """What the waiters ahead want of the need, with ``None`` for any that were not read."""
+    line = need.line
+    if need.kind in ("timer", "unpaused") or need.facet == CALLS or line in standing.passes:
+        return [], []
+    seen, place = view[line], waiter.place_at(need)
+    ahead: list[Need | None] = []
+    for row in seen.rows:
+        if row.id == waiter.id or (row.tier, row.at, row.id) > place:
+            return ahead, [First(line, row.id, len(ahead))]
+        theirs = other.needs if (other := waiter_in(row)) else ()
+        ahead.append(next((each for each in theirs if each.line == line), None))
+    last = First(line, waiter.id if line in waiter.lines else "", len(ahead))
+    return ([*ahead, None] if seen.has_more else ahead), [last]
+
+
+_Checked = tuple[Lack | None, list[Guard]]
+
+
+def _units(need: Need, view: View, standing: Standing, ahead: list[Need | None]) -> _Checked:
+    """A key or a quota. The call may pass waiters for whom there is room too."""
+    if need.facet == CALLS:
+        return None, []
+    seen, mine = view[need.name], standing.taken_over.get(need.name)
+    theirs = [each.cost for each in ahead if each and each.kind == need.kind]
+    least, most = (-_ANY, 0) if need.kind == "shared" else (0, need.limit - need.cost - sum(theirs))
+    own = mine.weight if mine else 0
+    guards: list[Guard] = [Load(need.name, max(least + own, -_ANY), most + own)]
+    guards += [Has(need.name, mine.id, mine.owner)] if mine else []
+    load = seen.load - own if seen.is_read or not mine else seen.load
+    paused, unpaused = _unpaused(need, view, standing, ahead)
+    guards += unpaused if need.kind == "quota" else []
+    if paused or (least <= load <= most and len(theirs) == len(ahead)):
+        return paused, guards
+    soonest = min((view.seconds_until(row.at) for row in seen.rows), default=inf)
+    if need.cost > need.limit:
+        return Lack(need, closed=True), guards
+    if need.kind == "quota":  # A turn there will be spent, and so last for the period instead.
+        return Lack(need, min(soonest, need.seconds), timed=not ahead), guards
+    return Lack(need, soonest, bool(seen.rows) and all(map(leases.is_hold, seen.rows))), guards
+
+
+def _rate(need: Need, view: View, standing: Standing, ahead: list[Need | None]) -> _Checked:
+    paused, guards = _unpaused(need, view, standing, ahead)
+    guards += rates.within(need, standing.lead, standing.rate_rows)
+    if paused or not need.limit:
+        return paused or Lack(need, closed=True), guards
+    wait = rates.wait_for(need, view, standing.rate_rows) - standing.lead
+    return Lack(need, max(wait, 0), timed=not ahead) if wait > 0 or ahead else None, guards
+
+
+def _unpaused(need: Need, view: View, standing: Standing, ahead: list[Need | None]) -> _Checked:
+    seen, guards = view[Name(need.key)], list[Guard]([Lacks(Name(need.key), PAUSE)])
+    if not (pause := seen.get(PAUSE)) and seen.load < PAUSED // 2:
+        return None, guards
+    ends = (pause or seen.rows[-1]).at  # If it was not read, it ends after all that were.
+    return Lack(need, view.seconds_until(ends), timed=True, closed=True), guards
+
+
+def _timer(need: Need, view: View, standing: Standing, ahead: list[Need | None]) -> _Checked:
+    row = view[need.name].get(UNTIL)
+    return row and Lack(need, view.seconds_until(row.at), timed=True), [Lacks(need.name, UNTIL)]
+
+
+def _group(need: Need, view: View, standing: Standing, ahead: list[Need | None]) -> _Checked:
+    return Lack(need) if ahead else None, []
+
+
+_CHECKS = {
+    **dict.fromkeys(("key", "shared", "quota"), _units),
+    **{"rate": _rate, "unpaused": _unpaused, "timer": _timer, "group": _group},
+}
+
+
+class Move(NamedTuple):
+    """One batch, and the waiter before and after it."""
+
+    batch: Batch
+    before: Waiter | None = None
+    after: Waiter | None = None
+    #: Its message is to be published if the batch is applied.
+    sends: bool = False
+    #: For the log, if the batch is applied.
+    problem: str = ""
+
+
+class Stop(NamedTuple):
+    """Why a line goes no further. With no waiter, it is empty."""
+
+    waiter: Waiter | None = None
+    lack: Lack | None = None
+    #: The waiter could go, but its message is for a broker that this process can't reach.
+    is_foreign: bool = False
+
+
+@dataclass
+class Plan:
+    """The moves that take some lines as far as they can go. Each assumes the ones before it."""
+
+    view: View
+    reach: Callable[[Waiter], Reach]
+    #: How many seconds before a rate's next start to wake a waiter.
+    lead: float
+    moves: list[Move] = field(default_factory=list)
+    #: Each line that it has looked at. ``None`` if the view does not show enough to say.
+    stops: dict[Name, Stop | None] = field(default_factory=dict)
+    judged: list[Waiter] = field(default_factory=list)
+
+    def advance(self, lines: Iterable[Name]) -> "Plan":
+        pending = dict.fromkeys(lines)
+        while pending:
+            del pending[line := next(iter(pending))]
+            made = len(self.moves)
+            self.stops[line] = self._run(line)
+            for _, before, after, *_ in self.moves[made:]:
+                changed = {*(before.lines if before else ()), *(after.lines if after else ())}
+                pending |= dict.fromkeys(sorted(changed - {line}))
+        return self
+
+    def _run(self, line: Name) -> Stop | None:
+        seen, passed, first = self.view[line], 0, None
+        while passed < len(seen.rows):
+            outcome = self._judge(line, seen.rows[passed])
+            if outcome is None or (isinstance(outcome, Move) and len(self.moves) >= _MOST_MOVES):
+                return None
+            if isinstance(outcome, Move):
+                self.moves.append(outcome)
+                self.view.apply(outcome.batch.changes)
+            elif _leaves_room(outcome, line):
+                first, passed = first or outcome, passed + 1
+            else:
+                return outcome
+        return first or (Stop() if seen.is_read and not seen.has_more else None)
+
+    def _judge(self, line: Name, row: Row) -> Move | Stop | None:
+        view = self.view
+        if not (stored := waiter_in(row)):
+            return _unreadable(line, row)
+        self.judged.append(stored)
+        if stored.turn:
+            return Stop(stored)
+        if stored.listener and (sign := view[state.sign_of_life(stored.listener)]).is_read:
+            if not sign.load:
+                return removal(stored, Load(state.sign_of_life(stored.listener), 0, 0))
+        elif is_superseded(stored, view):
+            later = Load(state.latest_of(stored), stored.order + 1, _ANY)
+            return dismissal(stored, "superseded", later) if self.reach(stored) else Stop(stored)
+        waiter = limits.as_last_asked(stored, view)
+        if faster := speeding_up(waiter, view):
+            return Move(faster)
+        lacks, guards = check(waiter, view, Standing(self.lead))
+        return self._placing(stored, waiter, lacks) if lacks else self._waking(waiter, guards)
+
+    def _placing(self, stored: Waiter, waiter: Waiter, lacks: list[Lack]) -> Move | Stop | None:
+        if (lines := lines_for(waiter, lacks)) == waiter.lines:
+            return Stop(waiter, foremost(waiter, lacks))
+        leaves = not set(waiter.lines) <= set(lines)
+        is_sure = all(self.view[read.name].is_read for read in state.reads_of_waiter(waiter))
+        if leaves and not (is_sure and self.view.is_fresh):
+            return None  # No guard can say that it lacks something, so a guess must cost no place.
+        return change(stored, changes.renewed(stored, lines=lines, moved=stored.moved or leaves))
+
+    def _waking(self, waiter: Waiter, guards: list[Guard]) -> Move | Stop:
+        if not (reach := self.reach(waiter)):
+            return Stop(waiter, is_foreign=True)
+        turn = turn_of(waiter)
+        # An ordered call is woken again if its turn ends. Then any copy must be able to use it.
+        handed = reach == "here" and not (waiter.is_ordered and waiter.misses)
+        woken = waiter._replace(
+            version=turn, turn=turn, handed=handed, lines=waiter.fixed_lines, reason=""
+        )
+        done = [*changes.restated(waiter, woken), *changes.turn_given(woken)]
+        done.append(changes.due(woken, changes.turn_seconds(woken)))
+        done += [rates.booking(x, WAKE, waiter, self.view) for x in rates_of(waiter, self.view)]
+        guards.append(changes.is_unchanged(waiter))
+        guards += [Lacks(x.name, waiter.tag) for x in waiter.needs if x.is_lease and waiter.tag]
+        if waiter.listener:
+            guards.append(Load(state.sign_of_life(waiter.listener), 1, _ANY))
+            done.append(Notify(waiter.id))
+        elif waiter.order:
+            guards.append(Load(state.latest_of(waiter), 0, waiter.order))
+        return Move(Batch(guards, done), waiter, woken, sends=not waiter.listener)
+
+
+def turn_of(waiter: Waiter) -> str:
+    """A listener knows its turn beforehand, and so can claim it with no look at the store."""
+    return leases.tagged(waiter.tag, f"{waiter.id if waiter.listener else token()}.0")
+
+
+def rates_of(waiter: Waiter, view: View) -> list[Need]:
+    return [limits.in_force(need, view)[0] for need in waiter.needs if need.kind == "rate"]
+
+
+def speeding_up(waiter: Waiter, view: View) -> Batch | None:
+    faster = (rates.speeding_up(need, waiter, view) for need in rates_of(waiter, view))
+    return next(filter(None, faster), None)
+
+
+def change(before: Waiter, after: Waiter) -> Move:
+    batch = Batch([changes.is_unchanged(before)], changes.restated(before, after))
+    return Move(batch, before, after)
+
+
+def removal(waiter: Waiter, *guards: Guard) -> Move:
+    done = [*changes.removed(waiter), *changes.turn_ended(waiter)]
+    return Move(Batch([changes.is_unchanged(waiter), *guards], done), waiter)
+
+
+def dismissal(waiter: Waiter, reason: str, *guards: Guard, again_in: float | None = None) -> Move:
+    """Send it to a worker with no turn, now or else ``again_in`` so many seconds."""
+    away = changes.renewed(waiter, lines=(), turn="", handed=False, reason=reason)
+    seconds = changes.silence_seconds(away, away.ttl) if again_in is None else again_in
+    done = [*changes.restated(waiter, away), *changes.turn_ended(waiter)]
+    done += [changes.due(away, seconds), changes.counted(away)]
+    batch = Batch([changes.is_unchanged(waiter), *guards], done)
+    return Move(batch, waiter, away, sends=again_in is None)
+
+
+def _leaves_room(stop: Stop, line: Name) -> bool:
+    """Whether a waiter behind this one may go. `check` decides if it does."""
+    if not (stop.waiter and stop.lack) or stop.waiter.is_ordered:
+        return False
+    if line.facet.startswith("@peers"):
+        return bool(stop.waiter.order)
+    here = next((need for need in stop.waiter.needs if need.line == line), None)
+    return bool(here and here.is_lease and here.limit > 1 and stop.lack.need != here)
+
+
+def _unreadable(line: Name, row: Row) -> Move:
+    kept = Put(Name(line.key, state.ASIDE), row.id, row.owner, row.data, row.at, "zero")
+    batch = Batch([Has(line, row.id, row.owner)], [Delete(line, row.id), kept])
+    return Move(batch, problem=f"Entry {row.id} on key {line.key!r} is kept aside: it can't be read")

@@ -1,0 +1,188 @@
+"""What the store holds for a key, and the part of it that a process has seen.
+
+===================  ==============================================================================
+``lock``             the key's holders, the turns of woken waiters, minimum holds, and a pause
+``rate.next``        a rate's two times: when the next call may be woken, and when it may start
+``quota``            what has been spent of a quota, and the turns of woken waiters
+``limit``            the number that each task last asked for, and an operator's override
+``latest.*``         when the latest of a task's calls that replace each other was sent
+``@line.*``          the waiters that stand in line for one of the first three
+``@group.*``         waiters that need the same things
+``@peers.*``         waiters that replace each other, or share a result
+``@waiters``         every waiter whose home is this key
+``@messages``        their messages
+===================  ==============================================================================
+"""
+
+import json
+import zlib
+from bisect import insort
+from collections.abc import Iterable, Sequence
+
+from celery_dlock._admission.waiter import UNSTAMPED, Waiter
+from celery_dlock._core.ids import digest
+from celery_dlock.backends import Name
+from celery_dlock.backends._contract import LOCK
+from celery_dlock.backends._rows import change_rows
+from celery_dlock.backends._step import Change, Found, Notify, Read, Row, is_list
+
+#: Each waiter, by the time at which the sweep is to look at it.
+DUE = Name("", "@due")
+#: Each line, likewise.
+SCHEDULE = Name("", "@schedule")
+#: Other names of a broker, as senders have spelt it.
+ALIASES = Name("", "@brokers")
+WAITERS, MESSAGES, BACKLOG, ASIDE = "@waiters", "@messages", "@backlog", "@aside"
+#: The rows of a rate.
+WAKE, START = "wake", "start"
+#: The row of a ``limit`` that an operator has set, and the one that spaces visits to a worker.
+OVERRIDE, VISITED = "override", "visited"
+#: How many waiters at the front of a line are read, unless more have lately been needed.
+DEPTH = 3
+#: Steps that share a key wait for each other, so one task's backlog is counted under several.
+_BACKLOG_PARTS = 8
+_UNSEEN = (WAITERS, MESSAGES, BACKLOG, DUE.facet, SCHEDULE.facet)
+
+
+def limits_of(key: str) -> Name:
+    return Name(key, "limit")
+
+
+def latest_of(waiter: Waiter) -> Name:
+    return Name(waiter.home.key, f"latest.{waiter.peers}")
+
+
+def sign_of_life(listener: str) -> Name:
+    """Has a row for as long as this process, in which waiters block, is alive."""
+    return Name(listener, "listening")
+
+
+def roster_of(waiter: Waiter) -> Name:
+    return Name(waiter.home.key, WAITERS)
+
+
+def messages_of(waiter: Waiter) -> Name:
+    return Name(waiter.home.key, MESSAGES)
+
+
+def backlog_of(waiter: Waiter) -> Name:
+    part = zlib.crc32(waiter.id.encode()) % _BACKLOG_PARTS
+    return Name(json.dumps([waiter.queue, waiter.task_name, part]), BACKLOG)
+
+
+def due_id(waiter: Waiter) -> str:
+    return digest(f"{waiter.id} {waiter.home.key}")
+
+
+def schedule_id(line: Name) -> str:
+    return digest(f"{line.facet} {line.key}")
+
+
+def reads_of_line(line: Name, depth: int = DEPTH, when: int = 0) -> list[Read]:
+    """The front of the line, and what its waiters wait for."""
+    kind, _, facet = line.facet.partition(".")
+    reads = [Read(line, "", depth, 0, when)]
+    if kind == "@line":
+        reads += [Read(Name(line.key, x), "", DEPTH, 0, when) for x in dict.fromkeys((facet, LOCK))]
+        reads.append(Read(limits_of(line.key), "", 32, 0, when))
+    return reads
+
+
+def reads_of_waiter(waiter: Waiter, depth: int = DEPTH, when: int = 0) -> list[Read]:
+    """All that the rules look at to judge it."""
+    reads = [read for need in waiter.stages for read in reads_of_line(need.line, depth, when)]
+    if waiter.order:
+        reads += [Read(latest_of(waiter), when=when), Read(waiter.peer_line, "", depth, 0, when)]
+    if waiter.listener:
+        reads.append(Read(sign_of_life(waiter.listener), when=when))
+    return reads
+
+
+def _place(row: Row) -> tuple[int, int, str]:
+    return row.tier, row.at, row.id
+
+
+class Seen:
+    """The load of one name, and those of its rows that were read. See `Rows`."""
+
+    def __init__(self) -> None:
+        #: False if it was not read. It is then taken to have no rows.
+        self.is_read = False
+        self.load = 0
+        self.rows: list[Row] = []
+        #: In a list, the place after which there are rows that were not read.
+        self._end: tuple[int, int, str] | None = None
+
+    def take(self, read: Read, found: Found) -> None:
+        self.is_read, self.load = True, found.load
+        for row in found.rows:
+            self.note(row)
+        if read.count and is_list(read.name) and len(found.rows) == read.count < found.load:
+            self._end = _place(found.rows[-1])
+
+    def note(self, row: Row) -> None:
+        """A row that the load counts already."""
+        if not self.get(row.id):
+            insort(self.rows, row, key=_place)
+
+    @property
+    def has_more(self) -> bool:
+        return self._end is not None
+
+    def get(self, id: str) -> Row | None:
+        return next((row for row in self.rows if row.id == id), None)
+
+    def front(self, count: int, skip: int) -> Sequence[Row]:
+        return self.rows[skip : skip + count]
+
+    def put(self, row: Row) -> None:
+        self.delete(row.id)
+        self.load += row.weight
+        if self._end is None or _place(row) <= self._end:
+            self.note(row)
+
+    def delete(self, id: str) -> None:
+        if row := self.get(id):
+            self.rows.remove(row)
+            self.load -= row.weight
+
+
+class View(dict[Name, Seen]):
+    """What one reply has shown. The rules change it, to see what their batches will lead to."""
+
+    #: The store's time.
+    now = 0
+    #: This host's monotonic time as the reply came.
+    received = 0.0
+    #: Nothing has happened in this process since the reply.
+    is_fresh = False
+    depth = DEPTH
+
+    def __missing__(self, name: Name) -> Seen:
+        return self.setdefault(name, Seen())
+
+    @classmethod
+    def of(
+        cls, reads: Iterable[Read], found: Iterable[Found | None], now: int, received: float
+    ) -> "View":
+        view = cls()
+        view.now, view.received, view.is_fresh = now, received, True
+        for read, each in zip(reads, found, strict=True):
+            if each is not None:
+                view[read.name].take(read, each)
+        return view
+
+    def as_of(self, moment: float) -> "View":
+        """The same view, as a guess at the state at a later monotonic time."""
+        if self.now:
+            self.now += round((moment - self.received) * 1e6)
+        self.received, self.is_fresh = moment, False
+        return self
+
+    def apply(self, changes: Iterable[Change]) -> None:
+        for change in changes:
+            if not (isinstance(change, Notify) or change.name.facet in _UNSEEN):
+                change_rows(change, self[change.name], self.now, UNSTAMPED)
+
+    def seconds_until(self, at: int) -> float:
+        return max(at - self.now, 0) / 1e6
