@@ -67,6 +67,17 @@ class Locking:
         except ConfigurationError as error:
             raise ConfigurationError(f"task {self.task.name}: {error}") from None
 
+    def check_dedupe(self) -> None:
+        """A duplicate's caller is given the pending call's result, unless the policy raises."""
+        options, results = self.options, self.results
+        shares = options.dedupe and (options.policy.waits or options.policy.skips)
+        if shares and not results.are_ignored and results.reach_only_their_caller:
+            raise ConfigurationError(
+                f"task {self.task.name}: dedupe_on_send=True: rpc:// gives a result to its own "
+                "caller only, so a second caller's get() would hang. Set result_backend to Redis "
+                "or a database, or give the task ignore_result=True"
+            )
+
 
 def is_locked(task: Task) -> bool:
     return hasattr(type(task), "_dlock")

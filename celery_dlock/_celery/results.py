@@ -2,21 +2,25 @@
 
 import math
 import traceback
+from copy import copy
 from datetime import datetime, tzinfo
 from functools import partial
 
 from celery import Task, states
+from celery.app.task import Context
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 from celery.exceptions import Ignore, TaskError, TaskPredicate
 from celery.result import AsyncResult
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
-from celery_dlock._celery import internals
+from celery_dlock._celery import internals, sentry
+from celery_dlock._celery.internals import canvas
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._conditions.base import Body
 from celery_dlock._core.events import logger
 from celery_dlock._values import LONGEST
+from celery_dlock.errors import TaskSkipped
 
 #: Celery's default visibility timeout, after which Redis and SQS deliver a message again.
 _VISIBILITY = 3600.0
@@ -81,21 +85,22 @@ class Results:
             return math.inf
 
     def store_skipped(self, request: TaskRequest, error: Exception) -> Skipped:
-        """Celery's ``mark_as_revoked`` would leave the rest of a chain pending for ever."""
-        self._task.backend.mark_as_failure(
-            request.id,
-            error,
-            request=request,
-            store_result=self._stores_errors(request),
-            call_errbacks=False,
-            state=states.REVOKED,
-        )
+        """Also for the rest of its chain, of which Celery would leave some or all pending."""
+        app, alone = self._task.app, copy(request)
+        alone.chain = None
+        _store_revoked(self._task, alone, error)
+        for call, in_header in canvas.rest_of_chain(request, app.conf.task_protocol):
+            # A chord that has not been sent counts no members.
+            unsent = canvas.request_for(call, in_chord=not in_header)
+            if unsent.id:
+                _store_revoked(app.tasks.get(call["task"]) or app.Task(), unsent, error)
+        sentry.close_check_in(request.headers, ok=isinstance(error, TaskSkipped))
         return Skipped(error)
 
     def store_waiting(self, request: TaskRequest, reason: str) -> bool:
         """Call it before the message leaves, or it could overwrite the call's final state."""
         try:
-            if self._stores_errors(request):
+            if _stores_errors(self._task, request):
                 self._task.backend.mark_as_retry(request.id, TaskError(reason), request=request)
         except Exception as error:  # Each result backend has its own errors.
             message = "%s[%s] waits, but storing RETRY failed: %r"
@@ -117,6 +122,14 @@ class Results:
             f"it needs a result backend that every worker can read, and {problem}. Set "
             "result_backend to Redis or a database. For eager calls, cache+memory:// will do"
         )
+
+    @property
+    def are_ignored(self) -> bool:
+        return bool(self._task.ignore_result)
+
+    @property
+    def reach_only_their_caller(self) -> bool:
+        return isinstance(self._task.backend, RPCBackend)
 
     def is_final(self, error: Exception) -> bool:
         return not isinstance(error, TaskPredicate)
@@ -144,10 +157,22 @@ class Results:
             return partial(_raise, meta["result"])
         return (lambda: meta["result"]) if meta["status"] == states.SUCCESS else None
 
-    def _stores_errors(self, request: TaskRequest) -> bool:
-        if internals.ignores_result(self._task, request):
-            return bool(self._task.store_errors_even_if_ignored)
-        return not request.is_eager or bool(self._task.store_eager_result)
+
+def _store_revoked(task: Task, request: Context, error: Exception) -> None:
+    task.backend.mark_as_failure(
+        request.id,
+        error,
+        request=request,
+        store_result=_stores_errors(task, request),
+        call_errbacks=False,
+        state=states.REVOKED,
+    )
+
+
+def _stores_errors(task: Task, request: Context) -> bool:
+    if internals.ignores_result(task, request):
+        return bool(task.store_errors_even_if_ignored)
+    return not request.is_eager or bool(task.store_eager_result)
 
 
 def _raise(error: Exception) -> None:

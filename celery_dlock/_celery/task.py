@@ -10,7 +10,7 @@ from celery.worker.consumer import Consumer
 
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import RECEIVED, ReceivedMessage
-from celery_dlock._celery.calls import sending, tracebacks, tracelog, unreadable
+from celery_dlock._celery.calls import direct, sending, tracebacks, tracelog, unreadable
 from celery_dlock._celery.calls.common import current_lease, execution_of
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.calls.local import LocalCall
@@ -21,6 +21,7 @@ from celery_dlock._celery.config.options import (
     refuse_in_call,
 )
 from celery_dlock._celery.internals import headers
+from celery_dlock._celery.internals.autoretry import as_in_the_body
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.results import Skipped
 from celery_dlock._celery.types import TaskRequest
@@ -61,6 +62,7 @@ class SingletonTask(Defaults, Task):
         cls.throws = tuple(dict.fromkeys((*cls.throws, DuplicateTask, TaskSkipped)))
         app.steps["worker"].add(Step)
         tracelog.install()
+        direct.install(app)
         return bound
 
     @property
@@ -137,19 +139,19 @@ class SingletonTask(Defaults, Task):
         request = cast(TaskRequest, self.request)
         # A task that calls itself still sees the request of the outer call.
         if request.called_directly or execution_of(request):
-            return LocalCall(self._dlock, TaskRequest(), Header(""), args, kwargs).run(
-                body, args, kwargs
-            )
+            return direct.call(self._dlock, body, args, kwargs)
         execution: Delivery | LocalCall
         if RECEIVED in (request.properties or ()):
             try:
-                execution = Delivery(self._dlock, request)
+                with as_in_the_body(self, request):
+                    execution = Delivery(self._dlock, request)
             except Exception:
                 unreadable.free_place(self.app, ReceivedMessage.of(request.properties).headers)
                 raise
         else:
             header = Header.read(request.headers, request.id)
-            execution = LocalCall(self._dlock, request, header, args, kwargs)
+            with as_in_the_body(self, request):
+                execution = LocalCall(self._dlock, request, header, args, kwargs)
         runtime.calls[id(request)] = execution
         return execution.run(body, args, kwargs)
 

@@ -30,6 +30,10 @@ class Results(Protocol):
     def marker_lifetime(self) -> float:
         """Longer than the broker can keep a copy of a message back."""
 
+    @property
+    def are_ignored(self) -> bool:
+        """The task's own ``ignore_result``."""
+
     def has_ended(self, task_id: str) -> bool: ...
 
     def ended_at(self, task_id: str) -> float:

@@ -58,7 +58,9 @@ class Dedupe(Condition):
             far_off = due > options.reservation_ttl
             return Terms(lifetime, due if far_off else 0, insists=True, chosen_id=True)
         is_awaited = any(map(call.celery_options.get, _AWAITED))
-        if call.has_id or is_awaited or (header.from_holder and not waits):
+        # It and the pending call must agree on whether there is a result to wait for.
+        differs = call.celery_options.get("ignore_result") not in (None, self.results.are_ignored)
+        if call.has_id or is_awaited or differs or (header.from_holder and not waits):
             return None
         return Terms(lifetime, due, through_run=not waits)
 

@@ -122,6 +122,9 @@ class ForeignLocking(Locking, ABC):
     def conditions(self) -> list[Condition]:
         return [_TheirDedupe(self) if isinstance(c, Dedupe) else c for c in super().conditions]
 
+    def check_dedupe(self) -> None:
+        """Both libraries accept every result backend."""
+
     def send_lock(self, key: str, task_id: str, expiry: float | None = None) -> SendLock:
         acquire, clear = partial(self.acquire, key, task_id, expiry), partial(self.clear, key)
         return SendLock(self.store.backend, key, self, task_id, acquire, clear, expiry)

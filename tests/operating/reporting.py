@@ -12,16 +12,23 @@ from tests.support.worker_app import settings
 
 class Capture(Transport):
     def capture_envelope(self, envelope):
+        for item in envelope.items:
+            if item.type == "check_in":
+                check_in = item.payload.json
+                _record(check_in["monitor_slug"], check_in["status"], id=check_in["check_in_id"])
         if event := envelope.get_event():
             errors = [error["type"] for error in event.get("exception", {}).get("values", ())]
-            line = {"name": "sentry", "event": "report", "what": errors or event.get("logentry")}
-            with (Path(settings["folder"]) / "history").open("a") as history:
-                history.write(json.dumps(line) + "\n")
+            _record("sentry", "report", what=errors or event.get("logentry"))
+
+
+def _record(name, event, **more):
+    with (Path(settings["folder"]) / "history").open("a") as history:
+        history.write(json.dumps({"name": name, "event": event, **more}) + "\n")
 
 
 sentry_sdk.init(
     dsn="http://key@127.0.0.1/1",
     transport=Capture,
-    integrations=[CeleryIntegration()],
+    integrations=[CeleryIntegration(monitor_beat_tasks=True)],
     auto_enabling_integrations=False,
 )

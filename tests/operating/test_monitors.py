@@ -1,7 +1,9 @@
 """What a real Flower and the real Sentry client make of calls that did not run."""
 
 import json
+import os
 import re
+import subprocess
 import sys
 from contextlib import contextmanager
 from http.client import HTTPConnection
@@ -105,3 +107,30 @@ def test_a_conflict_is_no_error_to_sentry_or_in_the_log(lab):
     assert not re.search(r"ERROR/|CRITICAL/|Traceback", lab.logs())
     t.skip.delay("c", how="fail")
     assert lab.seen("sentry", "report")["what"] == ["ValueError"]
+
+
+TICKS = """
+import sys
+from celery.beat import Scheduler
+import tests.operating.reporting
+from tests.support.worker_app import app
+
+beat = Scheduler(app)
+for task in sys.argv[1:]:
+    options = {"queue": f"{app.conf.task_default_queue}.unread"} if "deduped" in task else {}
+    entry = beat.Entry(task, task, schedule=60, args=("tick",), options=options, app=app)
+    beat.apply_entry(entry)
+    beat.apply_entry(entry)
+"""
+
+
+def test_sentrys_check_in_is_closed_for_a_tick_that_is_skipped_or_not_sent(lab):
+    ends = {"skip": ["ok", "ok"], "deduped": ["ok"], "deduped_raise": ["error"]}
+    with taken(lab, lab.t.skip, "tick"):
+        environment = {**os.environ, "LAB": lab.settings}
+        subprocess.run([sys.executable, "-c", TICKS, *ends], cwd=ROOT, env=environment, check=True)
+        lab.seen("skip", "ok", count=2)
+    for task, statuses in ends.items():
+        opened = [line["id"] for line in lab.history(task, "in_progress")]
+        closed = [(x["id"], x["event"]) for x in lab.history(task) if x["event"] != "in_progress"]
+        assert closed == list(zip(opened[-len(statuses) :], statuses, strict=True))

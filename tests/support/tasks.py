@@ -116,7 +116,8 @@ def make_app(config, folder, parking=True):
 
     def work(self, name, label=None, gate=None, seconds=0, how=None, other=None):
         request = self.request
-        seen = {"retries": request.retries, "headers": request.headers, **request.delivery_info}
+        seen = {"retries": request.retries, "headers": request.headers}
+        seen.update(request.delivery_info or {})
         seen.update(argsrepr=request.get("argsrepr"), expires=request.expires)
         record("start", self, name, label=label, fences=self.lease.fences, seen=seen)
         try:

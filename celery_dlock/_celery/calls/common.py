@@ -3,6 +3,7 @@
 from contextvars import ContextVar
 from functools import partial
 
+from celery_dlock._celery.internals.autoretry import as_in_the_body
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._conditions.base import Body, SharedResult
@@ -64,7 +65,8 @@ class Execution:
         except ConfigurationError as error:
             raise ConfigurationError(f"task {self.task.name}: {error}") from None
         if options.needs:
-            needs = options.needs.of_call(args, kwargs, keys, self.headers)
+            with as_in_the_body(self.task, self.request):
+                needs = options.needs.of_call(args, kwargs, keys, self.headers)
             self.call = self.call._replace(needs=needs)
 
     def arrive(self) -> None:

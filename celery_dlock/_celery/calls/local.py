@@ -17,6 +17,8 @@ from celery_dlock.errors import BackendUnavailable
 
 
 class LocalCall(Execution):
+    #: Without ``lock_max_wait`` it waits for ever, as a message does.
+    is_patient = False
     _outage: BackendUnavailable | None = None
     _result: SharedResult | None = None
     _waited = 0.0
@@ -42,7 +44,7 @@ class LocalCall(Execution):
     @property
     def _patience(self) -> float:
         options = self.call.options
-        return options.max_wait if options.max_wait < math.inf else options.ttl
+        return options.max_wait if options.max_wait < math.inf or self.is_patient else options.ttl
 
     def _waits_for(self, busy: Busy) -> bool:
         call = self.call

@@ -18,7 +18,6 @@ from celery_dlock._core.events import logger
 from celery_dlock._core.header import HEADER
 from celery_dlock._leases.scope import ReentryScope, current_scope
 from celery_dlock._runtime import runtime
-from celery_dlock.errors import DlockError
 
 
 def on_postrun(task: Task, state: str | None = None, retval: object = None, **_: object) -> None:
@@ -39,7 +38,7 @@ def on_postrun(task: Task, state: str | None = None, retval: object = None, **_:
 def _discard(task: Task) -> None:
     """Free what is kept for a message whose task was not called, as if ``before_start`` raises."""
     request = cast(TaskRequest, task.request)
-    with suppress(DlockError):  # A call with no key has nothing to give up.
+    with suppress(Exception):  # A call with no key has nothing to give up.
         delivery = Delivery(locking_of(task), request)
         if request.get(sending.RESERVED_AGAIN) == delivery.call.keys:
             header = delivery.call.header._replace(reserved=False)

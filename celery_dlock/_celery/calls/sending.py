@@ -11,6 +11,7 @@ from kombu import Producer
 from kombu.utils.uuid import uuid
 
 from celery_dlock._asyncio_scope import held_by_current_task
+from celery_dlock._celery import sentry
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls.capture import Capturing
 from celery_dlock._celery.calls.common import execution_of
@@ -103,9 +104,12 @@ class OutgoingCall:
     def _under_conditions(self, send: Send) -> object:
         if self._held and not self._held.isdisjoint(self.keys):
             self.header = self.header._replace(from_holder=True)
+        check_in = sentry.CheckIn(self._headers)
+        send = partial(check_in.pass_on, send)
         for condition in reversed(self._locking.conditions):
             send = partial(condition.when_sent, self, send)
-        sent = send()
+        with check_in:
+            sent = send()
         if self.header.reserved and (request := self._task.request).id == self.header.id:
             setattr(request, RESERVED_AGAIN, self.keys)
         return sent
@@ -165,7 +169,7 @@ class OutgoingCall:
     def keys(self) -> list[str]:
         try:
             return self.options.keys(self.args, self.kwargs, self._headers)
-        except ConfigurationError:
+        except Exception:  # An error here would lose a retry. The worker will meet it again.
             return []
 
     @cached_property

@@ -24,6 +24,7 @@ def check_app(app: Celery) -> Store:
     for locking in locked_tasks(app):
         store.check(locking.task.name, locking.options)
         locking.check_conditions(across_processes=store.capabilities.across_processes)
+        locking.check_dedupe()
     return store
 
 

@@ -3,16 +3,19 @@
 ``tests/unit/test_internals.py`` says what each function relies on.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from celery import Celery, Task, _state
 from celery.app.task import Context
 from celery.utils.dispatch import Signal
-from celery.worker import state
+from celery.worker import WorkController, state
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request
-from kombu import Connection, Queue
+from kombu import Connection, Message, Queue
+
+_in_soft_shutdown = threading.Event()
 
 
 def active_apps() -> list[Celery]:
@@ -89,11 +92,35 @@ def count_started() -> int:
     return state.all_total_count[0]
 
 
+def watch_soft_shutdown(worker: WorkController) -> None:
+    """Celery 5.5 and later wait in the signal's handler, and record the signal only afterwards."""
+    if wait := getattr(worker, "wait_for_soft_shutdown", None):
+
+        def wait_for_soft_shutdown() -> None:
+            _in_soft_shutdown.set()
+            wait()
+
+        worker.wait_for_soft_shutdown = wait_for_soft_shutdown
+    _in_soft_shutdown.clear()
+
+
 def is_stopping() -> bool:
     """True from the signal on. Celery keeps the exit code there, which may be 0."""
-    return any(
+    return _in_soft_shutdown.is_set() or any(
         x is not None and x is not False for x in (state.should_stop, state.should_terminate)
     )
+
+
+def submit_later(consumer: Consumer, request: Request, seconds: float) -> None:
+    """As Celery does for an ETA: until then, the request takes no slot and no prefetch slot."""
+    state.reserved_requests.discard(request)
+    consumer.qos.increment_eventually()
+    consumer.timer.call_after(seconds, consumer.apply_eta_task, (request,))
+
+
+def acknowledge_at_once(request: Request, message: Message) -> None:
+    """Celery would leave it to the consumer's loop, which may be busy or have ended."""
+    request._on_ack, request._on_reject = message.ack_log_error, message.reject_log_error
 
 
 def rate_limit_allows(consumer: Consumer, task_name: str) -> bool:

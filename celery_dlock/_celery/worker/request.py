@@ -13,6 +13,7 @@ from celery.worker.request import Request
 from kombu import Message
 from kombu.utils.imports import symbol_by_name
 
+from celery_dlock._celery import internals
 from celery_dlock._celery.broker.messages import RECEIVED, Route
 from celery_dlock._celery.broker.source import SOURCE, Source, end_trip
 from celery_dlock._celery.results import NotStarted, SentAway, Skipped
@@ -29,10 +30,6 @@ class LockingRequest(Request):
 
     def __init__(self, message: Message, *args: Any, **options: Any) -> None:
         redelivered = end_trip(message.headers)
-        if isinstance(message, DirectMessage):
-            message.belongs_to(self)
-            # Celery would leave these to the consumer's loop, which may be busy or have ended.
-            options.update(on_ack=message.ack_log_error, on_reject=message.reject_log_error)
         # Under protocol 1, these are what Celery has made of the body.
         headers = options.get("headers") or message.headers
         _check(headers)
@@ -48,11 +45,26 @@ class LockingRequest(Request):
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
             # Celery rejects a message for this error. Any other stops the worker, and the next.
             raise InvalidTaskError(f"a header or the body is malformed: {error!r}") from error
+        self._dlock_attach(message, headers.get("eta"), source, redelivered)
+
+    def dlock_adopt(self) -> float:
+        """For a request that was made without our ``__init__``. Returns the pause that it owes."""
+        message: Message = self.message
+        source = Source(*message.delivery_info.get(SOURCE, ()))
+        self._dlock_attach(message, self.request_dict.get("eta"), source, end_trip(message.headers))
+        return 0 if source.at_eta_limit else Header.read(message.headers, self.id).delay
+
+    def _dlock_attach(
+        self, message: Message, eta: object, source: Source, redelivered: bool
+    ) -> None:
+        if isinstance(message, DirectMessage):
+            message.belongs_to(self)
+            internals.acknowledge_at_once(self, message)
         if redelivered:
             self.delivery_info["redelivered"] = True
         self._restore_route(Route.read(message.headers))
         content = (message.body, message.content_type, message.content_encoding)
-        as_sent = {**message.headers, "eta": headers.get("eta")}
+        as_sent = {**message.headers, "eta": eta}
         received = (token(), time.time(), as_sent, *content, tuple(source))
         # Not a header, which Celery would copy into a retry.
         self.request_dict["properties"] = {**self.request_dict["properties"], RECEIVED: received}

@@ -7,15 +7,16 @@ from contextlib import suppress
 from celery import Task, bootsteps, signals
 from celery.concurrency.prefork import TaskPool as Prefork
 
+from celery_dlock._celery import internals
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker import source
 from celery_dlock._celery.broker.messages import RECEIVED
-from celery_dlock._celery.calls import postrun
+from celery_dlock._celery.calls import postrun, replacing
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.config import checks
 from celery_dlock._celery.locking import locked_tasks, locking_of
 from celery_dlock._celery.types import ConnectedConsumer, TaskRequest, Worker
-from celery_dlock._celery.worker import children, stopping
+from celery_dlock._celery.worker import children, stopping, strategies
 from celery_dlock._celery.worker.direct.setup import direct_start_of
 from celery_dlock._celery.worker.loop import Loop
 from celery_dlock._core.events import Event, logger
@@ -43,6 +44,7 @@ class Step(bootsteps.StartStopStep):
                 "Set dlock_backend_url to a shared store, or use --pool=solo or --pool=threads"
             )
         stopping.check_pool(worker)
+        internals.watch_soft_shutdown(worker)
         # Before the pool forks.
         self._of_app.pinned = self._store
         limits = (worker.time_limit, worker.soft_time_limit)
@@ -117,6 +119,9 @@ class ConsumerStep(bootsteps.StartStopStep):
     name = "celery_dlock.consumer"
     requires = ("celery.worker.consumer.tasks:Tasks",)
 
+    def __init__(self, consumer: ConnectedConsumer, **options: object) -> None:
+        strategies.adopt_requests(consumer)
+
     def start(self, consumer: ConnectedConsumer) -> None:
         source.watch(consumer, checks.report_broadcast)
         direct_start_of(consumer.app).resume(consumer)
@@ -153,3 +158,4 @@ def _before_a_child_exits(**_: object) -> None:
 
 
 signals.task_postrun.connect(postrun.on_postrun)
+signals.before_task_publish.connect(replacing.before_publish)

@@ -1,6 +1,6 @@
 """Copies, inspects and eagerly runs a tree of signatures."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any
 
@@ -9,11 +9,9 @@ from celery.canvas import Signature, chord, chunks, group, signature
 from celery.result import allow_join_result
 
 from celery_dlock._celery.internals import workflows as internals
+from celery_dlock._celery.internals.canvas import Node, header_of, parts_of
 from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock.errors import ConfigurationError
-
-#: A signature, or the dict that a serializer has made of one.
-Node = Mapping[str, Any]
 
 
 def copy_of(node: Node, app: Celery, args: Args = (), kwargs: Kwargs | None = None) -> Signature:
@@ -38,7 +36,7 @@ def copy_of(node: Node, app: Celery, args: Args = (), kwargs: Kwargs | None = No
     elif kind == "chord":
         if inner["body"] is None:
             raise ConfigurationError("a chord has no body: give chord(header, body)")
-        inner["header"] = [copy_of(member, app, args, kwargs) for member in _header_of(node)]
+        inner["header"] = [copy_of(member, app, args, kwargs) for member in header_of(node)]
         inner["body"] = copy_of(inner["body"], app)
     elif node["task"] in ("celery.map", "celery.starmap"):
         inner["it"] = list(inner["it"])
@@ -47,13 +45,6 @@ def copy_of(node: Node, app: Celery, args: Args = (), kwargs: Kwargs | None = No
     args = () if kind in ("chain", "group", "chord") else args
     options = deepcopy(node.get("options") or {})
     return signature({**node, "args": args, "kwargs": inner, "options": options}, app=app)
-
-
-def parts_of(node: Node) -> list[Any]:
-    """The signatures directly inside it, in the order in which they start."""
-    if node.get("subtask_type") == "chord":
-        return [*_header_of(node), node["kwargs"]["body"]]
-    return list(node["kwargs"]["tasks"]) if node.get("subtask_type") in ("chain", "group") else []
 
 
 def walk(node: Signature) -> Iterator[Signature]:
@@ -114,8 +105,3 @@ def _run_all(members: list[Signature], app: Celery, check: Callable[[], None]) -
     if errors:
         raise errors[0]
     return results
-
-
-def _header_of(node: Node) -> list[Node]:
-    header = node["kwargs"]["header"]
-    return list(header["kwargs"]["tasks"] if isinstance(header, dict) else header)

@@ -13,6 +13,7 @@ from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import RECEIVED
 from celery_dlock._celery.config.checks import check_app
 from celery_dlock._celery.internals import workflows as internals
+from celery_dlock._celery.internals.canvas import Node
 from celery_dlock._celery.task import SingletonTask
 from celery_dlock._celery.workflow import canvas
 from celery_dlock._celery.workflow.header import ENTRY, Workflow
@@ -27,7 +28,7 @@ class Terms(TypedDict):
 
     key: str
     max_idle: float
-    workflow: canvas.Node
+    workflow: Node
 
 
 class Entry(SingletonTask):
