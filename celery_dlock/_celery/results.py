@@ -160,7 +160,7 @@ class Results:
 
 def _store_revoked(task: Task, request: Context, error: Exception) -> None:
     task.backend.mark_as_failure(
-        request.id,
+        str(request.id),
         error,
         request=request,
         store_result=_stores_errors(task, request),

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from celery import chain, group
+from celery.worker.request import Request
 from celery.worker.strategy import default
 
 from celery_dlock import SingletonTask, Slots
@@ -18,6 +19,14 @@ def with_celerys_request(task, app, consumer, **options):
         return default(task, app, consumer, **options)
     finally:
         task.Request = ours
+
+
+def straight_to_the_pool(task, app, consumer, **_):
+    def handle(message, body, ack, reject, callbacks, **_):
+        options = {"app": app, "task": task, "body": message.body, "headers": message.headers}
+        Request(message, on_ack=ack, on_reject=reject, **options).execute_using_pool(consumer.pool)
+
+    return handle
 
 
 def add_tasks(app, folder):
@@ -59,6 +68,8 @@ def add_tasks(app, folder):
     define(start, "own_queue", **queue, lock_ttl=0.5, Strategy=staticmethod(with_celerys_request))
     retry = queue | {"on_conflict": "retry"}
     define(start, "own_retry", **retry, Strategy=staticmethod(with_celerys_request))
+    define(start, "bare_queue", **queue, lock_ttl=0.5, Strategy=staticmethod(straight_to_the_pool))
+    define(start, "bare_retry", **retry, Strategy=staticmethod(straight_to_the_pool))
     define(start, "quiet", **locked, unique_on="name", ignore_result=True)
 
     def errback(request, exc, traceback, name):

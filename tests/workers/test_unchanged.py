@@ -232,15 +232,17 @@ def taken(lab, task, name):
             thread.submit(lock.release).result()
 
 
-def test_a_call_with_a_strategy_of_its_own_is_parked(lab, name):
+@pytest.mark.parametrize("task", ["own_queue", "bare_queue"])
+def test_a_call_with_a_strategy_of_its_own_is_parked(lab, name, task):
     with held(lab, lab.t.queue, name):
-        results = [lab.park(lab.u.own_queue, name, label) for label in range(4)]
+        results = [lab.park(getattr(lab.u, task), name, label) for label in range(4)]
     assert [value(result) for result in results] == lab.labels(name)[1:] == [0, 1, 2, 3]
 
 
-def test_a_call_with_a_strategy_of_its_own_pauses_between_its_tries(lab, name):
+@pytest.mark.parametrize("task", ["own_retry", "bare_retry"])
+def test_a_call_with_a_strategy_of_its_own_pauses_between_its_tries(lab, name, task):
     with held(lab, lab.t.queue, name):
-        began, result = time.monotonic(), lab.u.own_retry.delay(name, "ran")
+        began, result = time.monotonic(), getattr(lab.u, task).delay(name, "ran")
         lab.logged(result, "is waiting", count=5)
         assert time.monotonic() - began >= (0.1 + 0.2 + 0.4 + 0.8) / 2
     assert value(result) == "ran"

@@ -5,6 +5,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from celery import Celery, Task, _state
@@ -92,7 +93,7 @@ def count_started() -> int:
     return state.all_total_count[0]
 
 
-def watch_soft_shutdown(worker: WorkController) -> None:
+def watch_soft_shutdown(worker: Any) -> None:
     """Celery 5.5 and later wait in the signal's handler, and record the signal only afterwards."""
     if wait := getattr(worker, "wait_for_soft_shutdown", None):
 
@@ -111,11 +112,34 @@ def is_stopping() -> bool:
     )
 
 
-def submit_later(consumer: Consumer, request: Request, seconds: float) -> None:
+def intercept_requests(
+    consumer: Any, intercept: Callable[[Request, Callable[[], object]], object]
+) -> None:
+    """A strategy gives a request to the consumer, or else straight to the pool."""
+    handle, apply_async = consumer.on_task_request, consumer.pool.apply_async
+
+    def to_the_pool(*args: Any, **options: Any) -> object:
+        submit = partial(apply_async, *args, **options)
+        request = getattr(options.get("accept_callback"), "__self__", None)
+        return intercept(request, submit) if isinstance(request, Request) else submit()
+
+    consumer.on_task_request = lambda request: intercept(request, partial(handle, request))
+    consumer.pool.apply_async = to_the_pool
+
+
+def submit_later(
+    consumer: Consumer, request: Request, submit: Callable[[], object], seconds: float
+) -> None:
     """As Celery does for an ETA: until then, the request takes no slot and no prefetch slot."""
+
+    def when_due() -> None:
+        state.task_reserved(request)
+        submit()
+        consumer.qos.decrement_eventually()
+
     state.reserved_requests.discard(request)
     consumer.qos.increment_eventually()
-    consumer.timer.call_after(seconds, consumer.apply_eta_task, (request,))
+    consumer.timer.call_after(seconds, when_due)
 
 
 def acknowledge_at_once(request: Request, message: Message) -> None:

@@ -36,7 +36,8 @@ def calls_in(node: Node, *, in_header: bool = False) -> Iterator[tuple[Node, boo
 
 def rest_of_chain(request: Context, protocol: int) -> Iterator[tuple[Node, bool]]:
     """As `calls_in`. Protocol 1 has no chains, and links each task to the next."""
-    for link in reversed(request.chain or ()):
+    links: list[Any] = list(request.chain or ())
+    for link in reversed(links):
         yield from calls_in(link)
     links = list(request.callbacks or ()) if protocol == 1 else []
     while links:
