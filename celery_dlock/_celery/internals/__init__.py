@@ -11,7 +11,7 @@ from typing import Any
 from celery import Celery, Task, _state
 from celery.app.task import Context
 from celery.utils.dispatch import Signal
-from celery.worker import WorkController, state
+from celery.worker import state
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request
 from kombu import Connection, Message, Queue

@@ -22,7 +22,8 @@ def adopt_requests(consumer: ConnectedConsumer) -> None:
             request.__class__ = classes[theirs]
             assert isinstance(request, LockingRequest)
             if pause := request.dlock_adopt():
-                return internals.submit_later(consumer, request, submit, pause)
+                internals.submit_later(consumer, request, submit, pause)
+                return None
         return submit()
 
     if any(_has_own_strategy(locking.task) for locking in locked_tasks(consumer.app)):
