@@ -19,6 +19,7 @@ nav:
       - how-to/lock-a-workflow.md
       - how-to/protect-a-write.md
       - how-to/django-and-flask.md
+      - how-to/serve-several-tenants.md
       - how-to/use-asyncio.md
       - how-to/test-your-tasks.md
       - how-to/monitor.md

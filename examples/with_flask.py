@@ -18,15 +18,11 @@ class FlaskTask(Task):
             return self.run(*args, **kwargs)
 
 
-class ExclusiveTask(FlaskTask, SingletonTask):
-    """The lock holds in either order, although `FlaskTask` never calls ``super()``."""
-
-
 app = Celery(web.name, task_cls=FlaskTask)
 app.add_defaults(stage.settings)
 
 
-@app.task(base=ExclusiveTask)
+@app.task(base=SingletonTask)
 def export(month: str) -> str:
     with stage.using(month, "export"):
         stage.pause("export")

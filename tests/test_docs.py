@@ -12,6 +12,8 @@ SAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES.remove(ROOT / "docs/stores/add-a-store.md")  # It needs an entry point: see tests/stores.
 PAGES.remove(ROOT / "docs/tutorial.md")  # It needs a worker: see tests/examples.
+TENANTS = ROOT / "docs/how-to/serve-several-tenants.md"
+PAGES.remove(TENANTS)  # It needs PostgreSQL: see tests/examples.
 PREAMBLE = """
 from celery import Celery
 app = Celery("docs", broker="memory://", backend="cache+memory://", task_always_eager=True)

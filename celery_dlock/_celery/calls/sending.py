@@ -159,7 +159,7 @@ class OutgoingCall:
         vars(self).pop("keys", None)
 
         def publish() -> None:
-            options["headers"] = {**self._headers, HEADER: self.header.as_stored()}
+            options["headers"][HEADER] = self.header.as_stored()
             through = Capturing(producer, self.intercept) if self.intercept else producer
             through.publish(body, **options)
 
