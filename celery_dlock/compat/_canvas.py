@@ -12,6 +12,7 @@ from celery import Task
 from celery_dlock._celery.internals.workflows import REPLACED
 from celery_dlock._celery.locking import locking_of
 from celery_dlock._celery.types import TaskRequest
+from celery_dlock._celery.workflow.step import current_step
 from celery_dlock._holder import Holder
 from celery_dlock.errors import TaskSkipped
 
@@ -22,7 +23,8 @@ Refusal = Literal["raises", "drops", "shares"]
 def must_be_sent(options: Mapping[str, Any], refusal: Refusal) -> bool:
     """``options`` are those of ``apply_async``, where Celery says what the call is a part of."""
     rest = options.get("chain") or ()
-    if options.get("retries") or options.get(REPLACED):
+    is_exclusive = current_step() and _is_frozen(options)  # Its key keeps it from piling up.
+    if options.get("retries") or options.get(REPLACED) or is_exclusive:
         return True
     if any(each.get("chord") for each in (options, *(link["options"] for link in rest))):
         return True

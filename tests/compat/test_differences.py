@@ -9,7 +9,7 @@ import pytest
 import redis
 from celery import chain, chord, group
 
-from celery_dlock import LockTimeout
+from celery_dlock import LockTimeout, exclusive
 from celery_dlock.compat import AlreadyQueued, QueueOnce, Singleton
 from tests.compat.conftest import INCLUDE, WORKER, open_lab
 from tests.support.lab import value
@@ -192,3 +192,19 @@ def test_a_minimum_hold_turns_a_duplicate_away(bench):
         ran(QueueOnce)[0].delay()
     assert 500 < raised.value.countdown <= 600
     assert bench.queued() == 0
+
+
+def test_a_duplicate_in_an_exclusive_workflow_waits(lab, name):
+    task = lab.flavours.ours.by_name
+    lab.hold(task, name)
+    waits = lab.logs().count("is waiting")
+    result = exclusive(task.si(name, 1) | task.si(name, 2), name).delay()
+    until(lambda: lab.logs().count("is waiting") > waits, what=lab.logs)
+    lab.open(name)
+    assert (value(result), lab.labels(name)) == (2, ["holder", 1, 2])
+
+
+def test_a_member_with_a_policy_of_its_own_is_sent(bench):
+    task = bench.flavours.ours.singleton
+    group(task.si("a").set(on_conflict="retry") for _ in range(2)).delay()
+    assert bench.queued() == 2
