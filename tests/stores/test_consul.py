@@ -114,7 +114,7 @@ def test_a_token_that_may_only_read_sees_the_holders(server):
         ({"HTTP_SSL": "1", "HTTP_SSL_VERIFY": "0"}, {}, True),
         ({"HTTP_SSL": "1", "CACERT": "{}"}, {}, True),
         ({}, {"scheme": "HTTPS", "verify": "false"}, True),
-        ({}, {"verify": "true"}, False),
+        ({"HTTP_SSL": "true"}, {"verify": "true"}, False),
     ],
 )
 def test_a_tls_setting_does_what_it_says(server, monkeypatch, variables, options, connects):

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
-from celery_dlock.backends import Claim, Name
+from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.errors import BackendUnavailable
 from tests.support.coordinators import Consul
 from tests.support.databases import MariaDB, PgBouncer, PostgreSQL
@@ -98,6 +98,22 @@ def test_no_lease_is_lost_when_the_server_takes_no_more_clients(
         lab.open("all")
         assert list(map(value, results)) == list(range(CALLS))
         assert [n for n in range(CALLS) if lab.seen(f"key{n}", "end")["lost"]] == []
+
+
+def test_redlock_renews_on_the_connections_that_the_nodes_have_accepted():
+    with ExitStack() as stack:
+        proxies = [stack.enter_context(Proxy(stack.enter_context(Redis()).port)) for _ in range(3)]
+        url = "redlock://" + ",".join(f"127.0.0.1:{proxy.port}" for proxy in proxies)
+        backend = open_backend(url, {"quarantine": 0, "timeout": 20})
+        backend.acquire(Name("job"), Claim("a", 600))
+        for proxy in proxies:
+            proxy.refusing = True
+        with backend._quorum._pool.borrow(1):  # As when two threads ask at once.
+            second = backend._quorum._pool.take(1)
+        second.put_back()
+        with pytest.raises(BackendUnavailable):
+            backend.inspect(Name("job"))
+        assert backend.renew([(Name("job"), "a", 600)], 9) == [True]
 
 
 def test_a_statement_that_times_out_leaves_renewal_its_connection():

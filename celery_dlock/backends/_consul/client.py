@@ -231,7 +231,7 @@ def _with_tls(given: Mapping[str, object]) -> dict[str, object]:
             verify = switch("verify", verify)
     if not (scheme := given.get("scheme")):
         is_on = switch("CONSUL_HTTP_SSL", variable("CONSUL_HTTP_SSL") or False)
-        scheme = "https" if is_on or verify or cert else "http"
+        scheme = "https" if is_on or cert or isinstance(verify, str | os.PathLike) else "http"
     if str(scheme).lower() not in ("http", "https"):
         raise wrong("scheme", scheme, "give 'http' or 'https'")
     if verify is None:

@@ -50,12 +50,15 @@ class Quorum:
             while any(patient or not node.late for node, _ in poll.pending) and _before(deadline):
                 poll.advance()
             poll.end()
-        if len(poll.replies) < self._majority:
+            if len(poll.replies) >= self._majority:
+                return poll.replies
             reasons = "; ".join(poll.failures)
-            raise redis.ConnectionError(
+            failure = redis.ConnectionError(
                 f"only {len(poll.replies)} of {len(nodes)} nodes answered ({reasons})"
             )
-        return poll.replies
+            if sum(node.is_open for node in nodes) < self._majority:
+                raise failure  # This drops them, or a renewal would prefer them to those that work.
+        raise failure
 
 
 class _Poll:
@@ -111,6 +114,10 @@ class _Node:
         self._fault: Exception | None = redis.ConnectionError("not connected yet")
         #: When each unanswered request was sent.
         self._unanswered: deque[float] = deque()
+
+    @property
+    def is_open(self) -> bool:
+        return self._fault is None
 
     def request(self, call: Call) -> _Request:
         yield from self._await_connection()

@@ -20,7 +20,7 @@ from celery_dlock.backends._sql.statements import Result, Value
 T = TypeVar("T")
 
 _PLACEHOLDER = re.compile(r"%\((\w+)\)s")
-_TYPES = {bytes: "bytea", int: "int8", str: "text"}
+_TYPES = {bytes: "bytea", bool: "bool", int: "int8", str: "text"}
 #: A pooler makes up the process id that it tells a client, so behind one this sets nothing.
 #: A plan is kept, so it must not count on a table being as small as it is now.
 _SET_UP = """
