@@ -16,12 +16,12 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from celery_dlock._clock import Clock
 from celery_dlock._core.events import Event, Events
-from celery_dlock._leases.environment import Environment
+from celery_dlock._core.environment import Environment
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._relay import Relay
 from celery_dlock._store import Store
 from celery_dlock._timers import Timers
-from celery_dlock._waitlist.dispatch import FindPublisher
+from celery_dlock._admission.couriers import FindCourier
 from celery_dlock.backends import Backend, open_backend
 
 App = TypeVar("App")
@@ -55,7 +55,7 @@ class Runtime:
         url: str,
         options: Mapping[str, object],
         prefix: str,
-        find_publisher: FindPublisher,
+        find_courier: FindCourier,
         trusted: bool = True,
     ) -> Store:
         """Equal addresses share one backend, and so its connections."""
@@ -64,15 +64,15 @@ class Runtime:
             self._backends.setdefault(address, open_backend(url, options, prefix))
             self.min_ttls[url] = self._backends[address].capabilities.min_ttl
         if (kind := (self._backends[address], trusted)) not in self._stores:
-            self._stores.setdefault(kind, self.store_on(kind[0], find_publisher, trusted))
+            self._stores.setdefault(kind, self.store_on(kind[0], find_courier, trusted))
         return self._stores[kind]
 
-    def store_on(self, backend: Backend, find: FindPublisher, trusted: bool = True) -> Store:
+    def store_on(self, backend: Backend, find: FindCourier, trusted: bool = True) -> Store:
         renewer = self._renewers.setdefault(backend, Renewer(self.clock))
         env = Environment(backend, self.clock, self.events, lambda *timer: self.timers.set(*timer))
         return Store(env, renewer, find, trusted)
 
-    def store_given(self, backend: Backend, find: FindPublisher) -> Store:
+    def store_given(self, backend: Backend, find: FindCourier) -> Store:
         """For a backend that a user has opened. To keep more than the last would keep all alive."""
         if not ((store := self._last_given) and store.backend is backend):
             store = self._last_given = self.store_on(backend, find)

@@ -4,17 +4,22 @@ import copy
 from concurrent.futures import Executor
 from typing import cast
 
+from celery_dlock._admission.couriers import FindCourier
+from celery_dlock._admission.gate import Gate
+from celery_dlock._admission.lines import Lines
+from celery_dlock._admission.link import Known, Link
+from celery_dlock._admission.sequential import SequentialGate
+from celery_dlock._core.environment import Environment
 from celery_dlock._core.holders import holder_of
+from celery_dlock._core.needs import UNLIMITED, Need
 from celery_dlock._core.options import Options
 from celery_dlock._holder import Holder
-from celery_dlock._leases.environment import Environment
 from celery_dlock._leases.hurry import Hurried
-from celery_dlock._leases.locker import Locker
+from celery_dlock._leases.locker import AnyGate, Locker
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._values import wrong
-from celery_dlock._waitlist.dispatch import FindPublisher
-from celery_dlock._waitlist.line import Line
-from celery_dlock.backends import Backend, Name
+from celery_dlock.backends import Backend, Name, StepBackend
+from celery_dlock.backends._contract import LOCK
 from celery_dlock.errors import ConfigurationError
 
 
@@ -23,7 +28,7 @@ class Store:
         self,
         env: Environment,
         renewer: Renewer,
-        find_publisher: FindPublisher,
+        find_courier: FindCourier,
         trusted: bool = True,
     ) -> None:
         """A store is ``trusted`` if the user chose it, or if it is as durable as the broker."""
@@ -31,13 +36,14 @@ class Store:
         self.clock, self.events = env.clock, env.events
         self.capabilities = env.backend.capabilities
         self.can_park = trusted and self.capabilities.waitlist
-        self._find_publisher = find_publisher
+        self._find_courier, self._known = find_courier, Known()
+        self._most_holders = getattr(env.backend, "most_holders", UNLIMITED)
         self._connect(env.backend)
 
     def within(self, seconds: float, helpers: Executor) -> "Store":
         """For a call that Celery will end that soon. It gives up on a silent store before then."""
         hurried = copy.copy(self)
-        hurried._connect(cast(Backend, Hurried(self.backend, seconds, helpers)))  # noqa: SLF001
+        hurried._connect(cast(Backend, Hurried(self.backend, seconds, helpers)), self.locker)  # noqa: SLF001
         return hurried
 
     def holders(self, key: str) -> list[Holder]:
@@ -47,6 +53,9 @@ class Store:
         """Refuse the options that this store can't honour."""
         try:
             self.check_ttl("lock_ttl", options.ttl)
+            self.check_limit(Need(task_name, limit=options.limit))
+            for need in options.needs.listed if options.needs else ():
+                self.check_limit(need)
             if (option := options.needs_a_line) and not self.can_park:
                 given = f"{option}={options.policy.name!r}" if option == "on_conflict" else option
                 raise ConfigurationError(f"{given}: {self._why_not_park()}")
@@ -62,10 +71,23 @@ class Store:
             remedy = f"{self.backend!r} needs {self.capabilities.min_ttl:g} s or more"
             raise wrong(option, ttl, f"{remedy}. Redis and the SQL stores go down to 0.1 s")
 
-    def _connect(self, backend: Backend) -> None:
+    def check_limit(self, need: Need) -> None:
+        if need.kind == "key" and need.facet == LOCK and need.limit > self._most_holders:
+            remedy = f"{self.backend!r} lets at most {self._most_holders} hold one key"
+            raise wrong(f"the limit of key {need.key!r}", need.limit, remedy)
+
+    @property
+    def gate(self) -> Gate:
+        """For a store that has a waitlist."""
+        return cast(Gate, self.locker.gate)
+
+    def _connect(self, backend: Backend, patient: Locker | None = None) -> None:
         self.backend = backend
-        self.line = Line(self.env, backend, self._find_publisher)
-        self.locker = Locker(self.env, backend, self.renewer, self.line.wake)
+        gate: AnyGate = SequentialGate(backend, self.clock)
+        if self.capabilities.waitlist:
+            link = Link(self.env, cast(StepBackend, backend), self._known)
+            gate = Gate(Lines(link, self._find_courier))
+        self.locker = Locker(self.env, gate, self.renewer, patient)
 
     def _why_not_park(self) -> str:
         if not self.capabilities.waitlist:

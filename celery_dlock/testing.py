@@ -13,7 +13,7 @@ import pytest
 from kombu.utils.uuid import uuid
 
 from celery_dlock import _values
-from celery_dlock._celery.app import find_publisher
+from celery_dlock._celery.app import find_courier
 from celery_dlock._celery.locking import locking_of
 from celery_dlock._celery.task import SingletonTask
 from celery_dlock._clock import Clock
@@ -22,7 +22,7 @@ from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
 from celery_dlock._keys.limits import check_key
 from celery_dlock._keys.maker import Args, Kwargs
-from celery_dlock._leases.environment import Environment
+from celery_dlock._core.environment import Environment
 from celery_dlock._leases.lease import renew
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._leases.watch import deferring
@@ -71,7 +71,7 @@ class DlockFixture:
         env = Environment(
             MemoryBackend("memory://", "test", clock=clock.now), clock, runtime.events
         )
-        self._store = Store(env, clock.renewer, find_publisher)
+        self._store = Store(env, clock.renewer, find_courier)
 
     def hold(
         self, task: SingletonTask | str, /, *args: object, **kwargs: object

@@ -16,13 +16,14 @@ with guards for all that it relies on.
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from math import inf
+from time import time
 from typing import Literal, NamedTuple
 
 from celery_dlock._admission import changes, limits, rates, state
 from celery_dlock._admission.state import START, WAKE, View
 from celery_dlock._admission.waiter import Waiter, waiter_in
 from celery_dlock._core.ids import token
-from celery_dlock._core.needs import CALLS, PAUSE, PAUSED, UNTIL, Need
+from celery_dlock._core.needs import PAUSE, PAUSED, UNTIL, Need
 from celery_dlock.backends import Name
 from celery_dlock.backends import _leases as leases
 from celery_dlock.backends._step import (
@@ -140,7 +141,7 @@ def _ahead(
 ) -> tuple[list[Need | None], list[Guard]]:
     """What the waiters ahead want of the need, with ``None`` for any that were not read."""
     line = need.line
-    if need.kind in ("timer", "unpaused") or need.facet == CALLS or line in standing.passes:
+    if need.kind in ("timer", "unpaused") or line in standing.passes:
         return [], []
     seen, place = view[line], waiter.place_at(need)
     ahead: list[Need | None] = []
@@ -158,8 +159,6 @@ _Checked = tuple[Lack | None, list[Guard]]
 
 def _units(need: Need, view: View, standing: Standing, ahead: list[Need | None]) -> _Checked:
     """A key or a quota. The call may pass waiters for whom there is room too."""
-    if need.facet == CALLS:
-        return None, []
     seen, mine = view[need.name], standing.taken_over.get(need.name)
     theirs = [each.cost for each in ahead if each and each.kind == need.kind]
     least, most = (-_ANY, 0) if need.kind == "shared" else (0, need.limit - need.cost - sum(theirs))
@@ -353,6 +352,28 @@ def dismissal(waiter: Waiter, reason: str, *guards: Guard, again_in: float | Non
     done += [changes.due(away, seconds), changes.counted(away)]
     batch = Batch([changes.is_unchanged(waiter), *guards], done)
     return Move(batch, waiter, away, sends=again_in is None)
+
+
+def visit(waiter: Waiter) -> Move:
+    """Send a worker a copy, which ends the call or parks it anew. It keeps its place meanwhile."""
+    sent = changes.renewed(waiter, reason="due")
+    done = [*changes.restated(waiter, sent), changes.due(sent, changes.stay_seconds(sent, time()))]
+    return Move(Batch([changes.is_unchanged(waiter)], done), waiter, sent, sends=True)
+
+
+def return_to_line(woken: Waiter, waiter: Waiter, *guards: Guard) -> Move:
+    """End a turn that was not used. ``waiter`` has the lines to stand in."""
+    back = changes.renewed(waiter, turn="", handed=False)
+    done = [*changes.restated(woken, back), *changes.turn_ended(woken), changes.counted(back)]
+    done.append(changes.due(back, changes.stay_seconds(back, time()) if back.lines else 0))
+    return Move(Batch([changes.is_unchanged(woken), *guards], done), woken, back)
+
+
+def reversal(move: Move, stamp: int) -> Move:
+    """For a move whose message could not be published. The sweep tries again."""
+    assert move.before
+    assert move.after
+    return return_to_line(move.after.stamped(stamp), move.before.stamped(stamp))
 
 
 def _leaves_room(stop: Stop, line: Name) -> bool:

@@ -150,7 +150,7 @@ def _stages(needs: tuple[Need, ...], tenant: str) -> tuple[Need, ...]:
 
     declared = [need for need in needs if need.declared]
     own = [need for need in needs if not need.declared and need.facet != CALLS]
-    stages = [need for need in needs if need.facet == CALLS]
+    stages = []
     if (len(own + declared) > 1 or tenant) and not any(need.stays for need in own):
         stages += [group(*declared, *own)] if own or declared else []
     stages += own

@@ -63,7 +63,7 @@ class AppRuntime:
         given = (frozenset(finders or self.finders), *map(os.environ.get, _VARIABLES))
         if not (store := found.get(given)):
             url, options, trusted = self.address(finders)
-            store = runtime.store_at(url, options, prefix_of(self._app), find_publisher, trusted)
+            store = runtime.store_at(url, options, prefix_of(self._app), find_courier, trusted)
             found[given] = store
         return store
 
@@ -72,7 +72,7 @@ class AppRuntime:
         if not (store := (found := self._stores()).get(url)):
             is_own = url == self._app.conf.get("dlock_backend_url")
             options = self.address().options if is_own else {}
-            store = runtime.store_at(url, options, prefix_of(self._app), find_publisher)
+            store = runtime.store_at(url, options, prefix_of(self._app), find_courier)
             found[url] = store
         return store
 
@@ -80,14 +80,14 @@ class AppRuntime:
         """For a command that works on what was stored before the settings changed."""
         address = Address(url, {}) if url else self.address()
         prefix = prefix or prefix_of(self._app)
-        self.pinned = runtime.store_at(address.url, address.options, prefix, find_publisher)
+        self.pinned = runtime.store_at(address.url, address.options, prefix, find_courier)
 
     def is_own(self, store: Store) -> bool:
         """Whether the app's settings name this store, even after `look_elsewhere`."""
         if not self.pinned:
             return True
         url, options, _ = self.address()
-        own = runtime.store_at(url, options, prefix_of(self._app), find_publisher)
+        own = runtime.store_at(url, options, prefix_of(self._app), find_courier)
         return own.backend is store.backend
 
     def _stores(self) -> dict[Hashable, Store]:
@@ -103,7 +103,7 @@ def runtime_of(app: Celery) -> AppRuntime:
     return runtime.state_of(app, AppRuntime)
 
 
-def find_publisher(broker: str) -> Publish | None:
+def find_courier(broker: str) -> Publish | None:
     """An entry has no credentials, so only a process with an app for its broker can publish it."""
     for app in internals.active_apps():
         with suppress(KeyError, ImportError):  # An app with a transport that isn't installed.

@@ -18,7 +18,7 @@ from celery_dlock._conditions.reservation import FACET
 from celery_dlock._core.holders import pause_among
 from celery_dlock._pause import pause_in, resume_in
 from celery_dlock._store import Store
-from celery_dlock._waitlist.dispatch import BrokerUnavailable
+from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock.backends import Name
 from celery_dlock.errors import DlockError
 

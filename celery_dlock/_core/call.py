@@ -1,18 +1,16 @@
 """One call of a task: all that a decision needs to know about it."""
 
-from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from celery_dlock._core import markers
 from celery_dlock._core.header import Header
 from celery_dlock._core.holders import Busy, Caller, info_of, pause_among
-from celery_dlock._core.ids import digest, token
-from celery_dlock._core.needs import Need
+from celery_dlock._core.ids import digest
+from celery_dlock._core.needs import CALLS, UNLIMITED, Need
 from celery_dlock._core.options import Options
 from celery_dlock.backends import Claim, Name, Tenure
-
-#: The leases to acquire, in order.
-Claims = Sequence[tuple[Need, Claim]]
+from celery_dlock.backends._leases import tagged
 
 
 class Call(NamedTuple):
@@ -36,14 +34,13 @@ class Call(NamedTuple):
     @property
     def tag(self) -> str:
         """The same for all deliveries of one attempt."""
-        name, id = self.caller
-        return digest(f"{name} {id} {list(self.attempt)}") if id else ""
+        return tag_of(self.caller, self.attempt)
 
     @property
     def own(self) -> list[Need]:
-        """Its own keys. A call with none holds a private one, to keep a duplicate delivery out."""
+        """Its own keys. A call with none is listed under its task, to keep a duplicate out."""
         if not self.keys:
-            return [Need(self.key, facet=f"call.{self.tag or token()}")]
+            return [Need(self.key, facet=CALLS, limit=UNLIMITED)]
         return [Need(key, limit=self.options.limit, stays=self.is_ordered) for key in self.keys]
 
     @property
@@ -60,8 +57,8 @@ class Call(NamedTuple):
         return self.options.ordered and not self.local
 
     @property
-    def place(self) -> str:
-        return place_of(self.header, self.attempt[1])
+    def entry(self) -> str:
+        return entry_of(self.header, self.tag, self.attempt[1])
 
     @property
     def may_have_copies(self) -> bool:
@@ -81,11 +78,6 @@ class Call(NamedTuple):
         """Whether another call's result may be its own. What a holder sends is meant to run."""
         return self.options.policy.joins and not (self.continues or self.header.from_holder)
 
-    @property
-    def joiners(self) -> str:
-        """Starts the id of each waiter that may join a run on its key."""
-        return digest(f"join {self.key}")
-
     def also_needing(self, need: Need) -> "Call":
         return self if need in self.needs else self._replace(needs=(*self.needs, need))
 
@@ -94,40 +86,22 @@ class Call(NamedTuple):
 
     def is_up_to_policy(self, busy: Busy) -> bool:
         """Whether ``on_conflict`` decides. A call always waits for a need, and for a pause."""
-        return busy.need.kind == "key" and busy.key in self.keys and not pause_among(busy.holders)
+        is_own = busy.need.kind == "key" and not busy.need.declared and busy.key in self.keys
+        return is_own and not pause_among(busy.holders)
 
     def awaited(self, lacking: Need) -> tuple[Need, ...]:
-        """What it waits for in line, with ``lacking`` first."""
-        own = self.own if self.keys else []
-        if not self.options.policy.parks:
-            lacking, own = Need.unpaused(lacking.key) if lacking in own else lacking, []
-        return tuple(dict.fromkeys((lacking, *own, *self.needs)))
+        """What it waits for in line. Otherwise its policy decides about its own keys."""
+        if self.options.policy.parks or not self.keys:
+            return (*self.own, *self.needs)
+        return (*([Need.unpaused(lacking.key)] if lacking in self.own else ()), *self.needs)
 
-    def claims(self, owner: str, replacing: str = "", fair: bool = False) -> Claims:
-        """``fair`` applies to the keys for which the call would wait in line."""
+    def claim(self, owner: str, replacing: str = "", **facts: object) -> Claim:
+        """The terms of its leases."""
         options, tag = self.options, self.tag
-        facts: dict[str, object] = {"sending": self.header.sending, "attempt": self.attempt}
-        if self.needs:
-            facts["tentative"] = True
-        elif len(self.keys) > 1:
+        if len(self.keys) > 1:
             facts["last"] = self.keys[-1]
-        info, in_line = self.caller.info(**facts), fair and options.policy.parks
-        own = Claim(
-            owner, options.ttl, info, options.limit, options.min_hold, tag, replacing, in_line
-        )
-        claims = [(need, own) for need in self.own]
-        for need in self.needs:
-            if need.is_lease:
-                its = self.caller.info(**facts, shared=True) if need.kind == "shared" else info
-                queues = fair or (bool(self.header.turn) and not self.may_pass(need))
-                claims.append((need, own._replace(info=its, limit=need.limit, hold=0, fair=queues)))
-        return claims
-
-    def may_pass(self, need: Need) -> bool:
-        """Whether it may pass a need's line. A turn is good only for what the call waited for."""
-        header = self.header
-        has_waited = self.local or any(need.name == other.name for other in header.needs)
-        return header.warned or (bool(header.turn) and has_waited)
+        info = self.caller.info(sending=self.header.sending, attempt=self.attempt, **facts)
+        return Claim(tagged(tag, owner), options.ttl, info, 1, options.min_hold, tag, replacing)
 
     def has_my_id(self, tenure: Tenure) -> bool:
         return bool(self.caller.task_id) and info_of(tenure).get("id") == self.caller.task_id
@@ -138,6 +112,12 @@ class Call(NamedTuple):
         return next((hold for hold in holds if self.continues and self.has_my_id(hold)), None)
 
 
-def place_of(header: Header, retries: int) -> str:
-    """The id of an ordered call's entry. A retry has the same rank, and sorts after it by this."""
-    return f"{min(retries, 0xFFFF):04x}{digest(header.sending)}"
+@lru_cache(maxsize=64)
+def tag_of(caller: Caller, attempt: tuple[int, int]) -> str:
+    name, id = caller
+    return digest(f"{name} {id} {list(attempt)}") if id else ""
+
+
+def entry_of(header: Header, tag: str, retries: int) -> str:
+    """The id under which a message waits. An ordered retry has its call's rank, and sorts by this."""
+    return header.entry or f"{min(retries, 0xFFFF):04x}{digest(f'{tag} {header.sending}')}"

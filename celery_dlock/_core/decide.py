@@ -57,17 +57,14 @@ def _on_arrival(call: Call, waited: float) -> Decision:
     too_late = waited > options.max_wait and not header.met_duplicate
     if too_late or header.reason in ("superseded", "revoked"):
         return Inspect(header)
-    # A call that can't be parked would never get past a line that is never empty.
-    passes = bool(header.turn or header.warned)
-    is_awaited = options.policy.joins and call.continues  # Those in line wait for this very call.
-    return Acquire(header, replacing=header.turn, fair=not (passes or is_awaited))
+    return Acquire(header)
 
 
 def _on_busy(call: Call, busy: Busy, waited: float) -> Decision:
     if markers.is_done(busy.markers) or duplicates.is_outrun(call, busy):
         return Drop(call.header)
     duplicate = duplicates.among(call, busy)
-    if not (busy.final or busy.markers) and (again := _try_again(call, busy, duplicate)):
+    if not (busy.final or busy.markers or busy.is_superseded) and (again := _try_again(call, busy, duplicate)):
         return again
     call = call.with_header(_noting_sender(call, busy))
     header = call.header
@@ -78,7 +75,7 @@ def _on_busy(call: Call, busy: Busy, waited: float) -> Decision:
         return Wait(header, quietly=True)
     if header.reason == "revoked":
         return Revoke(header)
-    if header.reason == "superseded":
+    if header.reason == "superseded" or busy.is_superseded:
         return Skip(header, f"a later call waits for key {busy.key!r}")
     if call.joins and not (busy.outage or busy.no_result):
         return FindResult(header)
@@ -112,8 +109,7 @@ def _try_again(call: Call, busy: Busy, duplicate: Tenure | None) -> Acquire | No
     """A second try, if the lease in the way is this call's own or a younger waiter's turn."""
     if duplicate is None:
         weaker = call.own_hold(busy) or _younger_turn(call.header.rank, busy)
-        fair = not call.header.turn and bool(call.needs)
-        return weaker and Acquire(call.header, weaker.owner, fair, final=True)
+        return weaker and Acquire(call.header, weaker.owner, final=True)
     header = call.header._replace(met_duplicate=True, copied=True)
     theirs = info_of(duplicate).get("sending", "")
     if duplicates.are_separate(theirs, header.sending):
@@ -126,7 +122,8 @@ def _try_again(call: Call, busy: Busy, duplicate: Tenure | None) -> Acquire | No
 
 def _younger_turn(rank: int, busy: Busy) -> Tenure | None:
     """If two waiting calls have both been woken, the older one gets the key."""
-    ranked = [(info_of(tenure).get("rank", -1), tenure) for tenure in busy.holders]
+    turns = (tenure for tenure in busy.holders if not info_of(tenure).get("handed"))
+    ranked = [(info_of(tenure).get("rank", -1), tenure) for tenure in turns]
     theirs, turn = max(ranked, default=(-1, None))
     return turn if rank and theirs >= rank else None
 

@@ -18,8 +18,6 @@ class Decision:
 class Acquire(Decision):
     #: The owner of a lease that the call may take over.
     replacing: str = ""
-    #: Don't pass calls that wait in line.
-    fair: bool = False
     #: This is the last try.
     final: bool = False
 

@@ -25,7 +25,7 @@ class _Declared:
 
     def _set(self, need: Need) -> None:
         check_key(self.key)
-        object.__setattr__(self, "_need", need)
+        object.__setattr__(self, "_need", need._replace(declared=True))
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,6 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from celery_dlock._core import needs
-from celery_dlock._core.needs import Need
-
 HEADER = "dlock"
 _FORMAT = 1
 
@@ -24,6 +21,8 @@ class Header(NamedTuple):
     sending: str = ""
     #: Unix time on the sender.
     sent: float = 0.0
+    #: The store's time then, in microseconds, if a later call may replace this one.
+    order: int = 0
     on_conflict: str = ""
     #: The key's own holder sent it.
     from_holder: bool = False
@@ -39,7 +38,7 @@ class Header(NamedTuple):
     since: float = 0.0
     #: RETRY was stored for it.
     shown: bool = False
-    #: The log has said why it can't be parked.
+    #: The log has said why it waits outside the line.
     warned: bool = False
     #: How often it went back to the broker.
     waits: int = 0
@@ -47,8 +46,6 @@ class Header(NamedTuple):
     delay: float = 0.0
     #: How many turns it came too late for.
     misses: int = 0
-    #: What it waits for in line, unless that is just its one key.
-    needs: tuple[Need, ...] = ()
     #: Names the key's latest shared result when it arrived. It joins any later one.
     seen: str = ""
 
@@ -57,6 +54,7 @@ class Header(NamedTuple):
     entry: str = ""
     rank: int = 0
     turn: str = ""
+    waiter: str = ""
 
     #: Fields that a later release has added. They are passed on.
     unknown: Mapping[str, object] = MappingProxyType({})
@@ -84,20 +82,16 @@ class Header(NamedTuple):
                 faults.append(f"{name} can't be {value!r:.40}")
             elif name not in ("v", "id"):
                 unknown[name] = value
-        if "needs" in known:
-            known["needs"] = needs.read_needs(known["needs"])
         return cls(task_id, **known, unknown=unknown, fault=", ".join(faults))
 
     def as_stored(self) -> dict[str, object]:
         known = {name: x for name in _VALID if (x := getattr(self, _RENAMED.get(name, name)))}
-        if self.needs:
-            known["needs"] = needs.as_stored(self.needs)
         return {**self.unknown, "v": _FORMAT, "id": self.id, **known}
 
     def parked(self) -> "Header":
         """Even a failure to park may leave an entry, so from now on there may be a copy."""
         misses = self.misses + bool(self.turn)
-        return self._replace(copied=True, misses=misses, delay=0, reason="", entry="", turn="")
+        return self._replace(copied=True, misses=misses, delay=0, reason="", turn="", waiter="")
 
     def sent_back(self) -> "Header":
         """A publishing that fails may still arrive, so from now on there may be a copy."""
@@ -120,8 +114,8 @@ _VALID: dict[str, Callable[[object], bool]] = {
     **dict.fromkeys(("sending", "on_conflict", "reason", "turn", "seen"), _text("[ -~]{0,2048}")),
     **dict.fromkeys(_SWITCHES, _number(1, (bool, int))),
     **dict.fromkeys(("sent", "since"), _number(1e10)),
-    **dict.fromkeys(("waits", "misses", "rank"), _number(2**53, (int,))),
+    **dict.fromkeys(("waits", "misses", "rank", "order"), _number(2**53, (int,))),
     "delay": _number(60),
     "entry": _text("[0-9a-f]{0,64}"),
-    "needs": lambda value: needs.read_needs(value) is not None,
+    "waiter": _text("[ -~]*"),
 }

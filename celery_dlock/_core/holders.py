@@ -1,6 +1,7 @@
 """Who holds a key, as stored with the lease and as shown to an operator."""
 
 import json
+import math
 import os
 import socket
 import time
@@ -26,6 +27,10 @@ class Caller(NamedTuple):
         )
 
 
+def as_shared(info: str) -> str:
+    return info[:-1] + ',"shared":true}'
+
+
 class Info(TypedDict, total=False):
     """What is stored with a lease."""
 
@@ -41,9 +46,13 @@ class Info(TypedDict, total=False):
     last: str
     #: The waiter's rank, if the lease is a turn.
     rank: int
+    #: A worker may start on that turn without asking the store.
+    handed: bool
+    #: The names of the call's leases from ``lock_needs``.
+    leases: list[list[str]]
     #: It is held beside other readers.
     shared: bool
-    #: The call may still lack another need. It renews the lease once it has them all.
+    #: A workflow may have lost its key. It renews the lease once it knows that it has not.
     tentative: bool
     #: The run raised, if the lease points to a shared result.
     failed: bool
@@ -61,6 +70,8 @@ def info_of(tenure: Tenure) -> Info:
 def _fits(name: str, value: object) -> bool:
     if name == "attempt":
         return isinstance(value, list) and all(isinstance(count, int) for count in value)
+    if name == "leases":
+        return isinstance(value, list) and all(isinstance(x, list) and len(x) == 2 for x in value)
     return isinstance(value, Info.__annotations__.get(name, ()))
 
 
@@ -89,12 +100,6 @@ def pause_among(holders: Sequence[Tenure]) -> Tenure | None:
     return next((tenure for tenure in holders if tenure.owner == PAUSE), None)
 
 
-def clashes(need: Need, holders: Sequence[Tenure]) -> bool:
-    """Whether the key is paused, or held in another way. The store itself only counts holders."""
-    shared = need.kind == "shared"
-    return any(t.owner == PAUSE or info_of(t).get("shared", False) != shared for t in holders)
-
-
 class Busy(NamedTuple):
     """What the store said when a call did not get all that it needs."""
 
@@ -112,6 +117,14 @@ class Busy(NamedTuple):
     no_result: bool = False
     #: A condition's own words for what is lacking.
     reason: str = ""
+    #: Seconds after which the need may be had, even if no one releases anything.
+    seconds: float = math.inf
+    #: Only that time has to pass.
+    timed: bool = False
+    #: A later call has been sent, which replaces this one.
+    is_superseded: bool = False
+    #: False if the attempt has left leases, which its caller has to release.
+    is_undone: bool = True
 
     @property
     def key(self) -> str:
@@ -126,8 +139,12 @@ class Busy(NamedTuple):
             return self.outage or self.reason
         if pause := pause_among(self.holders):
             return f"key {self.key!r} is paused for another {pause.remaining:.1f} s"
-        if self.need.kind == "rate":
-            return f"rate {self.key!r} is used up for now"
+        if self.need.kind in ("rate", "quota"):
+            return f"{self.need.kind} {self.key!r} is used up for now"
+        if self.need.kind == "timer" and self.holder:
+            return f"key {self.key!r} is kept for the retry of call {self.holder.task_id}"
+        if self.need.kind == "timer":
+            return f"key {self.key!r} is debounced for another {self.seconds:.1f} s"
         if not (holder := self.holder):
             return f"key {self.key!r} is not free"
         held = max(time.time() - holder.since, 0)

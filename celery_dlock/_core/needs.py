@@ -75,6 +75,10 @@ class Need(NamedTuple):
         return self.is_lease or self.kind == "quota"
 
     @property
+    def is_exclusive(self) -> bool:
+        return self.kind == "key" and self.limit == 1
+
+    @property
     def weight(self) -> int:
         return _READER if self.kind == "shared" else self.cost
 

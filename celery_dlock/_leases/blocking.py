@@ -4,25 +4,29 @@ A wait is a generator that makes the requests and yields each sleep. So a thread
 wait by the same rules.
 """
 
+import math
 import random
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from typing import NamedTuple, cast
 
+from celery_dlock._admission.arrival import Place
+from celery_dlock._admission.gate import Gate
+from celery_dlock._admission.listener import LONGEST_SLEEP, Listener, Sleep
+from celery_dlock._admission.waiter import Waiter
 from celery_dlock._clock import Clock
-from celery_dlock._core.holders import Busy, Caller
-from celery_dlock._core.needs import Need
+from celery_dlock._core.holders import Busy
 from celery_dlock._leases.lease import HeldLease
+from celery_dlock._leases.locker import AnyGate
 from celery_dlock._leases.scope import current_scope
-from celery_dlock._store import Store
-from celery_dlock._waitlist.listener import LONGEST_SLEEP, Listener, Sleep
 from celery_dlock.errors import BackendUnavailable
 
 
 class Try(NamedTuple):
+    place: Place
     waited: float = 0.0
-    #: The owner of the turn that is kept for it, once it has come to the front.
-    turn: str = ""
+    #: It need not wait for those in line.
+    passes: bool = False
 
 
 class Unanswered(BackendUnavailable):
@@ -31,9 +35,9 @@ class Unanswered(BackendUnavailable):
 
 Got = list[HeldLease] | Busy
 Attempt = Callable[[Try], Got]
-#: What to wait for in line after this refusal. Nothing, to poll instead.
-Awaited = Callable[[Busy], tuple[Need, ...]]
-#: After each sleep it is sent whether it follows another waiter: see `Listener.look`.
+#: As what to wait in line after this refusal. ``None``, to poll instead.
+Awaited = Callable[[Busy], Waiter | None]
+#: After each sleep it is sent whether an older waiter of this process will tell it when to look.
 Steps = Generator[Sleep, bool | None, Got]
 
 
@@ -42,16 +46,17 @@ class BlockingWait:
 
     def __init__(
         self,
-        store: Store,
-        caller: Caller,
+        gate: AnyGate,
+        clock: Clock,
+        place: Place,
         patience: float,
         awaited: Awaited,
         nested: bool | None = None,
     ) -> None:
         """It is ``nested`` if it holds another key. By default, the thread's keys count."""
-        self._store, self._caller, self._awaited = store, caller, awaited
+        self._gate, self._clock, self._place, self._awaited = gate, clock, place, awaited
         self._nested = bool(current_scope().held()) if nested is None else nested
-        self._began = store.clock.now()
+        self._began = clock.now()
         self._deadline = self._began + patience
         self._listener: Listener | None = None
         #: Whether a wait for a known time, such as a pause, may outlast the patience.
@@ -61,7 +66,7 @@ class BlockingWait:
         """Blocks this thread."""
         (scope := current_scope()).waits_for = busy.key
         try:
-            return sleep_through(self.steps(attempt, busy), self._store.clock)
+            return sleep_through(self.steps(attempt, busy), self._clock)
         finally:
             scope.waits_for = ""
 
@@ -69,8 +74,8 @@ class BlockingWait:
         got: Got = busy
         try:
             while isinstance(got, Busy) and not got.final and self._left > 0:
-                turn = yield from self._wait(got)
-                got = attempt(Try(self._store.clock.now() - self._began, turn))
+                passes = yield from self._wait(got)
+                got = attempt(Try(self._place, self._clock.now() - self._began, passes))
             return got
         except Unanswered:
             if listener := self._listener:
@@ -78,40 +83,41 @@ class BlockingWait:
                 listener.stop_listening()
             raise
         finally:
-            self._leave(acquired=isinstance(got, list))
+            self._leave()
 
     @property
     def _left(self) -> float:
-        return self._deadline - self._store.clock.now()
+        return max(self._deadline - self._clock.now(), 0)
 
-    def _wait(self, busy: Busy) -> Generator[Sleep, bool | None, str]:
-        """Returns the owner of its turn, if it has come to the front of a line."""
-        store, clock = self._store, self._store.clock
-        if not (store.capabilities.waitlist and (needs := self._awaited(busy))):
-            self._leave(acquired=False)
+    def _wait(self, busy: Busy) -> Generator[Sleep, bool | None, bool]:
+        """Returns whether the next attempt may pass the line."""
+        clock = self._clock
+        if not (isinstance(self._gate, Gate) and (waiter := self._awaited(busy))):
+            self._leave()
             pause = min(max(clock.now() - self._began, 0.004), 0.1) * random.uniform(0.5, 1)
-            left = max(self._left, 0)
-            yield Sleep(min(left, LONGEST_SLEEP), poll=min(left, pause))
-            return ""
-        if self._listener and set(needs) != set(self._listener.needs):
-            self._leave(acquired=False)
-        if self._listener is None:
-            self._listener = Listener(store.env, store.line, self._caller, needs, self._nested)
-        follows = None
-        while (left := self._left) > 0:
-            asked = clock.now()
-            if not (sleep := self._listener.look(left, follows=bool(follows))):
-                return self._listener.id
-            follows = yield sleep
-            if sleep.timed and self.outlasts_timers:
-                self._deadline += clock.now() - asked
-        return ""
+            yield Sleep(min(self._left, LONGEST_SLEEP), poll=min(self._left, pause))
+            return False
+        if self._listener and waiter.needs != self._listener.waiter.needs:
+            self._leave()
+        listener = self._listener = self._listener or Listener(self._gate, waiter, self._place)
+        # The key may be kept idle for a waiter that needs the very key that this thread holds.
+        passes = self._nested and listener.is_held_up_for_another_key()
+        outlasts, asked = busy.timed and self.outlasts_timers, clock.now()
+        follows = yield listener.wait(busy, math.inf if outlasts else self._left)
+        while follows and not self._nested and self._left:
+            listener.show_life()
+            follows = yield listener.sleep(self._left)
+        if outlasts:
+            self._deadline += clock.now() - asked
+        listener.expect_turn()
+        return passes
 
-    def _leave(self, *, acquired: bool) -> None:
+    def _leave(self) -> None:
         if listener := self._listener:
             self._listener = None
-            with suppress(BackendUnavailable):  # Then its entry is soon due, and is removed.
-                listener.leave(acquired=acquired)
+            with suppress(BackendUnavailable):  # Then it is removed when it does not use its turn.
+                listener.leave()
+            self._place.waiter = None
 
 
 def next_step(steps: Steps, follows: bool | None = None) -> Sleep | Got:

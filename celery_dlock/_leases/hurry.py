@@ -10,9 +10,10 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future, wait
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
-from celery_dlock.backends import Answer, Backend, Claim, Name, Waitlist
+from celery_dlock.backends import Answer, Backend, Claim, Name, StepBackend
+from celery_dlock.backends._step import Put, Reply, Step
 from celery_dlock.errors import BackendUnavailable
 
 T = TypeVar("T")
@@ -36,9 +37,15 @@ class Hurried:
 
     def __getattr__(self, name: str) -> object:
         member = getattr(self._backend, name)
-        if isinstance(member, Waitlist):
-            return _HurriedWaitlist(member, self)
         return partial(self.ask, member) if name in ("release", "inspect", "renew") else member
+
+    def apply(self, step: Step) -> Reply:
+        before = self._overdue
+        try:
+            return self.ask(cast(StepBackend, self._backend).apply, step)
+        finally:
+            if self._overdue is not before and self._overdue:
+                self._overdue.add_done_callback(lambda _: self._undo_leases(step))
 
     def acquire(self, name: Name, claim: Claim, also: str = "") -> Answer:
         before = self._overdue
@@ -64,10 +71,8 @@ class Hurried:
         with suppress(BackendUnavailable):
             self._backend.release(name, owner, keep_hold=False)
 
-
-class _HurriedWaitlist:
-    def __init__(self, waitlist: Waitlist, store: Hurried) -> None:
-        self._waitlist, self._store = waitlist, store
-
-    def __getattr__(self, name: str) -> object:
-        return partial(self._store.ask, getattr(self._waitlist, name))
+    def _undo_leases(self, step: Step) -> None:
+        """No one has learnt of them."""
+        for change in (change for batch in step.batches for change in batch.changes):
+            if isinstance(change, Put) and change.name == Name(change.name.key):
+                self._undo(change.name, change.owner)

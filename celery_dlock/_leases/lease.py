@@ -13,14 +13,14 @@ A lease is *held*, then perhaps *lost*, and in the end *closed*.
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from celery_dlock._core.events import Event, Kind
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.needs import Need
-from celery_dlock._leases.environment import Environment
-from celery_dlock.backends._contract import LOCK
+from celery_dlock._core.environment import Environment
+from celery_dlock.backends._contract import LOCK, Name
 from celery_dlock.errors import BackendUnavailable, ConfigurationError, LockLost, LockNotHeld
 
 RENEWALS_PER_TTL = 3
@@ -77,6 +77,8 @@ class HeldLease:
         self.owner, self.caller, self.ttl, max_hold = holding
         self._ends = started + max_hold
         self._pid = os.getpid()
+        #: Releases it, given its name and its owner, without waiting for a broker.
+        self.free: Callable[[Name, str], object] = env.backend.release
         self._losses: list[object] = []
         self._trusted_until = started
         self._trust(started)

@@ -1,70 +1,76 @@
-"""Acquires keys in one store, and releases them."""
+"""Acquires keys in one store, and releases them. Deliveries, direct calls and locks all do so here."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from celery_dlock._core import markers
-from celery_dlock._core.call import Claims
+from celery_dlock._admission.arrival import Place, Request
+from celery_dlock._admission.gate import Beginning, Gate
+from celery_dlock._admission.sequential import SequentialGate
+from celery_dlock._admission.terms import Ended, Granted, Marker, Taken
+from celery_dlock._core.environment import Environment
 from celery_dlock._core.events import Event
-from celery_dlock._core.holders import Busy, Caller, clashes, info_of
+from celery_dlock._core.holders import Busy, Caller, info_of
 from celery_dlock._core.needs import Need
-from celery_dlock._leases.environment import Environment
 from celery_dlock._leases.lease import TAKEN_AWAY, HeldLease, Holding, Lease, parts_of
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._leases.scope import ReentryScope, current_scope, forget
-from celery_dlock.backends import Answer, Backend, Claim, Name, Released, Tenure
+from celery_dlock.backends import Name, Tenure
 from celery_dlock.backends._contract import LOCK
 from celery_dlock.errors import BackendUnavailable, LockLost
 
-#: Leaves the marker that tells a duplicate delivery to wait for the result.
-MarkEnding = Callable[[], None]
 #: Is asked once all leases are acquired. It returns what the call still lacks, if anything.
-Admit = Callable[[list[HeldLease]], Busy | None]
+Admit = Callable[[], Busy | None]
+AnyGate = Gate | SequentialGate
+#: The store is told that a body has started this much later. A shorter body's release tells it.
+_BEGINNING = 0.01
 
 
 class Locker:
     def __init__(
-        self, env: Environment, backend: Backend, renewer: Renewer, wake: Callable[[Name], None]
+        self, env: Environment, gate: AnyGate, renewer: Renewer, patient: "Locker | None" = None
     ) -> None:
-        """``backend`` is that of ``env``, or stands in for it. ``wake`` is told of a free key."""
-        self._env, self._backend, self._renewer, self._wake = env, backend, renewer, wake
+        """If the gate gives up on a slow store, the ``patient`` locker does the background work."""
+        self._env, self.gate, self._renewer, self._patient = env, gate, renewer, patient or self
+        self._beginnings: deque[tuple[HeldLease, Beginning]] = deque()
 
     def acquire(
         self,
-        claims: Claims,
+        request: Request,
         caller: Caller,
         *,
         reenter: ReentryScope | None = None,
         max_hold: float = math.inf,
-        marker: str = "",
         admit: Admit | None = None,
         waited: float = 0.0,
-        wake: Callable[[Name], None] | None = None,
     ) -> list[HeldLease] | Busy:
-        """Try once to acquire all of the leases, or none.
+        """Try once to acquire all of the leases, or none. It fails if ``admit`` objects.
 
-        It fails if the first key has the done marker ``marker``, or if ``admit`` objects. The
-        claims have one owner. It must be new, since a failed attempt's release can arrive late.
-        ``wake`` is told of the keys that a failed attempt leaves free, in place of their lines.
+        The claim's owner must be new, since a failed attempt's release can arrive late.
         """
         self._renewer.connect(self._env.backend.prepare_renewal)
-        first = claims[0][1]
-        holding = Holding(first.owner, caller, first.ttl, max_hold)
-        #: The names under which the store may have a lease of this owner.
-        asked: list[Name] = []
+        if max_hold < request.claim.ttl:
+            request = request._replace(claim=request.claim._replace(ttl=max_hold))
+        needs, claim = request.waiter.needs, request.claim
+        entered = self._entered(needs, reenter)
+        owner, undo = claim.owner, self._patient.gate.release
         try:
-            got = self._acquire_each(claims, holding, reenter, marker, asked)
-            if isinstance(got, list) and admit:
-                got = admit(got) or got
-            if isinstance(got, Busy):
-                self._undo(asked, first.owner, wake or self._wake)
-                return got
-            self._check(got, first.owner)
+            got = self._ask(request, entered, reenter)
+            if isinstance(got, Granted):
+                owner = got.turn or owner
+                holding = Holding(owner, caller, claim.ttl, max_hold)
+                parts = self._parts(needs, entered, got, holding)
+                if not (busy := admit() if admit else None):
+                    self._check(parts, owner)
+                    return self._keep(parts, request, owner, waited, reenter or current_scope())
+                got = busy._replace(is_undone=False)
+            if not got.is_undone:
+                self.gate.release(_taken(needs, entered, owner), keep_hold=False)
         except BaseException:
-            self._undo_later(asked, first)
+            again = partial(undo, _taken(needs, entered, owner), keep_hold=False, wakes=False)
+            self._renewer.later(again, claim.ttl + claim.hold)
             raise
-        self._keep(got, first.owner, waited, reenter or current_scope())
         return got
 
     def holders_run(self, busy: Busy) -> bool:
@@ -72,44 +78,25 @@ class Locker:
         return bool(busy.holders) and all(self._runs(busy.key, each) for each in busy.holders)
 
     def release(
-        self, lease: Lease, mark_ending: MarkEnding | None = None, *, always: bool = False
+        self, lease: Lease, place: Place | None = None, marker: Marker | None = None
     ) -> Exception | None:
-        """If the store is away, the error is returned and the renewer repeats the release.
+        """If the store is away, the error is returned and the renewer repeats the release."""
+        outcome = self.end(lease, place, marker)
+        return outcome if isinstance(outcome, Exception) else None
 
-        ``mark_ending`` is called before the key comes free: ``always``, or else if a duplicate
-        delivery has tried the key meanwhile.
-        """
-        failure = None
+    def end(self, lease: Lease, place: Place | None, marker: Marker | None) -> Ended | Exception:
+        """As `release`. With the leases goes what ``place`` has of the call, in the same request."""
+        closing = []
         for held in parts_of(lease):
             held.depth -= 1
-            if held.depth <= 0:
-                failure = self.close(held, mark_ending, always) or failure
-                always = always and failure is not None
-        return failure
+            if held.depth <= 0 and not held.inherited:
+                closing.append(held)
+        return self._close(closing, place, marker)
 
-    def close(
-        self, held: HeldLease, mark_ending: MarkEnding | None = None, always: bool = False
-    ) -> Exception | None:
+    def close(self, held: HeldLease) -> Exception | None:
         """Release one key, however often it was acquired."""
-        if held.inherited:
-            return None
-        self.stop_renewing(held)
-        forget(held)
-        try:
-            released = _release(self._backend, held, mark_ending, always)
-        except Exception as error:
-            again = partial(_release, held.env.backend, held, mark_ending, always)
-            self._renewer.later(again, held.ttl)
-            held.report("backend_error", f"a release failed and will be repeated: {error}")
-            return error
-        else:
-            if released.waiting:
-                self._wake(held.name)
-            if not released.held:
-                held.lose(TAKEN_AWAY)
-            return None
-        finally:
-            held.report_release()
+        outcome = None if held.inherited else self._close([held])
+        return outcome if isinstance(outcome, Exception) else None
 
     def stop_renewing(self, held: HeldLease) -> None:
         held.closed = True
@@ -130,10 +117,11 @@ class Locker:
 
     def drop(self, name: Name, owner: str) -> bool:
         """End a lease under which no body of ours runs, with its hold, and wake the next waiter."""
-        released = self._backend.release(name, owner, keep_hold=False)
-        if released.waiting:
-            self._wake(name)
-        return released.held
+        return self.gate.release([Taken(name, owner)], keep_hold=False).held[0]
+
+    def free(self, name: Name, owner: str) -> None:
+        """For a thread that must not wait for a broker. The sweep wakes the next waiter."""
+        self._patient.gate.release([Taken(name, owner)], wakes=False)
 
     def persist(self, request: Callable[[], object], patience: float) -> None:
         """Make the request now. If the store is away, the renewer repeats it."""
@@ -142,68 +130,52 @@ class Locker:
         except BackendUnavailable:
             self._renewer.later(request, patience)
 
-    def _acquire_each(
-        self,
-        claims: Claims,
-        holding: Holding,
-        reenter: ReentryScope | None,
-        marker: str,
-        asked: list[Name],
-    ) -> list[HeldLease] | Busy:
-        parts: list[HeldLease] = []
-        for need, claim in claims:
-            got: HeldLease | Busy | None
-            got = reenter.find(self._env.backend, need) if reenter else None
-            if got is None:
-                if holding.max_hold < claim.ttl:
-                    claim = claim._replace(ttl=holding.max_hold)
-                got = self._acquire_one(need, claim, holding, "" if parts else marker, asked)
-            if isinstance(got, Busy) and reenter:
-                got = reenter.find_among(need, got.holders) or got
-            if isinstance(got, Busy):
+    def _entered(self, needs: Sequence[Need], scope: ReentryScope | None) -> dict[Need, HeldLease]:
+        found = ((x, scope.find(self._env.backend, x)) for x in needs if scope and x.is_lease)
+        return {need: held for need, held in found if held}
+
+    def _ask(
+        self, request: Request, entered: dict[Need, HeldLease], scope: ReentryScope | None
+    ) -> Granted | Busy:
+        while True:
+            if entered:
+                rest = tuple(need for need in request.waiter.needs if need not in entered)
+                if not rest:
+                    return Granted({}, 0)
+                request = request._replace(waiter=request.waiter._replace(needs=rest))
+            got = self.gate.acquire(request)
+            if not (scope and isinstance(got, Busy)):
                 return got
-            parts.append(got)
-        return parts
+            if not (held := scope.find_among(got.need, got.holders)) or got.need in entered:
+                return got
+            entered[got.need] = held
 
-    def _acquire_one(
-        self, need: Need, claim: Claim, holding: Holding, marker: str, asked: list[Name]
-    ) -> HeldLease | Busy:
-        name, started = need.name, self._env.clock.now()
-        asked.append(name)
-        answer = self._ask(name, claim, marker)
-        if answer.fence is None:
-            asked.pop()
-            return Busy(need, answer.holders, answer.also)
-        if answer.also:
-            return Busy(need, (), answer.also)
-        if need.limit > 1 and clashes(
-            need, others := others_beside(self._backend, name, claim, answer)
-        ):
-            return Busy(need, others)
-        return HeldLease(self._env, need, answer.fence, holding, started)
-
-    def _ask(self, name: Name, claim: Claim, also: str) -> Answer:
-        try:
-            return self._backend.acquire(name, claim, also)
-        except BackendUnavailable:
-            return self._backend.acquire(name, claim, also)  # Perhaps only the reply was lost.
+    def _parts(
+        self, needs: Sequence[Need], entered: dict[Need, HeldLease], got: Granted, holding: Holding
+    ) -> list[HeldLease]:
+        return [
+            entered.get(need) or HeldLease(self._env, need, got.fences[need.name], holding, got.started)
+            for need in needs
+            if need.is_lease
+        ]
 
     def _check(self, parts: Sequence[HeldLease], owner: str) -> None:
         for held in parts:
             if held.is_lost():
                 if held.owner != owner:
                     raise LockLost(held.loss)
-                raise self._backend.unavailable("its answer arrived after the lease had run out")
+                raise self._env.backend.unavailable("its answer arrived after the lease had run out")
 
     def _keep(
-        self, parts: Sequence[HeldLease], owner: str, waited: float, scope: ReentryScope
-    ) -> None:
+        self, parts: list[HeldLease], request: Request, owner: str, waited: float, scope: ReentryScope
+    ) -> list[HeldLease]:
         events, is_first = self._env.events, True
         for held in parts:
             if held.owner != owner:
                 held.depth += 1
                 continue
             scope.add(held)
+            held.free = self.free
             held.is_reported = held.name.facet == LOCK or len(parts) == 1
             held.is_first = is_first and held.is_reported
             is_first = is_first and not held.is_reported
@@ -212,49 +184,58 @@ class Locker:
                 events.emit(
                     Event("acquired", held.name.key, *held.caller, waited, is_first=held.is_first)
                 )
+        if request.place.waiter:
+            as_turn = [held.need for held in parts if owner != request.claim.owner]
+            beginning = Beginning(request.place, as_turn, request.claim._replace(owner=owner))
+            self._patient._beginnings.append((parts[0], beginning))  # noqa: SLF001
+            self._renewer.later(self._patient._begin, parts[0].ttl, _BEGINNING)  # noqa: SLF001
+        return parts
 
-    def _undo(self, asked: list[Name], owner: str, wake: Callable[[Name], None]) -> None:
-        while asked:
-            if self._backend.release(asked[-1], owner, keep_hold=False).waiting:
-                wake(asked[-1])
-            asked.pop()
+    def _begin(self) -> None:
+        pending = [self._beginnings.popleft() for _ in range(min(len(self._beginnings), 100))]
+        pending = [each for each in pending if not (each[0].closed or each[0].inherited)]
+        try:
+            if pending and isinstance(self.gate, Gate):
+                self.gate.begin([beginning for _, beginning in pending])
+        except BackendUnavailable:
+            self._beginnings.extend(pending)
+            raise
 
-    def _undo_later(self, asked: Sequence[Name], claim: Claim) -> None:
-        for name in asked:
-            release = partial(self._env.backend.release, name, claim.owner, keep_hold=False)
-            self._renewer.later(release, claim.ttl + claim.hold)
+    def _close(
+        self, closing: list[HeldLease], place: Place | None = None, marker: Marker | None = None
+    ) -> Ended | Exception:
+        if not (closing or marker or (place and place.waiter)):
+            return Ended(())
+        for held in closing:
+            self.stop_renewing(held)
+            forget(held)
+        taken = [Taken(held.name, held.owner, held.need.weight) for held in closing]
+        try:
+            ended = self.gate.release(taken, place, marker)
+        except Exception as error:
+            patience = max([held.ttl for held in closing] + [marker.claim.ttl if marker else 0])
+            again = partial(self._patient.gate.release, taken, place, marker, wakes=False)
+            self._renewer.later(again, patience)
+            for held in closing:
+                held.report("backend_error", f"a release failed and will be repeated: {error}")
+            return error
+        else:
+            for held, was_held in zip(closing, ended.held, strict=True):
+                if not was_held:
+                    held.lose(TAKEN_AWAY)
+            return ended
+        finally:
+            for held in closing:
+                held.report_release()
 
     def _runs(self, key: str, tenure: Tenure) -> bool:
-        info, inspect = info_of(tenure), self._backend.inspect
+        info = info_of(tenure)
         if "rank" in info:  # The key is kept for a woken call, which may have been revoked.
             return False
         if tenure.renewed or not tenure.running:
             return True
-        if info.get("tentative"):
-            return False
-        if "last" in info:  # It releases this key again unless it gets all of its keys.
-            return any(other.owner == tenure.owner for other in inspect(Name(info["last"])))
-        # A copy of a message that is done holds the key while it finds that out.
-        marker = markers.name_of(key, tenure.tag, info.get("sending", ""))
-        return not (tenure.tag and inspect(marker))
+        return not info.get("tentative") and self.gate.runs(key, tenure)
 
 
-def others_beside(backend: Backend, name: Name, claim: Claim, answer: Answer) -> Sequence[Tenure]:
-    """Who else holds a key that has just been acquired. Of two that clash, the later gives way."""
-    capabilities = backend.capabilities
-    # A store with no waitlist has no readers and no pauses.
-    if (capabilities.lists_holders and not answer.repeated) or not capabilities.waitlist:
-        return answer.holders
-    return [tenure for tenure in backend.inspect(name) if tenure.owner != claim.owner]
-
-
-def _release(
-    backend: Backend, held: HeldLease, mark_ending: MarkEnding | None, always: bool
-) -> Released:
-    if mark_ending:
-        if not always:
-            released = backend.release(held.name, held.owner, unless_contested=True)
-            if not released.kept:
-                return released
-        mark_ending()
-    return backend.release(held.name, held.owner)
+def _taken(needs: Sequence[Need], entered: dict[Need, HeldLease], owner: str) -> list[Taken]:
+    return [Taken(x.name, owner, x.weight) for x in needs if x.is_lease and x not in entered]

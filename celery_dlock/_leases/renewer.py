@@ -90,16 +90,19 @@ class Renewer:
         self.leases.discard(held)
         self._long_holds.record(held, self._now())
 
-    def later(self, request: Callable[[], object], patience: float) -> None:
-        """Call ``request`` until the store answers it, for ``patience`` seconds at most."""
+    def later(self, request: Callable[[], object], patience: float, delay: float = 0.0) -> None:
+        """Call ``request`` until the store answers it, for ``patience`` seconds at most.
+
+        The thread is not woken for it before ``delay`` has passed.
+        """
         self._requests.append((request, self._now() + patience))
-        self._wake_by(self._now())
+        self._wake_by(self._now() + delay)
 
     def release_later(self, held: HeldLease, patience: float) -> None:
         """Release from this thread. It must not wait for a broker, so the sweep wakes the next."""
         held.closed = True
         self.leases.discard(held)
-        self.later(partial(held.env.backend.release, held.name, held.owner), patience)
+        self.later(partial(held.free, held.name, held.owner), patience)
         held.report_release()
 
     def look_now(self) -> None:

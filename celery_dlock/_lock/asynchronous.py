@@ -17,7 +17,8 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from celery_dlock._asyncio_scope import current_task, scope_of
-from celery_dlock._blocking import Got, Steps, Unanswered, next_step
+from celery_dlock._admission.arrival import Place
+from celery_dlock._leases.blocking import Try, Got, Steps, Unanswered, next_step
 from celery_dlock._celery import internals
 from celery_dlock._core.holders import Busy
 from celery_dlock._holder import Holder
@@ -27,7 +28,7 @@ from celery_dlock._lock.base import BaseLock, patience_of
 from celery_dlock._lock.requests import Requests, finished, requests_for
 from celery_dlock._lock.sleeping import Sleeper, wake_first
 from celery_dlock._store import Store
-from celery_dlock._waitlist.listener import Sleep
+from celery_dlock._admission.listener import Sleep
 from celery_dlock.backends import Backend
 from celery_dlock.errors import BackendUnavailable, ConfigurationError, LockLost, LockNotHeld
 
@@ -122,16 +123,16 @@ class AsyncLock(BaseLock):
     async def _contend(
         self, store: Store, scope: ReentryScope, patience: float
     ) -> HeldLease | Busy:
-        no_one = ReentryScope()
+        no_one, first = ReentryScope(), Try(Place())
         contender = _Contender(store, self._requests)
         try:
-            got = await contender.ask(partial(self._attempt, store, no_one, patience))
+            got = await contender.ask(partial(self._attempt, store, no_one, patience, first))
             if isinstance(got, Busy):
                 if held := scope.find_among(self._need, got.holders):
                     return _reenter(held)
                 if patience == math.inf:
                     self._refuse_deadlock(got)
-                steps = self._waiting(store, no_one, patience, got, nested=bool(scope.held()))
+                steps = self._waiting(store, no_one, patience, got, first, nested=bool(scope.held()))
                 got = await contender.wait(
                     steps, Sleeper(store, self._key, self._requests, patience)
                 )

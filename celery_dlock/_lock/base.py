@@ -7,9 +7,11 @@ from functools import cache, partial
 
 from celery import Celery
 
-from celery_dlock._blocking import BlockingWait, Got, Steps, Try
+from celery_dlock._admission.arrival import Request
+from celery_dlock._admission.waiter import Waiter
+from celery_dlock._leases.blocking import BlockingWait, Got, Steps, Try
 from celery_dlock._celery import internals
-from celery_dlock._celery.app import find_app, find_publisher, find_store, runtime_of
+from celery_dlock._celery.app import find_app, find_courier, find_store, runtime_of
 from celery_dlock._celery.config.settings import prefix_of
 from celery_dlock._core.events import Event
 from celery_dlock._core.holders import Busy, Caller
@@ -24,7 +26,7 @@ from celery_dlock._values import count, seconds, switch, wrong
 from celery_dlock.backends import Backend, Claim
 from celery_dlock.errors import BackendUnavailable, ConfigurationError, LockTimeout
 
-_CALLER, _FIRST = Caller(), Try()
+_CALLER = Caller()
 _TTL, _ONE = 30, 1
 
 
@@ -50,6 +52,7 @@ class BaseLock:
         # A lock is often made for one use, and checking a default again would show in its cost.
         self._ttl = _TTL if ttl is _TTL else seconds("ttl", ttl, least=0.1)
         self._need = Need(self._key) if limit is _ONE and not shared else _need(key, limit, shared)
+        self._waiter = Waiter("", self._need.name, (self._need,), self._ttl)
         self._wait = math.inf if wait is None else seconds("wait", wait)
         self._max_hold = math.inf if max_hold is None else seconds("max_hold", max_hold, least=0.1)
         # Celery's current app is per thread, and at import time there may be none yet.
@@ -75,24 +78,25 @@ class BaseLock:
             store.check_ttl("ttl", self._ttl)
         return store
 
-    def _attempt(
-        self, store: Store, scope: ReentryScope, patience: float, this: Try = _FIRST
-    ) -> Got:
+    def _attempt(self, store: Store, scope: ReentryScope, patience: float, this: Try) -> Got:
         need = self._need
         if shared := need.kind == "shared":
             store.check_waitlist("Lock(shared=True)")
+        elif need.limit > 1:
+            store.check_limit(need)
         # A reader never passes the line, or a stream of readers would starve a writer.
-        fair = (patience > 0 or shared) and not this.turn
-        info = _info(os.getpid(), shared)
-        claim = Claim(token(), self._ttl, info, need.limit, 0.0, "", this.turn, fair)
+        passes = (need,) if this.passes or not (patience > 0 or shared) else ()
+        claim = Claim(token(), self._ttl, _info(os.getpid()))
+        request = Request(self._waiter, claim, this.place, None, passes)
         return store.locker.acquire(
-            ((need, claim),), _CALLER, reenter=scope, max_hold=self._max_hold, waited=this.waited
+            request, _CALLER, reenter=scope, max_hold=self._max_hold, waited=this.waited
         )
 
     def _waiting(
-        self, store: Store, scope: ReentryScope, patience: float, busy: Busy, nested: bool
+        self, store: Store, scope: ReentryScope, patience: float, busy: Busy, first: Try, nested: bool
     ) -> Steps:
-        wait = BlockingWait(store, _CALLER, patience, lambda _: (self._need,), nested)
+        gate, clock = store.locker.gate, store.clock
+        wait = BlockingWait(gate, clock, first.place, patience, lambda _: self._waiter, nested)
         got = yield from wait.steps(partial(self._attempt, store, scope, patience), busy)
         if isinstance(got, Busy):
             store.events.emit(
@@ -134,10 +138,10 @@ def _store_on(backend: str | Backend, app: Celery | None) -> Store:
     if isinstance(backend, str):
         return runtime_of(app or find_app(prefix_of)).store_at(backend)
     if isinstance(backend, Backend):
-        return runtime.store_given(backend, find_publisher)
+        return runtime.store_given(backend, find_courier)
     raise ConfigurationError(f"backend is a {type(backend).__name__}: give a URL or a Backend")
 
 
 @cache
-def _info(pid: int, shared: bool) -> str:
-    return _CALLER.info(shared=True) if shared else _CALLER.info()
+def _info(pid: int) -> str:
+    return _CALLER.info()

@@ -5,7 +5,8 @@ import os
 from datetime import timedelta
 from types import TracebackType
 
-from celery_dlock._blocking import sleep_through
+from celery_dlock._admission.arrival import Place
+from celery_dlock._leases.blocking import Try, sleep_through
 from celery_dlock._celery import internals
 from celery_dlock._core.events import logger
 from celery_dlock._core.holders import Busy
@@ -60,8 +61,9 @@ class Lock(BaseLock):
         store, scope = self._store(), current_scope()
         self._pid = scope.ident[0]
         try:
-            if isinstance(got := self._attempt(store, scope, patience), Busy):
-                steps = self._waiting(store, scope, patience, got, nested=bool(scope.held()))
+            first = Try(Place())
+            if isinstance(got := self._attempt(store, scope, patience, first), Busy):
+                steps = self._waiting(store, scope, patience, got, first, nested=bool(scope.held()))
                 got = sleep_through(steps, store.clock)
         except BackendUnavailable as error:
             self._report(store, error)

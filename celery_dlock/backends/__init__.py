@@ -26,4 +26,3 @@ __all__ = [
     "Tenure",
     "open_backend",
 ]
-from celery_dlock.backends._waitlist import Entry, Waitlist  # noqa

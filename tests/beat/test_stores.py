@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from celery_dlock._celery.app import find_publisher
+from celery_dlock._celery.app import find_courier
 from celery_dlock._celery.beat import record
 from celery_dlock._core.holders import Caller
 from celery_dlock._runtime import runtime
@@ -24,7 +24,7 @@ SERVERS |= {name: STORES[name] for name in ("postgresql", "consul")}
 def test_a_record_is_replaced_only_by_one_who_has_read_it(kind, tmp_path):
     file = SimpleNamespace(url=f"sqlite:///{tmp_path}/locks", options={})
     with SERVERS.get(kind, lambda: nullcontext(file))() as server:
-        store = runtime.store_at(server.url, server.options | PATIENT, "beat", find_publisher)
+        store = runtime.store_at(server.url, server.options | PATIENT, "beat", find_courier)
         tick = record.Tick("résumé %s *", at=1.5, lifetime=4 * 366 * 86400.0)
 
         def write(version, replacing):

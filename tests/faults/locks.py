@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from celery_dlock import BackendUnavailable, Lock, pause
-from celery_dlock._waitlist.listener import Listener
+from celery_dlock._admission.listener import Listener
 from tests.faults.app import app, journal, work
 from tests.faults.taps import around
 from tests.faults.terms import PAUSE, TTL

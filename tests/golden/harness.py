@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from celery_dlock._celery.app import find_publisher
+from celery_dlock._celery.app import find_courier
 from celery_dlock._celery.worker import steps
-from celery_dlock._leases.environment import Environment
+from celery_dlock._core.environment import Environment
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._runtime import runtime
 from celery_dlock._store import Store
@@ -30,7 +30,7 @@ class Harness:
     def installed(self, store, on_event):
         """Every lock goes to ``store``, and each event to ``on_event`` as it happens."""
         env = Environment(store, runtime.clock, runtime.events)
-        runtime.overrides.append(Store(env, self._renewer, find_publisher))
+        runtime.overrides.append(Store(env, self._renewer, find_courier))
         runtime.events.subscribers.append(on_event)
         try:
             with patch.object(steps, "Loop", self._loop):

@@ -62,7 +62,7 @@ def _removing_first(real, dispatcher, name, waiter, publish, wake):
 
 
 def _parking_blindly(real, line, *args, **terms):
-    blind = Line(line._env, line._backend, line.dispatcher.find_publisher)
+    blind = Line(line._env, line._backend, line.dispatcher.find_courier)
     blind.advance = _returns(None)
     return real(blind, *args, **terms)
 

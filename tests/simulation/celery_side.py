@@ -15,7 +15,7 @@ from celery_dlock._celery.calls import postrun, sending
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._core.header import HEADER
 from celery_dlock._core.ids import token
-from celery_dlock._waitlist.dispatch import BrokerUnavailable
+from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._waitlist.sweep import Sweep
 from celery_dlock.errors import BackendUnavailable, DlockError
 from tests.simulation.history import Visit

@@ -4,11 +4,11 @@ import math
 
 from greenlet import getcurrent
 
-from celery_dlock._leases.environment import Environment
+from celery_dlock._core.environment import Environment
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._runtime import runtime
 from celery_dlock._store import Store
-from celery_dlock._waitlist.dispatch import BrokerUnavailable
+from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock.errors import BackendUnavailable
 from tests.simulation.faults import DELAYS, STALL, Fault
 from tests.simulation.scheduler import Killed

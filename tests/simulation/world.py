@@ -20,7 +20,7 @@ from celery_dlock._core import ids
 from celery_dlock._leases.lease import parts_of
 from celery_dlock._pause import pause_in, resume_in
 from celery_dlock._runtime import runtime
-from celery_dlock._waitlist.dispatch import BrokerUnavailable
+from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._waitlist.sweep import SWEEP_INTERVAL
 from celery_dlock._waitlist.waiter import read
 from celery_dlock.backends import Name

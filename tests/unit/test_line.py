@@ -8,7 +8,7 @@ from celery_dlock._core.holders import Caller
 from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
 from celery_dlock._runtime import runtime
-from celery_dlock._waitlist.listener import Listener
+from celery_dlock._admission.listener import Listener
 from celery_dlock._waitlist.waiter import NO_MESSAGE, WaiterInfo
 from celery_dlock.backends import Claim, Name, open_backend
 

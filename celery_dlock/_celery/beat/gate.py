@@ -22,6 +22,8 @@ from celery_dlock._celery.beat import record
 from celery_dlock._celery.beat.entries import Entry
 from celery_dlock._celery.beat.record import Record, Tick
 from celery_dlock._core.events import Event
+from celery_dlock._admission.arrival import Place, Request
+from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.holders import Busy, Caller
 from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
@@ -155,7 +157,7 @@ class Gate:
         caller, locker = attempt.message, self._store.locker
         claim = Claim(token(), max(TTL, self._store.capabilities.min_ttl), caller.info())
         need = Need(entry.key)
-        held = locker.acquire([(need, claim)], caller)
+        held = locker.acquire(Request(Waiter("", need.name, (need,), TTL), claim, Place()), caller)
         if isinstance(held, Busy):
             return Wait(POLL)
         try:

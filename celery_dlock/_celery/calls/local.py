@@ -2,7 +2,7 @@
 
 import math
 
-from celery_dlock._blocking import BlockingWait, Try
+from celery_dlock._leases.blocking import BlockingWait, Try
 from celery_dlock._celery.calls.common import Execution
 from celery_dlock._conditions.base import Body, SharedResult
 from celery_dlock._core.decisions import Fail

@@ -19,7 +19,7 @@ from celery_dlock._core.holders import Busy
 from celery_dlock._core.ids import digest, token
 from celery_dlock._core.needs import Need
 from celery_dlock._leases.scope import current_scope
-from celery_dlock._waitlist.dispatch import BrokerUnavailable
+from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._waitlist.line import LARGEST_MESSAGE, LONGEST_WAITLIST
 from celery_dlock._waitlist.waiter import LONGEST_STAY, WaiterInfo
 from celery_dlock.errors import BackendUnavailable, ConfigurationError

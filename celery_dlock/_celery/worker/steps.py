@@ -21,7 +21,7 @@ from celery_dlock._celery.worker.direct.setup import direct_start_of
 from celery_dlock._celery.worker.loop import Loop
 from celery_dlock._core.events import Event, logger
 from celery_dlock._runtime import runtime
-from celery_dlock._waitlist.dispatch import BrokerUnavailable
+from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._waitlist.sweep import SWEEP_INTERVAL, Sweep
 from celery_dlock.errors import BackendUnavailable, ConfigurationError
 

@@ -1,0 +1,292 @@
+"""A call asks to start, or to wait. Nothing here asks the store."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from celery_dlock._admission import changes, limits, rates, rules, state
+from celery_dlock._admission.couriers import Handover
+from celery_dlock._admission.rules import Lack, Standing
+from celery_dlock._admission.state import START, View
+from celery_dlock._admission.waiter import Waiter, waiter_in
+from celery_dlock._core.holders import Busy, pause_among
+from celery_dlock._core.ids import token
+from celery_dlock._core.needs import CALLS, PAUSE, UNLIMITED, Need
+from celery_dlock.backends import Claim, Name, Tenure
+from celery_dlock.backends import _leases as leases
+from celery_dlock.backends._step import (
+    Batch,
+    Change,
+    Delete,
+    Guard,
+    Has,
+    Lacks,
+    Load,
+    Put,
+    Read,
+    Row,
+    Spend,
+    micros,
+)
+
+#: For how long a late call can learn that a later one has been sent, or that it has a duplicate.
+_REMEMBERED = 7200.0
+#: A quota is counted in this many parts of its period.
+_GRAINS = 100
+
+
+@dataclass(slots=True)
+class Place:
+    """What the store has of one call, as far as this process knows. The gate keeps it current."""
+
+    waiter: Waiter | None = None
+    #: The owner of the turn that its message has brought.
+    turn: str = ""
+    handover: Handover | None = None
+    view: View | None = None
+    #: The waiter stays in the store while its body runs, so that it runs again if its worker dies.
+    outlasts_start: bool = False
+
+    @property
+    def has_turn(self) -> bool:
+        """Any copy of a message may use a turn, unless one has been handed it."""
+        waiter = self.waiter
+        return bool(waiter and waiter.turn and (waiter.turn == self.turn or not waiter.handed))
+
+    def look_up(self, asking: Waiter, view: View) -> None:
+        known = self.waiter or asking
+        row = view[state.roster_of(known)].get(known.id)
+        found = waiter_in(row) if row else None
+        self.waiter = found if found and found.task_id == asking.task_id else None
+        self.view = view
+
+    def read(self, asking: Waiter, when: int = 0) -> list[Read]:
+        known = self.waiter or asking
+        return [Read(state.roster_of(known), known.id, when=when)] if known.id else []
+
+
+class Request(NamedTuple):
+    #: The call, as it would wait for all of its needs.
+    waiter: Waiter
+    #: The terms of its leases.
+    claim: Claim
+    place: Place
+    #: It does not start if this record has a done marker.
+    marker: Name | None = None
+    #: The needs in whose lines it does not wait.
+    passes: Collection[Need] = ()
+    #: A new call waits this long for a later one, and at most this long after the first of them.
+    debounce: tuple[float, float] = (0.0, 0.0)
+
+
+class Attempt:
+    """One try to start, on what the view shows."""
+
+    def __init__(self, request: Request, view: View, lead: float) -> None:
+        self._request, self._view, self._stored = request, view, request.place.waiter
+        self._has_turn = request.place.has_turn
+        self.waiter = waiter = placed(request, view)
+        self.rates = rules.rates_of(waiter, view)
+        self._standing = standing = self._standing_of(lead)
+        self.lacks, self._guards = rules.check(waiter, view, standing)
+        if waiter.is_ordered and not self._stored:  # Its entry brings it back if its worker dies.
+            self.lacks.append(Lack(waiter.needs[0]))
+        #: Several rates are all booked for the time at which the last of them allows a start.
+        self.delay = max((self._wait_for(x) for x in self.rates), default=0) * (len(self.rates) > 1)
+
+    @property
+    def refusal(self) -> Busy | None:
+        request, view = self._request, self._view
+        markers = leases.tenures(view[request.marker].rows, view.now) if request.marker else ()
+        is_superseded = not self._has_turn and rules.is_superseded(self.waiter, view)
+        lacks = [Lack(need) for need in self._leases if self._meets_duplicate(need)] or self.lacks
+        if not (lacks or markers or is_superseded):
+            return None
+        lack = _most_telling(lacks) if lacks else Lack(self.waiter.needs[0])
+        return busy_for(lack, view)._replace(markers=markers, is_superseded=is_superseded)
+
+    def batches(self) -> list[Batch]:
+        """If the last of them is applied, the call has its needs."""
+        batches, tag = [], self.waiter.tag
+        if tag and not self._has_turn:  # A delivery that has this lease is to leave a done marker.
+            note = Put(contested(self.waiter.home), tag, "", "", micros(_REMEMBERED))
+            batches.append(Batch([Has(self.waiter.home, tag)], [note]))
+        if self.rates and (faster := rules.speeding_up(self.waiter, self._view)):
+            batches.append(faster)
+        return [*batches, Batch(self._all_guards(), self._changes())]
+
+    def reads(self, batches: int) -> list[Read]:
+        """A call that finds all free needs none of them."""
+        request, waiter = self._request, self.waiter
+        when = 0 if self._stored or self.rates else -batches
+        reads = state.reads_of_waiter(waiter, when=when) + request.place.read(waiter, when)
+        ids = {leases.id_of(request.claim.owner), *(x.id for x in self._turn_rows().values())}
+        reads += [Read(need.name, id, when=when) for need in waiter.needs for id in sorted(ids)]
+        if request.marker:
+            reads.append(Read(request.marker, count=state.DEPTH, when=when))
+        return list(dict.fromkeys(reads))
+
+    @property
+    def _leases(self) -> list[Need]:
+        return [need for need in self.waiter.needs if need.is_lease]
+
+    def _wait_for(self, rate: Need) -> float:
+        return rates.wait_for(rate, self._view, self._standing.rate_rows)
+
+    def _standing_of(self, lead: float) -> Standing:
+        request, stored, view = self._request, self._stored, self._view
+        taken_over = self._turn_rows()
+        taken_over = {k: x for k, x in taken_over.items() if _may_have(view[k], x)}
+        if replaced := request.claim.replacing:
+            for need in self._leases:
+                taken_over |= {need.name: x for x in view[need.name].rows if x.owner == replaced}
+        passes = {need.line for need in request.passes}
+        passes |= {need.line for need in self.waiter.needs if need.name in taken_over}
+        if stored and self._has_turn:
+            passes |= {need.line for need in stored.stages if not need.has_turns}
+        if self._has_turn or passes >= {x.line for x in self.waiter.needs if x.facet != CALLS}:
+            passes |= {need.line for need in self.waiter.stages if need.kind == "group"}
+        if len(self.rates) > 1 and not view.is_fresh:
+            lead = 0.0
+        if self._has_turn and all(need.line in passes for need in self.rates):
+            return Standing(lead * rates.FURTHEST, taken_over, passes, (START,))
+        return Standing(lead, taken_over, passes)
+
+    def _turn_rows(self) -> dict[Name, Row]:
+        if not ((stored := self._stored) and self._has_turn):
+            return {}
+        row = Row(leases.id_of(stored.turn), stored.turn, "", 0, 0, 0, 0, 0)
+        return {x.name: row._replace(weight=x.weight) for x in stored.needs if x.has_turns}
+
+    def _meets_duplicate(self, need: Need) -> bool:
+        row = self._view[need.name].get(self.waiter.tag)
+        mine = self._standing.taken_over.get(need.name)
+        return bool(row and not (mine and mine.owner == row.owner))
+
+    def _all_guards(self) -> list[Guard]:
+        request, waiter, guards = self._request, self.waiter, self._guards
+        for need in self._leases if waiter.tag else ():
+            mine = self._standing.taken_over.get(need.name)
+            if mine and mine.id == waiter.tag:
+                guards.append(Has(need.name, mine.id, mine.owner))
+            else:
+                guards.append(Lacks(need.name, waiter.tag))
+        if request.marker:
+            guards.append(Load(request.marker, 0, 0))
+        if self._stored:
+            guards.append(changes.is_unchanged(self._stored))
+        if waiter.order and not self._has_turn:
+            guards.append(Load(state.latest_of(waiter), 0, waiter.order))
+        return guards
+
+    def _changes(self) -> list[Change]:
+        waiter, view, standing = self.waiter, self._view, self._standing
+        ended = {**self._turn_rows(), **standing.taken_over}
+        done: list[Change] = [Delete(name, row.id, row.owner) for name, row in ended.items()]
+        done += changes.leases_put(self._leases, self._request.claim)
+        for need in self.rates:
+            done += [rates.booking(need, id, waiter, view, self.delay) for id in standing.rate_rows]
+        for need in (need for need in waiter.needs if need.kind == "quota"):
+            lasts = micros(need.seconds + (standing.lead if self.rates else 0))
+            done.append(Spend(need.name, need.cost, lasts, max(micros(need.seconds) // _GRAINS, 1)))
+        if waiter.order and not self._has_turn:
+            done.append(_as_latest(waiter))
+        return done + self._leaving_the_line() if self._stored else done
+
+    def _leaving_the_line(self) -> list[Change]:
+        stored, waiter, done = self._stored, self.waiter, list[Change]()
+        assert stored
+        if stored.needs != waiter.needs:  # The waiters behind it are to follow its new numbers.
+            done += _asking(waiter) + [changes.scheduled(x.line) for x in stored.stages]
+        if stored.listener:
+            return done + changes.removed(stored)
+        if (started := self.started) and started is not stored:
+            done += [*changes.restated(stored, started), changes.due(started, started.ttl)]
+        return done
+
+    @property
+    def started(self) -> Waiter | None:
+        """What the store has of the call once it has its needs."""
+        if not (stored := self._stored) or stored.listener:
+            return None
+        if stored.turn:
+            return stored
+        return stored._replace(version=self._request.claim.owner, lines=stored.fixed_lines)
+
+
+def placed(request: Request, view: View) -> Waiter:
+    """The call, with the place that it has had, or that it inherits from a peer."""
+    waiter, stored = request.waiter, request.place.waiter
+    if stored:
+        kept = ("id", "listener", "rank", "joined", "lines", "moved", "first")
+        waiter = waiter._replace(**{name: getattr(stored, name) for name in kept})
+        return waiter if stored.turn else waiter._replace(not_before=stored.not_before)
+    if not waiter.order:
+        return waiter
+    # Otherwise a steady stream of newer calls would keep them all at the back for ever.
+    peers = [waiter._replace(first=view.now)]
+    peers += filter(None, map(waiter_in, view[waiter.peer_line].rows))
+    rank, joined = min(x.rank for x in peers), min(x.joined for x in peers)
+    first, (quiet, most) = min(x.first or view.now for x in peers), request.debounce
+    not_before = min(view.now + micros(quiet), first + micros(most)) if quiet else 0
+    return waiter._replace(rank=rank, joined=joined, first=first, not_before=not_before)
+
+
+def parking(
+    request: Request, view: View, lead: float, message: str, due_in: float, room: int
+) -> tuple[Waiter, list[Batch]]:
+    """The last of the batches parks it, unless its line is full or its entry has changed."""
+    waiter, stored = placed(request, view)._replace(lines=()), request.place.waiter
+    if stored:
+        view.apply(changes.turn_ended(stored))
+    lacks, _ = rules.check(waiter, view, Standing(lead))
+    lines = rules.lines_for(waiter, lacks or [Lack(waiter.stages[0])])
+    waiter = changes.renewed(waiter, lines=lines, moved=waiter.moved or bool(stored and stored.turn))
+    guards = [changes.is_unchanged(stored) if stored else changes.is_absent(waiter)]
+    guards += [Load(line, 0, room - 1) for line in lines if room < UNLIMITED and not stored]
+    done = [*changes.removed(stored), *changes.turn_ended(stored)] if stored else []
+    done += changes.stored(waiter, message, due_in) + _asking(waiter, all_of_them=bool(stored))
+    batches = [Batch(guards, done)]
+    if waiter.order:
+        is_latest = Load(state.latest_of(waiter), 0, waiter.order)
+        batches.insert(0, Batch([is_latest], [_as_latest(waiter)]))
+    return waiter, batches
+
+
+def contested(home: Name) -> Name:
+    """Has a row for each running call that a second delivery has met."""
+    return Name(home.key, "contested")
+
+
+def busy_for(lack: Lack, view: View) -> Busy:
+    need, reason = lack.need, ""
+    holders = leases.tenures(view[need.name if need.is_lease else Name(need.key)].rows, view.now)
+    is_paused = lack.closed and lack.timed
+    if is_paused and not pause_among(holders):
+        holders.append(Tenure(PAUSE, "", "", view.now / 1e6, lack.seconds, True, False))
+    if not (need.is_lease or is_paused):
+        holders = leases.tenures(view[need.name].rows, view.now) if need.kind == "timer" else []
+    if lack.closed and not is_paused:
+        reason = f"the limit of {need.key!r} is too low for it"
+    return Busy(need, holders, reason=reason, seconds=lack.seconds, timed=lack.timed)
+
+
+def _most_telling(lacks: Sequence[Lack]) -> Lack:
+    """A call's policy is about its own keys. A group's first waiter lacks what the rest do."""
+    real = (lack for lack in lacks if lack.need.kind != "group")
+    return next(real, None) or Lack(Need(lacks[0].need.key, declared=True))
+
+
+def _may_have(seen: state.Seen, row: Row) -> bool:
+    return not seen.is_read or bool((found := seen.get(row.id)) and found.owner == row.owner)
+
+
+def _as_latest(waiter: Waiter) -> Put:
+    name = state.latest_of(waiter)
+    return Put(name, "latest", token(), "", micros(_REMEMBERED), weight=waiter.order)
+
+
+def _asking(waiter: Waiter, *, all_of_them: bool = True) -> list[Change]:
+    """A new call with the usual limit of 1 has nothing to tell the waiters ahead of it."""
+    needs = [need for need in waiter.needs if waiter.task_name and limits.has_number(need)]
+    return [limits.asking(waiter, x) for x in needs if all_of_them or x.declared or x.limit != 1]

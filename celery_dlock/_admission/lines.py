@@ -1,0 +1,198 @@
+"""Carries out what the rules decide for some lines, and sends the messages of those they wake."""
+
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
+from functools import partial
+
+from celery_dlock._admission import rules, state
+from celery_dlock._admission.couriers import (
+    BrokerUnavailable,
+    Courier,
+    FindCourier,
+    Handover,
+    Wake,
+)
+from celery_dlock._admission.link import Link
+from celery_dlock._admission.rules import Move, Plan, Reach, Stop
+from celery_dlock._admission.state import View
+from celery_dlock._admission.waiter import Waiter
+from celery_dlock._core.events import Event, logger
+from celery_dlock._core.ids import digest
+from celery_dlock._core.needs import UNLIMITED
+from celery_dlock.backends import Name
+from celery_dlock.backends._step import Batch, Put, Read, micros
+from celery_dlock.errors import BackendUnavailable
+
+#: A timer is set for a wait that ends this soon. For a longer one, a later sweep sets it.
+TIMER_HORIZON = 5.0
+#: A message that can't be published is tried again after this long.
+ASIDE_RETRY = 15.0
+#: After this many requests a timer takes over, so that a holder's release is soon done.
+_ROUNDS = 4
+_ALIAS_INTERVAL = 5.0
+
+Stops = dict[Name, Stop | None]
+
+
+class Lines:
+    def __init__(self, link: Link, find_courier: FindCourier) -> None:
+        self.link, self._find_courier = link, find_courier
+
+    def plan(self, view: View, lines: Iterable[Name]) -> Plan:
+        return Plan(view, self.reach, self.link.lead).advance(lines)
+
+    def advance(self, lines: Iterable[Name], view: View | None = None, rounds: int = _ROUNDS) -> Stops:
+        """Take the lines as far as they go, and then those that this changes."""
+        view = View() if view is None else view
+        for _ in range(rounds):
+            plan = self.plan(view, lines)
+            if view.is_fresh and not plan.moves and None not in plan.stops.values():
+                self._set_timers(plan)
+                return plan.stops
+            lines, (_, view) = plan.stops, self.carry_out(plan)
+        for line in lines:
+            self.advance_later(line)
+        return dict.fromkeys(lines)
+
+    def try_to_advance(self, lines: Sequence[Name], view: View | None = None) -> None:
+        try:
+            if lines:
+                self.advance(lines, view)
+        except (BackendUnavailable, BrokerUnavailable) as error:
+            self.report(lines[0], error)
+
+    def report(self, line: Name, error: Exception) -> None:
+        reason = f"a hand-over is left to the sweep: {error}"
+        self.link.env.events.emit(Event("backend_error", line.key, reason=reason))
+
+    def advance_later(self, line: Name, seconds: float = 0.0, view: View | None = None) -> None:
+        pass_timer = self.link.known.pass_timer
+        if not (pass_timer and pass_timer(line, seconds, view)):
+            env = self.link.env
+            env.set_timer((env.backend, line), seconds, partial(self._on_timer, line, view))
+
+    def carry_out(
+        self, plan: Plan, before: Sequence[Batch] = (), reads: Sequence[Read] = ()
+    ) -> tuple[Sequence[int], View]:
+        """One request: these batches, the plan's moves, and a new look at all that it has looked at.
+
+        If the broker is away, this raises only when there are no batches of the caller's.
+        """
+        depth = max(state.DEPTH, 2 * len(plan.moves))
+        wanted = [
+            *reads,
+            *(read for line in plan.stops for read in state.reads_of_line(line, depth)),
+            *(read for each in plan.judged for read in state.reads_of_waiter(each, depth)),
+        ]
+        for index, move in enumerate(plan.moves, len(before) + 1):
+            if move.sends and move.after:
+                wanted.append(Read(state.messages_of(move.after), move.after.id, when=index))
+        asked, batches = self.link.clock.now(), [*before, *(move.batch for move in plan.moves)]
+        stamps, view = self.link.ask(batches, list(dict.fromkeys(wanted)))
+        applied = [x for x in zip(plan.moves, stamps[len(before) :], strict=True) if x[1]]
+        try:
+            self._follow_up(applied, view, asked)
+        except BrokerUnavailable as error:
+            if not before:
+                raise
+            self.report(Name(next(iter(plan.stops), Name("")).key), error)
+            plan.stops.clear()
+        return stamps, view
+
+    def move(self, moves: Sequence[Move]) -> Sequence[int]:
+        """Apply moves that no plan has made, and leave the lines that they change to the sweep."""
+        plan = Plan(View(), self.reach, 0, list(moves))
+        return self.carry_out(plan)[0] if moves else ()
+
+    def reach(self, waiter: Waiter) -> Reach:
+        if waiter.listener:
+            return "there"
+        if not (courier := self.courier_of(waiter)):
+            return ""
+        return "here" if courier.starts_here(waiter) else "there"
+
+    def courier_of(self, waiter: Waiter) -> Courier | None:
+        alias = self.link.known.aliases.get(digest(waiter.broker))
+        return self._find_courier(waiter.broker) or (self._find_courier(alias) if alias else None)
+
+    def note_alias(self, alias: str, broker: str) -> None:
+        """A waiter for the broker ``alias`` has come through the one that workers call ``broker``."""
+        if self.link.known.aliases.get(id := digest(alias)) != broker:
+            self.link.ask([Batch((), [Put(state.ALIASES, id, "", ascii(broker)[1:-1], 0)])])
+            self.link.known.aliases[id] = broker
+
+    def read_aliases(self) -> None:
+        known, now = self.link.known, self.link.clock.now()
+        if now - known.aliases_read > _ALIAS_INTERVAL:
+            _, view = self.link.ask(reads=[Read(state.ALIASES, count=UNLIMITED)])
+            known.aliases |= {row.id: row.data for row in view[state.ALIASES].rows}
+            known.aliases_read = now
+
+    def _follow_up(self, applied: list[tuple[Move, int]], view: View, asked: float) -> None:
+        """A waiter that is not sent, since this process dies, is sent by the sweep."""
+        messages = {name: view.pop(name) for name in list(view) if name.facet == state.MESSAGES}
+        sends = [(move, stamp) for move, stamp in applied if move.sends]
+        for move, _ in applied:
+            if move.problem:
+                logger.error("%s", move.problem)
+        for index, (move, stamp) in enumerate(sends):
+            assert move.after
+            waiter = move.after.stamped(stamp)
+            row = messages.get(state.messages_of(waiter), state.Seen()).get(waiter.id)
+            handover = Handover(stamp, asked, view.received, view if len(sends) == 1 else None)
+            try:
+                self._send(move, waiter, row.data if row else "", handover)
+            except ValueError as error:
+                self._set_aside(waiter, f"it can't be published ({error})", view)
+            except BrokerUnavailable:
+                self.link.ask([rules.reversal(each, its).batch for each, its in sends[index:]])
+                raise
+
+    def _send(self, move: Move, waiter: Waiter, message: str, handover: Handover) -> None:
+        if not (courier := self.courier_of(waiter)):
+            raise BrokerUnavailable(f"this process has no app for {waiter.broker}")
+        # A worker has had it without the broker, and so it may have run.
+        redelivered = bool(move.before and move.before.handed)
+        given = handover if waiter.handed else None
+        courier.wake(message.encode(), Wake.of(waiter), given, redelivered=redelivered)
+
+    def _set_aside(self, waiter: Waiter, why: str, view: View) -> None:
+        """An ordered call keeps its place, since those behind it must not pass it."""
+        key = waiter.home.key
+        if waiter.is_ordered and waiter.lines:
+            later = view.now + micros(ASIDE_RETRY)
+            move = rules.return_to_line(waiter, waiter._replace(not_before=later))
+            logger.error("Entry %s holds up the ordered key %r: %s", waiter.id, key, why)
+        else:
+            move = rules.dismissal(waiter, waiter.reason or "due", again_in=ASIDE_RETRY)
+            if not waiter.misses:
+                logger.error("Entry %s on key %r is kept aside: %s", waiter.id, key, why)
+        self.link.ask([move.batch])
+        view.clear()
+
+    def _set_timers(self, plan: Plan) -> None:
+        for stop in plan.stops.values():
+            if stop and stop.waiter and stop.lack and stop.lack.timed:
+                line, seconds = rules.line_for(stop.waiter, stop.lack), stop.lack.seconds
+                if seconds <= TIMER_HORIZON:
+                    view = deepcopy(plan.view) if stop.lack.need.kind == "rate" else None
+                    self.advance_later(line, seconds + 0.001, view)
+
+    def _on_timer(self, line: Name, view: View | None) -> None:
+        try:
+            if view:
+                plan = self.plan(view.as_of(self.link.clock.now()), [line])
+                stamps, view = self.carry_out(plan)
+                if _is_served_by_another(plan, stamps, view[line]):
+                    return
+            self.try_to_advance([line, *(plan.stops if view else ())], view)
+        except (BackendUnavailable, BrokerUnavailable) as error:
+            self.report(line, error)
+        except Exception:  # The timers of other lines must still run.
+            logger.exception("Waking the line of key %r failed", line.key)
+
+
+def _is_served_by_another(plan: Plan, stamps: Sequence[int], line: state.Seen) -> bool:
+    """That process has set a timer too. If all went on, each start would cost a step for each."""
+    woken = [move.before for move in plan.moves if move.sends and move.before]
+    return bool(woken) and not any(stamps) and not line.get(woken[0].id)

@@ -1,1 +1,0 @@
-"""The line of calls that wait for a key."""
