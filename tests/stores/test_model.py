@@ -3,30 +3,38 @@
 import secrets
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.backends.suite._random_steps import compare_random_steps
 
 owners, keys = st.sampled_from("abcd"), st.sampled_from("kl")
-claims = st.builds(
-    Claim,
-    owner=owners,
-    ttl=st.just(600),
-    info=st.just(""),
-    limit=st.integers(1, 3),
-    hold=st.sampled_from([0, 600]),
-    replacing=st.sampled_from(["", "a", "b"]),
-    weight=st.just(1),
-)
-steps = st.lists(
-    st.tuples(st.just("acquire"), keys, claims)
-    | st.tuples(st.just("renew"), keys, owners)
-    | st.tuples(st.just("release"), keys, st.tuples(owners, st.booleans())),
-    min_size=10,
-    max_size=40,
-)
+
+
+def runs(limits, holds):
+    claims = st.builds(
+        Claim,
+        owner=owners,
+        ttl=st.just(600),
+        info=st.just(""),
+        limit=st.sampled_from(limits),
+        hold=st.sampled_from(holds),
+        tag=st.just(""),
+        replacing=st.sampled_from(["", "a", "b"]),
+        weight=st.just(1),
+    )
+    return st.lists(
+        st.tuples(st.just("acquire"), keys, claims)
+        | st.tuples(st.just("renew"), keys, owners)
+        | st.tuples(st.just("release"), keys, st.tuples(owners, st.booleans())),
+        min_size=10,
+        max_size=40,
+    )
+
+
+# A minimum hold needs a limit of 1.
+steps = runs(limits=[1, 2, 3], holds=[0]) | runs(limits=[1], holds=[0, 600])
 
 
 class Model:
@@ -74,7 +82,13 @@ def url(request, tmp_path):
     return "memory://" if request.param == "memory" else f"sqlite:///{tmp_path}/db"
 
 
-@settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    derandomize=True,
+    deadline=None,
+    phases=[Phase.generate],
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
 @given(steps)
 def test_a_store_behaves_as_the_model(url, steps):
     backend, models = open_backend(url, prefix=secrets.token_hex()), {"k": Model(), "l": Model()}

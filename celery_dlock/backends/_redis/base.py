@@ -23,6 +23,8 @@ BATCH = 1000
 
 class RedisBase(Backend):
     _layout = Keys
+    #: How the names of the policies start that may evict the store's keys.
+    _evicting: tuple[str, ...] = ("allkeys-",)
 
     def __init__(self, url: str, prefix: str, *, timeout: object) -> None:
         super().__init__(url, prefix, timeout=timeout)
@@ -34,9 +36,11 @@ class RedisBase(Backend):
 
     def risks(self, *, parking: bool) -> list[str]:
         risks = []
-        for address, info in self._ask_each(self._servers(replicas=True), _info, least=1).items():
+        for address, info in self._ask_each(
+            self._servers(replicas=True), read_info, least=1
+        ).items():
             policy = info.get("maxmemory_policy", "noeviction")
-            if policy != "noeviction":
+            if policy.startswith(self._evicting):
                 risks.append(
                     f"Redis at {address} may evict a held lock (maxmemory-policy is {policy}). "
                     "Set it to noeviction."
@@ -99,14 +103,14 @@ class RedisBase(Backend):
         return names
 
 
-def _info(server: Server) -> dict[str, str]:
+def read_info(server: Server) -> dict[str, str]:
     # Hosted servers refuse CONFIG, but most answer INFO.
     try:
         text = server.command("INFO").decode(errors="replace")
     except redis.ResponseError:
         logger.warning(
             "Redis at %s refuses INFO, so its settings were not checked. "
-            "Make sure that maxmemory-policy is noeviction, or allow INFO",
+            "Make sure that maxmemory-policy does not evict locks, or allow INFO",
             server.address,
         )
         return {}

@@ -47,6 +47,8 @@ class _Attempt(NamedTuple):
 
 
 class RedlockBackend(RedisBase):
+    _evicting = ("allkeys-", "volatile-")  # Its keys have a TTL.
+
     def __init__(self, url: str, prefix: str, *, timeout: object = 2.0, **options: object) -> None:
         super().__init__(url, prefix, timeout=timeout)
         nodes = each_server(url, self.timeout, options, port=6379)

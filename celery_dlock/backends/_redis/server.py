@@ -57,6 +57,9 @@ class Server:
         try:
             connection.send_packed_command(connection.pack_commands(commands))
             replies = [connection.read_response() for _ in commands]
+        except redis.exceptions.NoScriptError:  # Only a single command asks for a script.
+            borrowed.put_back()
+            raise
         except BaseException:
             borrowed.discard()
             raise

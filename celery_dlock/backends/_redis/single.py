@@ -4,9 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 
+import redis
+
 from celery_dlock.backends._contract import Name
 from celery_dlock.backends._redis import scripts
-from celery_dlock.backends._redis.base import RedisBase
+from celery_dlock.backends._redis.base import RedisBase, read_info
 from celery_dlock.backends._redis.channel import subscribe
 from celery_dlock.backends._redis.encoding import decode, encode
 from celery_dlock.backends._redis.errors import FAILURES
@@ -58,6 +60,39 @@ class RedisBackend(RedisBase, StepBackend):
     def purge(self) -> None:
         while self._run("the set of records", Call(UPKEEP, self._shared_keys, [b"purge"])):
             pass
+
+    def refusals(self, *, parking: bool) -> list[str]:
+        if not parking:
+            return []
+        try:
+            primary = self._route.primary(self._keys.root)
+            info = read_info(primary)
+            keeps_nothing = self._keeps_nothing(primary, info)
+        except FAILURES as error:
+            raise self._failure(error) from None
+        refusals = []
+        if (policy := info.get("maxmemory_policy", "")).startswith(self._evicting):
+            refusals.append(
+                f"Redis at {primary.address} may evict waiting calls (maxmemory-policy is "
+                f"{policy}). Set it to noeviction, or to a policy that starts with volatile-."
+            )
+        if keeps_nothing:
+            refusals.append(
+                f"Redis at {primary.address} would lose all waiting calls in a restart, since it "
+                "has no append-only file, snapshot or replica. Set appendonly yes."
+            )
+        return refusals
+
+    def _keeps_nothing(self, primary: Server, info: dict[str, str]) -> bool:
+        if (info.get("aof_enabled"), info.get("connected_slaves")) != ("0", "0"):
+            return False
+        if len(self._servers(replicas=True)) > len(self._servers(replicas=False)):
+            return False  # A replica is only away, as after a failover.
+        try:
+            setting = primary.command("CONFIG", "GET", "save")
+        except redis.ResponseError:
+            return False  # INFO does not tell of snapshots, and hosted servers refuse CONFIG.
+        return setting in ([b"save", b""], {b"save": b""})
 
     def _apply(self, step: Step) -> Reply:
         return self._step(step, None)

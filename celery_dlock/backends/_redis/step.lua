@@ -106,7 +106,11 @@ end
 
 function run.Notify(_, id) notified[#notified + 1] = id end
 
-if operation == 'unless old' and redis.pcall('GET', root .. 'old') ~= 'none' then return {'maybe old'} end
+-- On a cluster: see old_slots.py.
+if operation == 'unless old' then
+  local note = redis.pcall('GET', root .. 'old')
+  if note ~= 'none' then return {'maybe old', (tonumber(note) or 0) <= now and 1 or 0} end
+end
 
 for index = 1, root and #KEYS - 2 or 1 do
   local key = KEYS[index]

@@ -15,6 +15,11 @@ if operation == 'names' then
   return found
 end
 
+-- ARGV: 'none', or the time from now until the next search. See old_slots.py.
+if operation == 'note' then
+  return call('SET', root .. 'old', ARGV[2] == 'none' and 'none' or format('%.0f', now + ARGV[2]))
+end
+
 -- Stores the rows of an old record. ARGV: its text, or '' if it is in another slot; its last fence;
 -- the rows as JSON.
 if operation == 'convert' then
