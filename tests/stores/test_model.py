@@ -50,7 +50,7 @@ class Model:
 
     def acquire(self, backend, name, claim):
         fence = backend.acquire(name, claim).fence
-        full = len(self.claims.keys() - {claim.owner, claim.replacing}) >= claim.limit
+        full = len(self.claims.keys() - {claim.replacing}) >= claim.limit
         if claim.owner in self.running():
             assert 0 < fence <= self.fence
         elif full:

@@ -5,16 +5,19 @@ from urllib.parse import quote, urlencode
 import pytest
 
 from celery_dlock.backends import Claim, Name, open_backend
+from celery_dlock.backends._step import Batch, Delete, Load, Put, Step
 from celery_dlock.backends.suite import BackendSuite, StepSuite
 from celery_dlock.errors import BackendUnavailable
 from tests.stores import silence
+from tests.stores.steps import change, park, rows
 from tests.support.redis_sets import Node, Security, Single
 from tests.support.servers import Redis
 
 pytestmark = pytest.mark.server
 
-KEY = Name("job")
+KEY, LINE = Name("job"), Name("job", "@line")
 CLAIM = Claim("a", 60)
+SHARED = ("stamp", "names", "ends")
 
 
 class TestRedis(BackendSuite, StepSuite):
@@ -30,13 +33,65 @@ def secured(tmp_path_factory):
         yield single
 
 
-def test_a_lease_is_one_key_and_leaves_nothing_behind(redis_server):
-    prefix = secrets.token_hex(4)
-    backend = open_backend(redis_server.url, prefix=prefix)
+def stored(server, prefix):
+    return {key.decode().partition(":")[2] for key in server.client.keys(f"{prefix}:*")}
+
+
+def test_no_key_has_a_ttl_and_only_the_stamp_stays_behind(redis_server):
+    backend = open_backend(redis_server.url, prefix=(prefix := secrets.token_hex(4)))
     backend.acquire(KEY, CLAIM)
-    assert redis_server.client.keys(f"{prefix}*") == [f"{prefix}:lease:lock:job".encode()]
+    park(backend, LINE, data="long" * 1000)
+    keys = stored(redis_server, prefix)
+    assert keys == {"lease:lock:job", "list:@line:job", "data:list:@line:job", *SHARED}
+    assert {redis_server.client.ttl(f"{prefix}:{key}") for key in keys} == {-1}
     backend.release(KEY, "a")
-    assert redis_server.client.keys(f"{prefix}*") == []
+    change(backend, Delete(LINE, "a"))
+    assert stored(redis_server, prefix) == {"stamp"}
+
+
+def test_ended_records_go_as_new_ones_come_with_no_purge(redis_server):
+    backend = open_backend(redis_server.url, prefix=(prefix := secrets.token_hex(4)))
+    change(backend, *(Put(Name(str(n)), "a", "", "long" * 1000, 1) for n in range(60)))
+    for _ in range(20):
+        backend.acquire(KEY, CLAIM)
+        backend.release(KEY, "a")
+    assert stored(redis_server, prefix) == {"stamp"}
+
+
+@pytest.mark.parametrize("remover", ["purge", "step"])
+def test_many_rows_that_end_together_are_deleted_by_several_scripts(remover):
+    def scripts():
+        return server.client.info("commandstats")["cmdstat_evalsha"]["calls"]
+
+    with Redis() as server:
+        backend = open_backend(server.url)
+        backend.purge()
+        backend.acquire(KEY, CLAIM)
+        change(backend, *(Put(KEY, str(n), "", "", 1) for n in range(3500)))
+        before = scripts()
+        if remover == "purge":
+            backend.purge()
+            assert server.client.zcard("dlock:lease:lock:job") == 3
+        assert backend.apply(Step([Batch([Load(KEY, 1, 1)])])).stamps[0]
+        assert scripts() - before >= 4
+
+
+def test_a_step_runs_the_same_commands_with_few_rows_or_many():
+    def commands():
+        server.client.config_resetstat()
+        backend.acquire(KEY, Claim("a", 60, limit=9999))
+        backend.renew([(KEY, "a", 60)], 9)
+        park(backend, LINE)
+        change(backend, Delete(KEY, "a"), Delete(LINE, "a"))
+        return {name: x["calls"] for name, x in server.client.info("commandstats").items()}
+
+    with Redis() as server:
+        backend, counts = open_backend(server.url), []
+        for count in 20, 2000:
+            ids = map(str, range(count))
+            change(backend, *(Put(x, id, "", "", 10**9) for id in ids for x in (KEY, LINE)))
+            counts.append([commands(), commands()][1])
+        assert counts[0] == counts[1]
 
 
 @pytest.mark.parametrize("required", ["CERT_REQUIRED", "required"])
@@ -80,12 +135,13 @@ def test_a_restart_keeps_leases_and_waiters_only_with_an_append_only_file(durabl
     with Redis(durable=durable) as server:
         before = open_backend(server.url)
         fence = before.acquire(KEY, CLAIM).fence
-        before.waitlist.park(KEY, "a", b"", due=60, room=9)
+        park(before, LINE)
         assert bool(before.risks(parking=True)) != durable
+        assert bool(before.refusals(parking=True)) != durable
         server.restart()
         after = open_backend(server.url)
         assert after.renew([(KEY, "a", 60)], 9) == [durable]
-        assert after.waitlist.length(KEY) == durable
+        assert len(rows(after, LINE)) == durable
         assert after.acquire(KEY, Claim("b", 60, replacing="a")).fence > fence
 
 
@@ -95,12 +151,13 @@ def test_a_write_that_reached_too_few_replicas_does_not_count():
         backend = open_backend(f"{primary.url}?replicas=1", {"timeout": 1})
         assert open_backend(primary.url, {"replicas": "1"}).acquire(KEY, CLAIM).fence
         assert replica.client.exists("dlock:lease:lock:job")
+        assert backend.refusals(parking=True) == []
         replica.freeze()
         for write in (
             lambda: backend.acquire(Name("other"), CLAIM),
             lambda: backend.acquire(Name("other"), CLAIM),  # The primary has it by now.
             lambda: backend.renew([(KEY, "a", 60)], 9),
-            lambda: backend.waitlist.park(KEY, "a", b"", due=60, room=9),
+            lambda: park(backend, LINE),
         ):
             with pytest.raises(BackendUnavailable, match="reached 0 of 1 replicas"):
                 write()

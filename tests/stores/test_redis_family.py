@@ -137,6 +137,8 @@ def test_any_node_that_may_evict_is_a_risk(servers):
     assert backend.risks(parking=False) == []
     for node in servers.nodes:
         node.client.config_set("maxmemory-policy", "volatile-lru")
+        assert len(backend.risks(parking=False)) == isinstance(servers, Redlock)
+        node.client.config_set("maxmemory-policy", "allkeys-lru")
         (risk,) = backend.risks(parking=False)
         assert f"{node.address} may evict" in risk
         node.client.config_set("maxmemory-policy", "noeviction")
@@ -144,7 +146,7 @@ def test_any_node_that_may_evict_is_a_risk(servers):
 
 def test_a_record_that_cannot_be_read_affects_only_its_key(servers, caplog):
     backend = open_backend(*arguments(servers, timeout=20))
-    key, database = backend._keys.record(unreadable.BAD), 0 if isinstance(servers, Cluster) else 1
+    key, database = backend._keys.of(unreadable.BAD), 0 if isinstance(servers, Cluster) else 1
 
     def change(*command):
         for node in servers.nodes:
@@ -152,7 +154,12 @@ def test_a_record_that_cannot_be_read_affects_only_its_key(servers, caplog):
             with client, suppress(redis.ResponseError):  # A replica, or another slot's primary.
                 client.execute_command(*command)
 
-    unreadable.check_every_text(backend, lambda text: change("SET", key, text), caplog)
+    if isinstance(servers, Cluster):  # Its keys never had records that are texts.
+        unreadable.hold_three(backend)
+        change("SET", key, unreadable.record())
+        unreadable.assert_only_that_key_fails(backend)
+    else:
+        unreadable.check_every_text(backend, lambda text: change("SET", key, text), caplog)
     change("DEL", key)
     change("RPUSH", key, "a list")
     unreadable.assert_only_that_key_fails(backend)

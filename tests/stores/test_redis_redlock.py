@@ -100,7 +100,7 @@ class TestRedlock(BackendSuite):
         return {"quarantine": 0}
 
     def test_there_is_no_waitlist(self, backend):
-        assert backend.waitlist is None
+        assert not backend.capabilities.waitlist
 
 
 @pytest.mark.parametrize("fault", ["stop", "freeze"])

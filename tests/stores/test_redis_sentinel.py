@@ -77,11 +77,12 @@ def test_after_a_failover_a_holder_keeps_its_lease_or_is_told(servers):
     backend = connect(servers)
     with Lock("kept", backend=backend, ttl=60) as kept:
         servers.replica.await_sync(servers.primary)
+        kept_keys = servers.primary.call("INFO", "keyspace")["db1"]["keys"]
         # The replica stays attached, but can't log in again, so it misses what follows.
         servers.replica.client.config_set("masterauth", "stale")
         servers.primary.client.client_kill_filter(_type="slave")
         with Lock("unreplicated", backend=backend, ttl=2) as unreplicated:
-            assert servers.replica.call("INFO", "keyspace")["db1"]["keys"] == 1
+            assert servers.replica.call("INFO", "keyspace")["db1"]["keys"] == kept_keys
             servers.fail_over()
             until(lambda: unreplicated.lost)
             assert backend.acquire(Name("unreplicated"), CLAIM).fence > unreplicated.fence

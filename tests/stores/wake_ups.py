@@ -8,12 +8,14 @@ import time
 
 import pytest
 
-from celery_dlock.backends import Name
+from celery_dlock.backends._step import Batch, Notify, Step
 from celery_dlock.errors import BackendUnavailable
 from tests.support.servers import ROOT
 from tests.support.waiting import until
 
-KEY = Name("job")
+
+def notify(backend, id):
+    backend.apply(Step([Batch((), [Notify(id)])]))
 
 
 def duration(sleep, seconds):
@@ -24,28 +26,28 @@ def duration(sleep, seconds):
 
 def assert_hears(listening, notifying):
     """The listener does not poll, and a notification from another client wakes it."""
-    with listening.waitlist.listen(KEY, "a") as sleep:
+    with listening.listen("a") as sleep:
         until(lambda: duration(sleep, 0.2) >= 0.19)
-        notifying.waitlist.notify(KEY, "a")
+        notify(notifying, "a")
         assert duration(sleep, 4) < 3.9
 
 
 def assert_polls(backend):
-    with backend.waitlist.listen(KEY, "a") as sleep:
+    with backend.listen("a") as sleep:
         until(lambda: 0.04 < duration(sleep, 30) < 5)
         assert duration(sleep, 30) < 5
-    backend.waitlist.notify(KEY, "a")
+    notify(backend, "a")
 
 
 def check_an_outage(backend, proxies):
     assert_hears(backend, backend)
-    with backend.waitlist.listen(KEY, "a") as sleep:
+    with backend.listen("a") as sleep:
         for proxy in proxies:
             proxy.down()
         with pytest.raises(BackendUnavailable):
             until(lambda: sleep(1))
         with pytest.raises(BackendUnavailable):
-            backend.waitlist.notify(KEY, "a")
+            notify(backend, "a")
     for proxy in proxies:
         proxy.heal()
     assert_hears(backend, backend)

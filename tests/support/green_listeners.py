@@ -17,15 +17,16 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from celery_dlock.backends import Name, open_backend
+from celery_dlock.backends import open_backend
+from celery_dlock.backends._step import Batch, Notify, Step
 
-KEY, IDS = Name("job"), [f"{number:x}" for number in range(200)]
-waitlist = open_backend(sys.argv[2], json.loads(sys.argv[3]), secrets.token_hex(4)).waitlist
+IDS = [f"{number:x}" for number in range(200)]
+backend = open_backend(sys.argv[2], json.loads(sys.argv[3]), secrets.token_hex(4))
 asleep, told = threading.Semaphore(0), set()
 
 
 def listen(id):
-    with waitlist.listen(KEY, id) as sleep:
+    with backend.listen(id) as sleep:
         sleep(0.01)
         asleep.release()
         while id not in told:
@@ -39,7 +40,7 @@ with ThreadPoolExecutor(len(IDS)) as greenlets:
     assert len(list(Path("/dev/fd").iterdir())) < files + 20
     for id in IDS:
         told.add(id)
-        waitlist.notify(KEY, id)
+        backend.apply(Step([Batch((), [Notify(id)])]))
     for listener in listeners:
         listener.result()
 print("done")
