@@ -1,1 +1,1 @@
-"""Consul: `backend` and `waitlist` lay out the keys, and `client` sends the requests."""
+"""Consul: `backend` and `old` deal with keys, and `client` sends the requests."""

@@ -1,19 +1,21 @@
-"""Leases in Consul. A record is the key ``PREFIX.leases/DIGEST``."""
+"""Consul's key-value store through py-consul.
 
-import json
-from collections.abc import Iterator
+The agent's clock shows whole seconds, and the worker's supplies the fraction. All workers agree on
+the second, so a lease ends on a whole one: then no worker's clock can end it early.
+"""
 
 from celery_dlock._values import switch
-from celery_dlock.backends._consul.client import LAG, Client, Found, Pair, Step, parse
-from celery_dlock.backends._consul.waitlist import ConsulWaitlist, counts_of, no_one_waits
-from celery_dlock.backends._contract import Name
-from celery_dlock.backends._predicting import PredictingBackend, Version
-from celery_dlock.backends._record import Record, load_json, load_name
-from celery_dlock.backends._swap import Cell, digest
+from celery_dlock.backends._consul.client import LAG, Client, parse
+from celery_dlock.backends._consul.nodes import SECOND, ConsulNodes
+from celery_dlock.backends._consul.old import ConsulOld
+from celery_dlock.backends._nodes.backend import NodeBackend
+from celery_dlock.backends._step import Change, Extend, Put, Step, is_list
 
 
-class ConsulBackend(PredictingBackend):
+class ConsulBackend(NodeBackend):
     _lag = LAG
+    #: A transaction may have 512 KiB after base64, and the key's pages need a part of that.
+    largest_message = 224 * 1024
 
     def __init__(
         self,
@@ -26,74 +28,21 @@ class ConsulBackend(PredictingBackend):
     ) -> None:
         super().__init__(url, prefix, timeout=timeout)
         trusted = switch("trust_agent_clock", trust_agent_clock)
-        self._client = Client(self, {**parse(url), **options}, trusted)
-        self.waitlist = ConsulWaitlist(self, self._client, self._damage)
+        client = Client(self, {**parse(url), **options}, trusted)
+        self._open(ConsulNodes(client))
+        self.old = ConsulOld(self, client, self._nodes, self._damage, self._convert)
 
-    def _read(self, name: Name) -> Cell | None:
-        return self._cell_in(self._client.read(digest(*name)), name)
+    def _timed(self, step: Step, now: int) -> Step:
+        def lasting(micros: int) -> int:
+            return -(-micros // SECOND) * SECOND + SECOND - now % SECOND
 
-    def _read_and_look(self, name: Name) -> tuple[Cell | None, bool]:
-        found = self._client.read(digest(*name), counts_of(name))
-        return self._cell_in(found, name), bool(found.under(counts_of(name)))
+        def lengthened(change: Change) -> Change:
+            match change:
+                case Put(name, at=at, base="now") if at > 0 and not is_list(name):
+                    return change._replace(at=lasting(at))
+                case Extend(micros=micros) if micros > 0:
+                    return change._replace(micros=lasting(micros))
+            return change
 
-    def _create(self, name: Name) -> None:
-        self._client.commit(_swapping(name, 0, ""))
-
-    def _create_with(
-        self, name: Name, text: str, fair: bool, also: Name | None
-    ) -> tuple[Cell, Cell | None] | None:
-        steps = _swapping(name, 0, text)
-        if fair:
-            steps += no_one_waits(name)
-        if also:
-            steps.append(Step("get-tree", digest(*also)))
-        if (found := self._client.commit(steps)) is None:
-            return None
-        second = self._cell_in(found._replace(pairs=found.pairs[1:]), also) if also else None
-        return _cell(text, found.pairs[0], found.now), second
-
-    def _swap(self, name: Name, cell: Cell, text: str, expires: int) -> bool:
-        return self._client.commit(_swapping(name, cell.version.number, text)) is not None
-
-    def _delete(self, name: Name, cell: Cell) -> bool:
-        return self._client.commit(_deleting(name, cell.version.number)) is not None
-
-    def _save_and_look(self, name: Name, cell: Cell, record: Record) -> bool | None:
-        index = cell.version.number
-        steps = _swapping(name, index, record.dump()) if record.leases else _deleting(name, index)
-        found = self._client.commit([*steps, Step("get-tree", counts_of(name))])
-        return None if found is None else bool(found.under(counts_of(name)))
-
-    def _cells(self) -> Iterator[tuple[Name, Cell]]:
-        for digit in "0123456789abcdef":  # In parts, to keep each reply small.
-            found = self._client.read(digit)
-            for pair in found.pairs:
-                with self._damage.skipping():
-                    yield self._unpack(pair, found.now)
-
-    def _cell_in(self, found: Found, name: Name) -> Cell | None:
-        pairs = found.under(digest(*name))
-        return self._unpack(pairs[0], found.now, name)[1] if pairs else None
-
-    def _unpack(self, pair: Pair, now: int, name: Name | None = None) -> tuple[Name, Cell]:
-        try:
-            match load_json(pair.value):
-                case [stored_name, str(text)]:
-                    return load_name(stored_name), _cell(text, pair, now)
-            raise ValueError("it is not a lease record")
-        except ValueError as error:
-            cause = f"{error} ({self._client.root}{pair.key})"
-            raise self._damage.error(name or "a key", cause) from None
-
-
-def _cell(text: str, pair: Pair, now: int) -> Cell:
-    return Cell(text, Version(pair.create_index, pair.modify_index), now, floor=pair.modify_index)
-
-
-def _swapping(name: Name, index: int, text: str) -> list[Step]:
-    return [Step("cas", digest(*name), json.dumps([name, text]).encode(), index)]
-
-
-def _deleting(name: Name, index: int) -> list[Step]:
-    # A conditional delete alone would succeed on a key that is gone.
-    return [Step("check-index", digest(*name), expected=index), Step("delete", digest(*name))]
+        batches = [x._replace(changes=list(map(lengthened, x.changes))) for x in step.batches]
+        return step._replace(batches=batches)

@@ -142,6 +142,14 @@ class Client:
             results = json.loads(reply.body)["Results"] or ()
             return Found([self._decode(**result["KV"]) for result in results], now)
 
+    def keys(self, prefix: str) -> list[str]:
+        """The keys that start with the prefix, without their values."""
+        query, allowed = [("keys", "1"), _CONSISTENT], [HTTPStatus.NOT_FOUND]
+        reply = self._request("get", f"/v1/kv/{self.root}{prefix}", allowed, query)
+        with self._understood():
+            found = json.loads(reply.body) if reply.code == HTTPStatus.OK else ()
+            return [key.removeprefix(self.root) for key in found]
+
     def watch(self, on: Consul, prefix: str, after: int, seconds: float) -> tuple[list[Pair], int]:
         """Wait until the keys' index has passed ``after``. Return the keys and their index."""
         query = [("recurse", "1"), ("index", str(after)), ("wait", f"{seconds:g}s")]

@@ -1,1 +1,1 @@
-"""ZooKeeper: `backend` and `waitlist` lay out the nodes, and `client` sends the requests."""
+"""ZooKeeper: `backend` and `old` deal with nodes, and `client` sends the requests."""

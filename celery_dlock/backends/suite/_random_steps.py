@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from collections.abc import Callable
 
 from celery_dlock.backends._contract import UNLIMITED, Name
 from celery_dlock.backends._memory import SortedRows
@@ -39,12 +40,18 @@ _SPANS = [0, 2_000, 30_000, _HOUR, _HOUR, 2 * _HOUR, 876_000 * _HOUR]
 _WEIGHTS = [1, 1, 1, 0, -1, 3, 2**48]
 
 
-def compare_random_steps(backend: StepBackend, seed: int, count: int) -> None:
-    """The store must be empty."""
+def compare_random_steps(
+    backend: StepBackend,
+    seed: int,
+    count: int,
+    timed: Callable[[Step, int], Step] = lambda step, _: step,
+) -> None:
+    """The store must be empty. ``timed`` gives a step as a store with a coarse clock takes it."""
     steps, model = _Steps(seed), _Model()
     for _ in range(count):
         step = steps.step()
-        model.check(step, backend.apply(step))
+        reply = backend.apply(step)
+        model.check(timed(step, reply.now), reply)
         if steps.random.random() < 0.02:
             backend.purge()
     everything = Step(reads=[Read(name, count=UNLIMITED) for name in _RECORDS + _LISTS])

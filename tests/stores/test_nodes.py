@@ -1,0 +1,237 @@
+"""What ZooKeeper and Consul must both do with steps."""
+
+import multiprocessing
+import secrets
+from collections import Counter
+from unittest.mock import Mock
+
+import pytest
+
+from celery_dlock.backends import Claim, Name
+from celery_dlock.backends._contract import UNLIMITED
+from celery_dlock.backends._nodes import pages
+from celery_dlock.backends._nodes.key import root_path
+from celery_dlock.backends._nodes.store import Write
+from celery_dlock.backends._step import Batch, Delete, Lacks, Load, Put, Read, Step, micros
+from celery_dlock.backends.suite import StepSuite
+from celery_dlock.backends.suite._random_steps import compare_random_steps
+from celery_dlock.errors import BackendUnavailable, ConfigurationError
+from tests.stores import unreadable
+from tests.support.stores import PATIENT, STORES, backend_on
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.server
+
+KEY, LINE, INDEX = Name("job"), Name("job", "@line"), Name("", "@due")
+LONG = 600
+
+
+@pytest.fixture(scope="module", params=["zookeeper", "consul"])
+def server(request):
+    with STORES[request.param]() as server:
+        yield server
+
+
+@pytest.fixture
+def backend(server):
+    return backend_on(server)
+
+
+@pytest.fixture
+def small_pages(monkeypatch):
+    monkeypatch.setattr(pages, "PAGE_SIZE", 400)
+
+
+class TestSteps(StepSuite):
+    @pytest.fixture
+    def url(self, server):
+        return server.url
+
+    @pytest.fixture
+    def options(self):
+        return PATIENT
+
+    @pytest.mark.parametrize("page_size", [pages.PAGE_SIZE, 400])
+    def test_random_steps_have_their_exact_meaning(self, backend, monkeypatch, page_size):
+        monkeypatch.setattr(pages, "PAGE_SIZE", page_size)
+        compare_random_steps(backend, page_size, 300, backend._timed)
+
+
+def change(backend, *changes):
+    """Each in a batch of its own."""
+    return backend.apply(Step([Batch((), [each]) for each in changes]))
+
+
+def entry(id, data="", name=LINE):
+    return Put(name, str(id), "", data, 0, "stamp")
+
+
+def ids(backend, name, count=UNLIMITED, skip=0):
+    (found,) = backend.apply(Step(reads=[Read(name, count=count, skip=skip)])).found
+    return [row.id for row in found.rows]
+
+
+def stored(backend):
+    """How many nodes each folder has, apart from the buckets."""
+    nodes = backend._nodes
+    leaves = [path for x in ("keys", "pages", "rows") for path in nodes.leaves(f"v2/{x}", 2)]
+    return Counter(path.split("/")[1] for path in [*leaves, *nodes.leaves("v2/names", 3)])
+
+
+def before_the_commit(backend, monkeypatch, action):
+    """Let something happen between the reads of the next step and its commit."""
+    commit, actions = backend._nodes.commit, [action]
+
+    def late_commit(writes):
+        while actions:
+            actions.pop()()
+        return commit(writes)
+
+    monkeypatch.setattr(backend._nodes, "commit", counted := Mock(wraps=late_commit))
+    return counted
+
+
+@pytest.mark.usefixtures("small_pages")
+def test_a_long_list_is_read_in_small_parts_and_leaves_nothing(server, backend, monkeypatch):
+    wanted = [secrets.token_hex(4) for _ in range(300)]
+    change(backend, *(entry(id, "large" * 300 * (id < "1")) for id in wanted))
+    assert ids(backend, LINE) == wanted
+    assert stored(backend)["pages"] > 100
+
+    fresh = backend_on(server, prefix=backend.prefix)
+    monkeypatch.setattr(fresh._nodes, "read", read := Mock(wraps=fresh._nodes.read))
+    assert ids(fresh, LINE, 2, skip=250) == wanted[250:252]
+    assert sum(len(call.args[0]) for call in read.call_args_list) < 20
+
+    change(backend, *(Delete(LINE, id) for id in sorted(wanted[1:])))
+    assert ids(backend, LINE) == wanted[:1]
+    change(backend, Delete(LINE, wanted[0]))
+    backend.purge()
+    assert stored(backend) == {}
+
+
+def test_an_index_is_read_in_order_and_leaves_nothing(backend):
+    times = {f"row/{x}": x**9 for x in range(-20, 21)}
+    change(backend, *(Put(INDEX, id, "", "", at, "zero") for id, at in reversed(times.items())))
+    assert ids(backend, INDEX) == list(times)
+    assert ids(backend, INDEX, 3, skip=30) == list(times)[30:33]
+    change(backend, *(Delete(INDEX, id) for id in times))
+    assert ids(backend, INDEX) == []
+    backend.purge()
+    assert ids(backend, INDEX) == []
+    assert (stored(backend), backend._nodes.children(["v2/order/@due"])) == ({}, [[]])
+
+
+def test_steps_on_different_keys_share_an_index_with_no_conflict(server, backend, monkeypatch):
+    def park(client, key):
+        client.apply(Step([Batch((), [entry(1, name=Name(key, "@line")), entry(key, name=INDEX)])]))
+
+    other = backend_on(server, prefix=backend.prefix)
+    commits = before_the_commit(backend, monkeypatch, lambda: park(other, "b"))
+    park(backend, "a")
+    assert (commits.call_count, sorted(ids(backend, INDEX))) == (1, ["a", "b"])
+
+
+@pytest.mark.parametrize("had_a_root", [False, True])
+def test_a_fence_rises_above_that_of_a_key_that_came_and_went(
+    server, backend, monkeypatch, had_a_root
+):
+    other, fences = backend_on(server, prefix=backend.prefix), []
+
+    def come_and_go():
+        other.purge()
+        fences.append(other.acquire(KEY, Claim("b", LONG)).fence)
+        other.release(KEY, "b")  # In ZooKeeper, the root now has the version that it had before.
+        if not had_a_root:
+            other.purge()
+
+    if had_a_root:
+        come_and_go()
+    before_the_commit(backend, monkeypatch, come_and_go)
+    assert backend.acquire(KEY, Claim("a", LONG)).fence > fences[-1]
+
+
+def test_a_fence_rises_and_time_goes_on_though_the_clock_was_set_back(server, backend, monkeypatch):
+    ahead = backend_on(server, prefix=backend.prefix)
+    read = ahead._nodes.read_with_time
+
+    def an_hour_ahead(paths):
+        nodes, now = read(paths)
+        return nodes, now + micros(3600)
+
+    monkeypatch.setattr(ahead._nodes, "read_with_time", an_hour_ahead)
+    fence = ahead.acquire(KEY, Claim("a", LONG)).fence
+    ahead.release(KEY, "a")
+    for purged in False, True:
+        assert (before := fence) < (fence := backend.acquire(KEY, Claim("b", 0.1)).fence), before
+        until(lambda: not backend.inspect(KEY))
+        if not purged:
+            backend.purge()
+
+
+def test_a_thousand_holders_are_renewed_and_end_together(backend):
+    owners = [secrets.token_hex() for _ in range(1000)]
+    infos = {owner: secrets.token_hex(150) for owner in owners}
+    change(backend, *(Put(KEY, owner, owner, infos[owner], micros(LONG)) for owner in owners))
+    assert backend.acquire(KEY, Claim("late", LONG, limit=1000)).fence is None
+    assert backend.renew([(KEY, owner, LONG) for owner in owners[:500]], LONG) == [True] * 500
+    assert {tenure.owner: tenure.info for tenure in backend.inspect(KEY)} == infos
+    end = backend.apply(Step()).now + micros(3)
+    change(backend, *(Put(KEY, owner, owner, infos[owner], end, "zero") for owner in owners))
+    until(lambda: backend.acquire(KEY, Claim("late", LONG)).fence)
+    assert stored(backend) == {"keys": 1, "names": 1}
+
+
+def test_a_step_on_many_keys_is_cut_between_its_batches(backend):
+    names = [Name(str(number)) for number in range(150)]
+    batches = [Batch([Load(x, 0, int(x.key) % 2 - 1)], [Put(x, "a", "", "", 10**9)]) for x in names]
+    reply = backend.apply(Step(batches, [Read(x, when=n) for n, x in enumerate(names, 1)]))
+    assert [bool(stamp) for stamp in reply.stamps] == [False, True] * 75
+    assert [found and found.load for found in reply.found] == [None, 1] * 75
+
+
+def test_a_batch_that_no_transaction_can_hold_is_refused(backend):
+    many = [Put(Name(str(number)), "a", "", "", 10**9) for number in range(2000)]
+    for changes in many, [entry(1, secrets.token_hex(2**20))]:
+        with pytest.raises(ConfigurationError, match="fewer keys or a smaller message"):
+            backend.apply(Step([Batch((), changes)]))
+    assert stored(backend) == {}
+
+
+def test_the_largest_message_fits_into_a_long_list(backend):
+    change(backend, *(entry(secrets.token_hex(), secrets.token_hex(400)) for _ in range(200)))
+    message = secrets.token_urlsafe(backend.largest_message)
+    rows = [entry("a", message), entry("b", name=INDEX), Put(KEY, "a", "", "", 10**9)]
+    reply = backend.apply(Step([Batch([Lacks(LINE, "a")], rows)]))
+    assert backend.apply(Step(reads=[Read(LINE, "a")])).found[0].rows[0].data == message
+    assert reply.stamps[0]
+
+
+def add_entries(backend, number):
+    for each in range(3):
+        change(backend, entry(f"{number}.{each}"))
+
+
+def test_32_processes_on_one_key_all_get_through(backend):
+    fork = multiprocessing.get_context("fork")
+    children = [fork.Process(target=add_entries, args=(backend, x)) for x in range(32)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    assert len(ids(backend, LINE)) == 96
+
+
+def test_a_damaged_root_affects_only_its_key(backend):
+    unreadable.hold_three(backend)
+    for value in b"", b"\xff", b"[]":
+        assert backend._nodes.commit([Write("set", root_path(unreadable.BAD.key), value)])
+        unreadable.assert_only_that_key_fails(backend)
+
+
+def test_data_that_was_deleted_by_hand_is_told_as_damage(backend):
+    change(backend, entry("a", "large" * 300))
+    (path,) = backend._nodes.leaves("v2/pages", 2)
+    assert backend._nodes.commit([Write("delete", path)])
+    with pytest.raises(BackendUnavailable, match=r"key 'job' .* a part of it is missing"):
+        ids(backend, LINE)
