@@ -3,10 +3,10 @@ import time
 import pytest
 
 from celery_dlock.backends import Claim, Name, open_backend
+from celery_dlock.backends._step import Batch, Push, Put, Read, Step, micros
 from celery_dlock.backends._swap import digest
-from celery_dlock.backends.suite import WaitlistSuite
 from celery_dlock.errors import BackendUnavailable
-from tests.stores import trees, unreadable, wake_ups
+from tests.stores import unreadable, wake_ups
 from tests.support.coordinators import Consul
 from tests.support.stores import PATIENT, backend_on
 from tests.support.waiting import until
@@ -23,16 +23,6 @@ AGENT = 'agent_prefix "" { policy = "read" }\n'
 def server():
     with Consul() as server:
         yield server
-
-
-class TestWaitlist(WaitlistSuite):
-    @pytest.fixture
-    def url(self, server):
-        return server.url
-
-    @pytest.fixture
-    def options(self):
-        return PATIENT
 
 
 def backend_with(server, rules, **options):
@@ -59,13 +49,34 @@ def test_a_dead_holder_keeps_its_key_for_the_ttl_and_under_two_seconds_more(serv
     assert time.monotonic() > before + ttl
 
 
+def test_no_worker_s_clock_ends_a_lease_early(server, monkeypatch):
+    """The holder's clock gives the earliest fraction of a second, and the rival's the latest."""
+    backend, time_ns = backend_on(server), time.time_ns
+    until(lambda: 0.6 < time.time() % 1 < 0.8)
+    before = time.monotonic()
+    monkeypatch.setattr(time, "time_ns", lambda: time_ns() - 3600 * 10**9)
+    backend.acquire(KEY, Claim("a", 0.9))
+    monkeypatch.setattr(time, "time_ns", lambda: time_ns() + 3600 * 10**9)
+    until(lambda: backend.acquire(KEY, Claim("b", LONG)).fence)
+    assert time.monotonic() > before + 0.9
+
+
+def test_a_rate_s_starts_are_spaced_by_less_than_the_clock_s_second(server):
+    backend, before = backend_on(server), micros(time.time())
+    reply = backend.apply(Step([Batch((), [Push(KEY, "a", "", 5000)])], [Read(KEY, "a")]))
+    assert before - 1 <= reply.now == reply.found[0].rows[0].at - 5000 <= micros(time.time())
+
+
 def test_the_documented_policy_is_enough(server):
     backend = backend_with(server, KEYS + AGENT)
     assert backend.acquire(KEY, Claim("a", LONG)).fence
     assert [name for name, _ in backend.scan()] == [KEY]
-    assert backend.waitlist.park(KEY, "a", b"", due=0, room=9)
-    assert backend.waitlist.due(KEY, 9) == backend.waitlist.first(KEY, 9) != []
-    assert backend.release(KEY, "a") == (True, True, False)
+    lists = [Name("job", "@line"), Name("", "@due")]
+    parking = Batch((), [Put(name, "a", "", "", 0) for name in lists])
+    reply = backend.apply(Step([parking], [Read(name, count=9) for name in lists]))
+    assert [len(found.rows) for found in reply.found] == [1, 1]
+    assert backend.release(KEY, "a").held
+    backend.purge()
     wake_ups.assert_hears(backend, backend)
 
 
@@ -135,18 +146,6 @@ def test_the_token_comes_from_the_options_the_url_or_else_the_environment(server
     monkeypatch.setenv("CONSUL_HTTP_TOKEN", "wrong")
     assert open_backend(server.url, PATIENT).inspect(KEY) == []
     assert open_backend(bare, {**PATIENT, "token": f"{server.secret}\n"}).inspect(KEY) == []
-
-
-def test_a_long_waitlist_is_read_in_small_parts_and_leaves_nothing(server, monkeypatch):
-    backend = backend_on(server)
-    trees.check_a_long_list(backend.waitlist, monkeypatch)
-    assert server.call("GET", f"kv/{backend.prefix}?keys") == [f"{backend.prefix}.leases/wait/rank"]
-
-
-def test_a_damaged_entry_is_handed_over_and_can_be_removed(server):
-    backend = backend_on(server)
-    path = f"kv/{backend.prefix}.leases/wait/entries/{digest(*KEY)}/a."
-    trees.check_a_damaged_entry(backend.waitlist, lambda: server.call("PUT", path, 7))
 
 
 def test_the_datacenter_passes_through(server):

@@ -1,17 +1,21 @@
 """What ZooKeeper and Consul must both do with steps."""
 
+import json
 import multiprocessing
 import secrets
 from collections import Counter
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 
 from celery_dlock.backends import Claim, Name
+from celery_dlock.backends._consul.client import Step as ConsulStep
 from celery_dlock.backends._contract import UNLIMITED
 from celery_dlock.backends._nodes import pages
 from celery_dlock.backends._nodes.key import root_path
 from celery_dlock.backends._nodes.store import Write
+from celery_dlock.backends._record import Record
 from celery_dlock.backends._step import Batch, Delete, Lacks, Load, Put, Read, Step, micros
 from celery_dlock.backends.suite import StepSuite
 from celery_dlock.backends.suite._random_steps import compare_random_steps
@@ -163,7 +167,8 @@ def test_a_fence_rises_and_time_goes_on_though_the_clock_was_set_back(server, ba
     fence = ahead.acquire(KEY, Claim("a", LONG)).fence
     ahead.release(KEY, "a")
     for purged in False, True:
-        assert (before := fence) < (fence := backend.acquire(KEY, Claim("b", 0.1)).fence), before
+        before, fence = fence, backend.acquire(KEY, Claim("b", 0.1)).fence
+        assert fence > before
         until(lambda: not backend.inspect(KEY))
         if not purged:
             backend.purge()
@@ -179,7 +184,9 @@ def test_a_thousand_holders_are_renewed_and_end_together(backend):
     end = backend.apply(Step()).now + micros(3)
     change(backend, *(Put(KEY, owner, owner, infos[owner], end, "zero") for owner in owners))
     until(lambda: backend.acquire(KEY, Claim("late", LONG)).fence)
-    assert stored(backend) == {"keys": 1, "names": 1}
+    assert backend.release(KEY, "late").held
+    backend.purge()
+    assert stored(backend) == {}
 
 
 def test_a_step_on_many_keys_is_cut_between_its_batches(backend):
@@ -235,3 +242,64 @@ def test_data_that_was_deleted_by_hand_is_told_as_damage(backend):
     assert backend._nodes.commit([Write("delete", path)])
     with pytest.raises(BackendUnavailable, match=r"key 'job' .* a part of it is missing"):
         ids(backend, LINE)
+
+
+@pytest.fixture
+def upgraded(server, backend):
+    """A store with all that the code of 0.1.0 and 0.2.0 once wrote to ``old_nodes.json``."""
+    samples = json.loads(Path(__file__).with_name("old_nodes.json").read_text())
+    client = backend._nodes._client
+    for path, text in samples[server.url.partition(":")[0]].items():
+        value = text.encode("latin-1")
+        if server.url.startswith("consul"):
+            assert client.commit([ConsulStep("set", path.removeprefix(".leases/"), value)])
+        else:
+            client.ensure(path := f"/apps/shop/{backend.prefix}{path}")
+            if value:
+                client.ask(lambda kazoo, path=path, value=value: [kazoo.set_async(path, value)])
+    return backend
+
+
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_old_records_open_whole(upgraded, release):
+    held, paused = Name(f"held by {release}"), Name(f"paused by {release}", "pause")
+    assert {held, paused} < {name for name, _ in upgraded.scan()}
+    assert [(x.owner, x.info) for x in upgraded.inspect(paused)] == [("a", "why")]
+    assert dict(upgraded.names(["pause"]))[paused] == 1
+    assert [x.info for x in upgraded.acquire(held, Claim("b", LONG)).holders] == ["info"]
+    others = [(Name(str(number)), "a", LONG) for number in range(120)]
+    assert upgraded.renew([*others, (held, "a", LONG)], LONG) == [False] * 120 + [True]
+    fence = upgraded.acquire(held, Claim("a", LONG)).fence
+    assert upgraded.release(held, "a").held
+    assert upgraded.acquire(held, Claim("b", LONG)).fence > fence > 0
+
+
+def test_an_old_waitlist_is_read_in_order_and_can_be_emptied(upgraded):
+    old = upgraded.old
+    assert old.lists() == [KEY]
+    entries = old.entries(KEY, 9)
+    assert [x.data for x in entries] == [b"message ca", b"message ab", b"message bb"]
+    assert entries[-1].rank < change(upgraded, entry(1)).stamps[0]
+    assert old.entries(KEY, 1, skip=1) == entries[1:2]
+    old.remove(KEY, ["ab", "ff"])
+    assert (old.lists(), old.entries(KEY, 9)) == ([KEY], entries[::2])
+    old.remove(KEY, ["ca", "ab", "bb"])
+    assert (old.lists(), old.entries(KEY, 9)) == ([], [])
+
+
+def test_an_old_worker_can_read_no_record_that_has_rows(backend):
+    nodes = backend._nodes
+    backend.acquire(KEY, Claim("a", LONG))
+    (node,) = nodes.read([nodes.old_path(KEY)])
+    with pytest.raises(ValueError, match="upgrade celery-dlock"):
+        Record.load(nodes.old_text(node)[1], now=0)
+    backend.release(KEY, "a")
+    assert nodes.read([nodes.old_path(KEY)]) == [None]
+
+
+def test_an_old_worker_that_acquires_during_a_step_keeps_the_key(backend, monkeypatch):
+    nodes, text = backend._nodes, unreadable.record(unreadable.LEASE)
+    old = Write("create", nodes.old_path(KEY), nodes.old_value(KEY, text))
+    before_the_commit(backend, monkeypatch, lambda: nodes.commit([old]))
+    answer = backend.acquire(KEY, Claim("b", LONG))
+    assert (answer.fence, [holder.owner for holder in answer.holders]) == (None, ["a"])

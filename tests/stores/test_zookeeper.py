@@ -4,9 +4,8 @@ from kazoo.exceptions import NoAuthError
 from kazoo.security import OPEN_ACL_UNSAFE, make_acl, make_digest_acl
 
 from celery_dlock.backends import Claim, Name, open_backend
-from celery_dlock.backends.suite import WaitlistSuite
 from celery_dlock.errors import BackendUnavailable
-from tests.stores import trees, unreadable
+from tests.stores import unreadable
 from tests.support.certificates import certify
 from tests.support.coordinators import ZooKeeper
 from tests.support.lab import Lab, outcome, value
@@ -25,16 +24,6 @@ LONG = 600
 def server():
     with ZooKeeper() as server:
         yield server
-
-
-class TestWaitlist(WaitlistSuite):
-    @pytest.fixture
-    def url(self, server):
-        return server.url
-
-    @pytest.fixture
-    def options(self):
-        return PATIENT
 
 
 @pytest.fixture
@@ -70,28 +59,14 @@ def test_a_lease_outlives_its_session_and_the_next_call_works():
         assert backend_on(server, prefix=backend.prefix).acquire(KEY, Claim("b", LONG)).holders
 
 
-def test_a_long_waitlist_is_read_in_small_parts_and_leaves_nothing(server, admin, monkeypatch):
-    backend = backend_on(server)
-    trees.check_a_long_list(backend.waitlist, monkeypatch)
-    root = f"/apps/shop/{backend.prefix}.waiters"
-    assert [admin.get_children(f"{root}/{child}") for child in admin.get_children(root)] == [[]] * 4
-
-
-def test_a_damaged_entry_is_handed_over_and_can_be_removed(server, admin):
-    waitlist = backend_on(server).waitlist
-    trees.check_a_damaged_entry(waitlist, lambda: admin.set(f"{waitlist.path(KEY)}/a", b"7"))
-
-
 def test_a_user_who_may_write_only_the_leases_still_locks(server, admin):
     admin.ensure_path("/narrow/dlock.leases")
     admin.set_acls("/narrow", [make_acl("world", "anyone", read=True)])
     backend = open_backend(f"zookeeper://127.0.0.1:{server.port}/narrow", PATIENT)
     for _ in range(3):
-        assert backend.acquire(KEY, Claim("a", LONG, fair=True)).fence
+        assert backend.acquire(KEY, Claim("a", LONG)).fence
         assert backend.release(KEY, "a").held
-    assert backend.waitlist.names() == []
-    with pytest.raises(BackendUnavailable, match="NoAuth"):
-        backend.waitlist.park(KEY, "a", b"", due=LONG, room=9)
+    assert backend.old.lists() == []
 
 
 def test_a_dead_server_in_the_list_is_passed_over(server):
@@ -127,7 +102,7 @@ def test_a_changed_password_is_told_as_such(server):
     changed = open_backend(server.url.replace("42@", "43@"), PATIENT, backend.prefix)
     for call in (
         lambda: changed.acquire(KEY, Claim("b", LONG)),
-        lambda: changed.acquire(Name("free"), Claim("b", LONG, fair=True), also="mark"),
+        lambda: changed.acquire(Name("free"), Claim("b", LONG), also="mark"),
         lambda: changed.renew([(KEY, "a", LONG)], LONG),
         lambda: changed.release(KEY, "a"),
         lambda: list(changed.scan()),
@@ -160,22 +135,10 @@ def test_a_url_needs_no_password_and_no_chroot(server, admin):
     assert admin.exists("/dlock.leases")
 
 
-def test_the_fullest_bucket_of_100_000_keys_is_small_and_is_read_whole(server, admin):
-    backend = backend_on(server)
-    buckets = {}
-    for name in map(Name, map(str, range(100_000))):
-        buckets.setdefault(backend._path(name).rpartition("/")[0], []).append(name)
-    bucket, fullest = max(buckets.items(), key=lambda item: len(item[1]))
-    for name in fullest:
-        backend._create(name)
-    assert sum(map(len, admin.get_children(bucket))) < 50_000  # A reply may have a megabyte.
-    assert sorted(name for name, _ in backend._cells()) == sorted(fullest)
-
-
 def test_a_node_that_another_program_changed_affects_only_its_key(server, admin):
     backend = backend_on(server)
     unreadable.hold_three(backend)
-    path = backend._path(unreadable.BAD)
+    path = f"/apps/shop/{backend.prefix}.leases/{backend._nodes.old_path(unreadable.BAD)}"
     intact, _ = admin.get(path)
     for data in b"", b"\xff", b'[7, "a", ""]':
         admin.set(path, data)
