@@ -13,4 +13,4 @@ def park(backend, name, id="a", data=""):
 
 
 def rows(backend, name):
-    return backend.apply(Step(reads=[Read(name, count=UNLIMITED)])).found[0].rows
+    return list(backend.apply(Step(reads=[Read(name, count=UNLIMITED)])).found[0].rows)

@@ -52,7 +52,7 @@ def test_no_key_has_a_ttl_and_only_the_stamp_stays_behind(redis_server):
 def test_ended_records_go_as_new_ones_come_with_no_purge(redis_server):
     backend = open_backend(redis_server.url, prefix=(prefix := secrets.token_hex(4)))
     change(backend, *(Put(Name(str(n)), "a", "", "long" * 1000, 1) for n in range(60)))
-    for _ in range(20):
+    for _ in range(30):
         backend.acquire(KEY, CLAIM)
         backend.release(KEY, "a")
     assert stored(redis_server, prefix) == {"stamp"}

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 from celery_dlock.backends._contract import Name
+from celery_dlock.backends._redis import scripts
 from celery_dlock.backends._step import Found, Notify, Push, Put, Reply, Row, Step, is_index
 
 #: Longer data bypasses JSON, and is stored apart from its row.
@@ -33,17 +34,19 @@ def encode(step: Step) -> tuple[list[Name], list[bytes]]:
     return list(indexes), args
 
 
-def decode(step: Step, reply: Sequence[bytes]) -> Reply:
+def decode(step: Step, reply: scripts.Reply) -> Reply:
     head, *parts = reply[0].split(b"\xff")
     now, *stamps = map(int, head.split())
-    long_data = iter(reply[1:])
+    rest = iter(reply[1:])
     found: list[Found | None] = []
     for read, part in zip(step.reads, parts, strict=True):
         if not part or part == b"0\xfe":
             found.append(_NOTHING if part else None)
             continue
         load, *members = part.split(b"\xfe")
-        rows = [_row(member.decode(), long_data) for member in members if member]
+        if members == [b"+"]:
+            members = next(rest)
+        rows = [_row(member.decode(), rest) for member in members if member]
         found.append(Found(0 if is_index(read.name) else int(load), rows))
     return Reply(now, stamps, found)
 

@@ -160,7 +160,8 @@ end
 -- A user who may not publish can't subscribe either, and polls.
 for _, id in ipairs(notified) do redis.pcall('PUBLISH', root .. 'wake-ups', id) end
 
--- One text, since a client parses that far sooner than nested lists. Long data follows it.
+-- One text, since a client parses that far sooner than nested lists. What is long follows it,
+-- since Lua is slow to join that.
 local reply, parts = {''}, {format('%.0f ', now) .. table.concat(stamps, ' ')}
 for number, read in ipairs(reads) do
   local index, id, count, skip, when = unpack(read)
@@ -168,12 +169,14 @@ for number, read in ipairs(reads) do
   if when == 0 or (stamps[math.abs(when)] ~= '0') == (when > 0) then
     local row = id ~= '' and get(name, id)
     local members = row and {whole(name, id, row)} or id == '' and front(name, count, skip) or {}
+    local are_many = #members > 100
+    if are_many then reply[#reply + 1] = members end
     for _, member in ipairs(members) do
       if not member:find('\0', member:find('\0', 35, true) + 1, true) then
         reply[#reply + 1] = call('HGET', data_key(name), id_of(member)) or ''
       end
     end
-    part = format('%.0f\254', name.load) .. table.concat(members, '\254')
+    part = format('%.0f\254', name.load) .. (are_many and '+' or table.concat(members, '\254'))
   end
   parts[number + 1] = part
 end
