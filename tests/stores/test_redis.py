@@ -92,6 +92,8 @@ def test_a_step_runs_the_same_commands_with_few_rows_or_many():
             change(backend, *(Put(x, id, "", "", 10**9) for id in ids for x in (KEY, LINE)))
             counts.append([commands(), commands()][1])
         assert counts[0] == counts[1]
+        park(backend, LINE, data="long" * 1000)
+        assert [row.data for row in rows(backend, LINE)] == ["long" * 1000] + [""] * 2000
 
 
 @pytest.mark.parametrize("required", ["CERT_REQUIRED", "required"])

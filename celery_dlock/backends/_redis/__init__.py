@@ -1,4 +1,5 @@
 """Redis and Valkey: one server (`single`), `sentinel`, `cluster` and `redlock`.
 
-Each operation is a Lua script. The four stores differ in which servers they run it on.
+The first three carry out steps in one Lua script, and differ in how they find the primary. Redlock
+keeps only leases.
 """

@@ -12,6 +12,7 @@ from celery_dlock.backends._contract import Backend, Name
 from celery_dlock.backends._damage import Damage, logger
 from celery_dlock.backends._redis.errors import FAILURES, why_unreadable, with_remedy
 from celery_dlock.backends._redis.keys import Keys, decode_name
+from celery_dlock.backends._redis.scripts import Part
 from celery_dlock.backends._redis.server import Server
 from celery_dlock.errors import BackendUnavailable
 
@@ -96,7 +97,8 @@ class RedisBase(Backend):
     def _scan_one(self, filters: Sequence[str], server: Server) -> set[bytes]:
         """The encoded names of the server's records."""
         names: set[bytes] = set()
-        cursor, terms = b"", ("MATCH", self._keys.json_pattern(), "COUNT", BATCH, *filters)
+        terms: list[Part] = ["MATCH", self._keys.json_pattern(), "COUNT", BATCH, *filters]
+        cursor = b""
         while cursor != b"0":
             cursor, keys = server.command("SCAN", cursor or 0, *terms)
             names.update(filter(None, map(self._keys.name_in, keys)))

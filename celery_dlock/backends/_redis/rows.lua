@@ -35,7 +35,8 @@ local function last_stamp()
   return root and tonumber(redis.pcall('GET', stamp_key)) or 0
 end
 
--- Returns nil and the reason if the key has something else.
+-- Returns nil and the reason if the key has something else. In what it returns, `rows` has the rows
+-- that were looked up, `head` and `first` are members, and no row ends before `soonest`.
 local function open(key)
   local front = redis.pcall('ZRANGE', key, '0', '1')
   if front.err then
@@ -55,11 +56,15 @@ local function open(key)
   return name
 end
 
+-- The member that starts with this text and a NUL.
+local function find(name, start)
+  return call('ZRANGEBYLEX', name.key, '[' .. start .. '\0', '(' .. start .. '\1')[1]
+end
+
 local function get(name, id)
   local row = name.rows[id]
   if row == nil and name.listed and name.count > 0 then
-    local start = 'i' .. id
-    local member = call('ZRANGEBYLEX', name.key, '[' .. start .. '\0', '(' .. start .. '\1')[1]
+    local member = find(name, 'i' .. id)
     if member then
       local place = member:sub(#id + 3, #id + 36)
       local weight, stamp, since, renewed, owner =
@@ -76,8 +81,7 @@ end
 
 -- The member that has the row's data.
 local function whole(name, id, row)
-  local start = row.place .. id
-  row.whole = row.whole or call('ZRANGEBYLEX', name.key, '[' .. start .. '\0', '(' .. start .. '\1')[1]
+  row.whole = row.whole or find(name, row.place .. id)
   return row.whole
 end
 
@@ -94,7 +98,8 @@ local function short_data(member) return member:match('^%Z*%z%Z*%z(.*)') end
 local function remove(name, id, keep_data)
   local row = get(name, id)
   if not row then return end
-  name.load, name.count, name.rows[id], name.changed = name.load - row.weight, name.count - 1, false, true
+  name.load, name.count = name.load - row.weight, name.count - 1
+  name.rows[id], name.changed = false, true
   if name.count == 0 and not keep_data then
     call('DEL', name.key, data_key(name))
     name.head = nil
@@ -111,12 +116,14 @@ local function store(name, id, row, tier, data, is_long)
   local short = not is_long and (data or short_data(whole(name, id, old)))
   remove(name, id, not data)
   if is_long then call('HSET', data_key(name), id, data) end
-  local fields = format('%.0f %s %s %s ', row.weight, row.stamp, row.since, row.renewed) .. row.owner
+  local fields = format('%.0f %s %s %s ', row.weight, row.stamp, row.since, row.renewed)
+    .. row.owner
   row.place = sortable(tier) .. sortable(row.at)
   row.member = 'i' .. id .. '\0' .. row.place .. fields
   row.whole = row.place .. id .. '\0' .. fields .. (short and '\0' .. short or '')
   call('ZADD', name.key, '0', row.member, '0', row.whole)
-  name.load, name.count, name.rows[id], name.changed = name.load + row.weight, name.count + 1, row, true
+  name.load, name.count = name.load + row.weight, name.count + 1
+  name.rows[id], name.changed = row, true
   if row.at < (name.soonest or math.huge) then name.soonest, name.sooner = row.at, true end
 end
 
@@ -133,7 +140,9 @@ local function close(name)
   local member = name.key:sub(#root + 1)
   if head then
     if not name.listed then redis.pcall('ZADD', root .. 'names', '0', member) end
-    if name.is_record and name.sooner then redis.pcall('ZADD', root .. 'ends', name.soonest, member) end
+    if name.is_record and name.sooner then
+      redis.pcall('ZADD', root .. 'ends', name.soonest, member)
+    end
   elseif name.listed then
     redis.pcall('ZREM', root .. 'names', member)
     if name.is_record then redis.pcall('ZREM', root .. 'ends', member) end
@@ -148,7 +157,8 @@ end
 -- Deletes as many of them as the budget allows.
 local function drop_ended_rows(name)
   if budget <= 0 then return end
-  local ended = call('ZRANGEBYLEX', name.key, '[-', '(' .. ZERO .. sortable(now + 1), 'LIMIT', 0, budget)
+  local future = '(' .. ZERO .. sortable(now + 1)
+  local ended = call('ZRANGEBYLEX', name.key, '[-', future, 'LIMIT', 0, budget)
   local members = {}
   for i, member in ipairs(ended) do
     local id, fields, weight, data = member:match('^(%Z*)%z((%S+)%Z*)(%z?)', 35)

@@ -20,7 +20,8 @@ local function ends_or_extends_a_row()
   for _, batch in ipairs(batches) do
     for _, change in ipairs(batch[2]) do
       local kind, index, id, owner = unpack(change)
-      if (kind == 'Delete' or kind == 'Extend') and owned(names[index], id, owner) then return true end
+      local may_go_on = kind == 'Delete' or kind == 'Extend'
+      if may_go_on and owned(names[index], id, owner) then return true end
     end
   end
 end
@@ -50,7 +51,8 @@ end
 local function put(name, id, row, at, weight, tier, data)
   if refusal then error(refusal) end
   local changed = {
-    owner = row.owner, weight = weight, at = at, stamp = row.stamp, since = row.since, renewed = row.renewed,
+    owner = row.owner, weight = weight, at = at,
+    stamp = row.stamp, since = row.since, renewed = row.renewed,
   }
   local is_long = type(data) == 'number'
   store(name, id, changed, tier, is_long and ARGV[data] or data, is_long)
@@ -77,7 +79,8 @@ end
 function run.Put(name, id, owner, data, at, base, weight, tier)
   local row = get(name, id)
   if not row or row.owner ~= owner then row = new_row(owner) end
-  put(name, id, row, at + (base == 'now' and now or base == 'stamp' and stamp or 0), weight, tier, data)
+  local origin = base == 'now' and now or base == 'stamp' and stamp or 0
+  put(name, id, row, origin + at, weight, tier, data)
 end
 
 function run.Delete(name, id, owner)

@@ -4,7 +4,7 @@
 if operation == 'purge' then return purge(200) and 1 or 0 end
 
 -- ARGV: a range of the set of names, and a count.
--- Returns each member with its load, with the reason why it can't be read, or with '' if it is gone.
+-- Returns each member with its load, or the reason why it can't be read, or '' if it is gone.
 if operation == 'names' then
   local found = call('ZRANGEBYLEX', root .. 'names', ARGV[2], ARGV[3], 'LIMIT', 0, ARGV[4])
   for i, member in ipairs(found) do
@@ -33,8 +33,8 @@ if operation == 'convert' then
   for _, fields in ipairs(cjson.decode(ARGV[4])) do
     local id, owner, data, weight, tier, at, stamp, since, renewed = unpack(fields)
     local row = {
-      owner = owner, weight = weight, at = at,
-      stamp = format('%.0f', stamp), since = format('%.0f', since), renewed = renewed and '1' or '0',
+      owner = owner, weight = weight, at = at, renewed = renewed and '1' or '0',
+      stamp = format('%.0f', stamp), since = format('%.0f', since),
     }
     local present = get(name, id)
     if not present or present.at < at then store(name, id, row, tier, data) end
