@@ -12,6 +12,7 @@ from celery_dlock.backends._contract import Backend, Name
 from celery_dlock.backends._damage import Damage, logger
 from celery_dlock.backends._redis.errors import FAILURES, why_unreadable, with_remedy
 from celery_dlock.backends._redis.keys import Keys, decode_name
+from celery_dlock.backends._redis.scripts import Part
 from celery_dlock.backends._redis.server import Server
 from celery_dlock.errors import BackendUnavailable
 
@@ -23,6 +24,8 @@ BATCH = 1000
 
 class RedisBase(Backend):
     _layout = Keys
+    #: How the names of the policies start that may evict the store's keys.
+    _evicting: tuple[str, ...] = ("allkeys-",)
 
     def __init__(self, url: str, prefix: str, *, timeout: object) -> None:
         super().__init__(url, prefix, timeout=timeout)
@@ -34,9 +37,11 @@ class RedisBase(Backend):
 
     def risks(self, *, parking: bool) -> list[str]:
         risks = []
-        for address, info in self._ask_each(self._servers(replicas=True), _info, least=1).items():
+        for address, info in self._ask_each(
+            self._servers(replicas=True), read_info, least=1
+        ).items():
             policy = info.get("maxmemory_policy", "noeviction")
-            if policy != "noeviction":
+            if policy.startswith(self._evicting):
                 risks.append(
                     f"Redis at {address} may evict a held lock (maxmemory-policy is {policy}). "
                     "Set it to noeviction."
@@ -92,21 +97,22 @@ class RedisBase(Backend):
     def _scan_one(self, filters: Sequence[str], server: Server) -> set[bytes]:
         """The encoded names of the server's records."""
         names: set[bytes] = set()
-        cursor, terms = b"", ("MATCH", self._keys.json_pattern(), "COUNT", BATCH, *filters)
+        terms: list[Part] = ["MATCH", self._keys.json_pattern(), "COUNT", BATCH, *filters]
+        cursor = b""
         while cursor != b"0":
             cursor, keys = server.command("SCAN", cursor or 0, *terms)
             names.update(filter(None, map(self._keys.name_in, keys)))
         return names
 
 
-def _info(server: Server) -> dict[str, str]:
+def read_info(server: Server) -> dict[str, str]:
     # Hosted servers refuse CONFIG, but most answer INFO.
     try:
         text = server.command("INFO").decode(errors="replace")
     except redis.ResponseError:
         logger.warning(
             "Redis at %s refuses INFO, so its settings were not checked. "
-            "Make sure that maxmemory-policy is noeviction, or allow INFO",
+            "Make sure that maxmemory-policy does not evict locks, or allow INFO",
             server.address,
         )
         return {}

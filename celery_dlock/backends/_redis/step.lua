@@ -20,7 +20,8 @@ local function ends_or_extends_a_row()
   for _, batch in ipairs(batches) do
     for _, change in ipairs(batch[2]) do
       local kind, index, id, owner = unpack(change)
-      if (kind == 'Delete' or kind == 'Extend') and owned(names[index], id, owner) then return true end
+      local may_go_on = kind == 'Delete' or kind == 'Extend'
+      if may_go_on and owned(names[index], id, owner) then return true end
     end
   end
 end
@@ -50,7 +51,8 @@ end
 local function put(name, id, row, at, weight, tier, data)
   if refusal then error(refusal) end
   local changed = {
-    owner = row.owner, weight = weight, at = at, stamp = row.stamp, since = row.since, renewed = row.renewed,
+    owner = row.owner, weight = weight, at = at,
+    stamp = row.stamp, since = row.since, renewed = row.renewed,
   }
   local is_long = type(data) == 'number'
   store(name, id, changed, tier, is_long and ARGV[data] or data, is_long)
@@ -77,7 +79,8 @@ end
 function run.Put(name, id, owner, data, at, base, weight, tier)
   local row = get(name, id)
   if not row or row.owner ~= owner then row = new_row(owner) end
-  put(name, id, row, at + (base == 'now' and now or base == 'stamp' and stamp or 0), weight, tier, data)
+  local origin = base == 'now' and now or base == 'stamp' and stamp or 0
+  put(name, id, row, origin + at, weight, tier, data)
 end
 
 function run.Delete(name, id, owner)
@@ -106,7 +109,11 @@ end
 
 function run.Notify(_, id) notified[#notified + 1] = id end
 
-if operation == 'unless old' and redis.pcall('GET', root .. 'old') ~= 'none' then return {'maybe old'} end
+-- On a cluster: see old_slots.py.
+if operation == 'unless old' then
+  local note = redis.pcall('GET', root .. 'old')
+  if note ~= 'none' then return {'maybe old', (tonumber(note) or 0) <= now and 1 or 0} end
+end
 
 for index = 1, root and #KEYS - 2 or 1 do
   local key = KEYS[index]
@@ -156,7 +163,8 @@ end
 -- A user who may not publish can't subscribe either, and polls.
 for _, id in ipairs(notified) do redis.pcall('PUBLISH', root .. 'wake-ups', id) end
 
--- One text, since a client parses that far sooner than nested lists. Long data follows it.
+-- One text, since a client parses that far sooner than nested lists. What is long follows it,
+-- since Lua is slow to join that.
 local reply, parts = {''}, {format('%.0f ', now) .. table.concat(stamps, ' ')}
 for number, read in ipairs(reads) do
   local index, id, count, skip, when = unpack(read)
@@ -164,12 +172,14 @@ for number, read in ipairs(reads) do
   if when == 0 or (stamps[math.abs(when)] ~= '0') == (when > 0) then
     local row = id ~= '' and get(name, id)
     local members = row and {whole(name, id, row)} or id == '' and front(name, count, skip) or {}
+    local are_many = #members > 100
+    if are_many then reply[#reply + 1] = members end
     for _, member in ipairs(members) do
       if not member:find('\0', member:find('\0', 35, true) + 1, true) then
         reply[#reply + 1] = call('HGET', data_key(name), id_of(member)) or ''
       end
     end
-    part = format('%.0f\254', name.load) .. table.concat(members, '\254')
+    part = format('%.0f\254', name.load) .. (are_many and '+' or table.concat(members, '\254'))
   end
   parts[number + 1] = part
 end

@@ -4,7 +4,7 @@
 if operation == 'purge' then return purge(200) and 1 or 0 end
 
 -- ARGV: a range of the set of names, and a count.
--- Returns each member with its load, with the reason why it can't be read, or with '' if it is gone.
+-- Returns each member with its load, or the reason why it can't be read, or '' if it is gone.
 if operation == 'names' then
   local found = call('ZRANGEBYLEX', root .. 'names', ARGV[2], ARGV[3], 'LIMIT', 0, ARGV[4])
   for i, member in ipairs(found) do
@@ -13,6 +13,11 @@ if operation == 'names' then
     if name and name.count == 0 then redis.pcall('ZREM', root .. 'names', member) end
   end
   return found
+end
+
+-- ARGV: 'none', or the time from now until the next search. See old_slots.py.
+if operation == 'note' then
+  return call('SET', root .. 'old', ARGV[2] == 'none' and 'none' or format('%.0f', now + ARGV[2]))
 end
 
 -- Stores the rows of an old record. ARGV: its text, or '' if it is in another slot; its last fence;
@@ -28,8 +33,8 @@ if operation == 'convert' then
   for _, fields in ipairs(cjson.decode(ARGV[4])) do
     local id, owner, data, weight, tier, at, stamp, since, renewed = unpack(fields)
     local row = {
-      owner = owner, weight = weight, at = at,
-      stamp = format('%.0f', stamp), since = format('%.0f', since), renewed = renewed and '1' or '0',
+      owner = owner, weight = weight, at = at, renewed = renewed and '1' or '0',
+      stamp = format('%.0f', stamp), since = format('%.0f', since),
     }
     local present = get(name, id)
     if not present or present.at < at then store(name, id, row, tier, data) end
