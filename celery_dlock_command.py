@@ -23,6 +23,8 @@ class _Command(click.Group):
     def make_context(self, *args: Any, **kwargs: Any) -> click.Context:
         from celery_dlock._cli import dlock
 
+        # Celery has added the app's preload options to this stand-in.
+        dlock.params += [each for each in self.params if each not in dlock.params]
         return dlock.make_context(*args, **kwargs)
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from celery import Celery
 
 from celery_dlock._admin import templates, wording
+from celery_dlock._admin.survey import Survey
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls.waiting import LONGEST_PAUSE
 from celery_dlock._celery.config.checks import check_app
@@ -18,7 +19,8 @@ from celery_dlock._core.ids import token
 from celery_dlock._store import Store
 from celery_dlock._waitlist.dispatch import ASIDE
 from celery_dlock.backends import Backend, Claim, Name
-from celery_dlock.errors import ConfigurationError
+from celery_dlock.backends._registry import DEFAULT_PREFIX
+from celery_dlock.errors import BackendUnavailable, ConfigurationError
 
 IN_MEMORY = "locks in memory:// are seen by one process only. Set dlock_backend_url."
 #: Celery's defaults, for the brokers that deliver a message again after a time.
@@ -37,7 +39,7 @@ def look_elsewhere(app: Celery, url: str | None, prefix: str | None) -> None:
     """Have the command use another store or prefix than the app's."""
     with suppress(ConfigurationError):
         app.finalize()
-    runtime_of(app).look_elsewhere(url, prefix)
+    runtime_of(app).pinned = runtime_of(app).store_elsewhere(url, prefix)
 
 
 def try_backend(app: Celery) -> Backend:
@@ -61,12 +63,27 @@ def warnings(app: Celery, backend: Backend) -> Iterator[str]:
     if not backend.capabilities.across_processes:
         yield IN_MEMORY
     yield from backend.risks(parking=bool(lists) or any(t.options.needs_a_line for t in tasks))
+    yield from _left_behind(app, backend)
     yield from _redeliveries(app, tasks)
     yield from _unequal_limits(tasks)
     yield from _unequal_rates(tasks)
     for name in sorted(lists):
         if name.facet == ASIDE and name != UNACKNOWLEDGED:
             yield f"key {name.key} has messages kept aside. See them with `dlock show`."
+
+
+def _left_behind(app: Celery, backend: Backend) -> Iterator[str]:
+    """The default prefix changes with ``global_keyprefix``."""
+    if app.conf.get("dlock_prefix") or backend.prefix == DEFAULT_PREFIX:
+        return
+    with suppress(BackendUnavailable):  # The user may be limited to its own prefix.
+        survey = Survey(runtime_of(app).store_elsewhere(None, DEFAULT_PREFIX))
+        waiters = (waiter for key in survey.lines if key for waiter in survey.waiters(key))
+        if any(waiter.broker in runtime_of(app).publisher.names for waiter in waiters):
+            yield (
+                f"calls of this app wait under the prefix {DEFAULT_PREFIX}, which its workers "
+                f"don't read. Send them on with `dlock --prefix {DEFAULT_PREFIX} flush '*'`."
+            )
 
 
 def _redeliveries(app: Celery, tasks: Sequence[Locking]) -> Iterator[str]:

@@ -76,19 +76,15 @@ class AppRuntime:
             found[url] = store
         return store
 
-    def look_elsewhere(self, url: str | None, prefix: str | None) -> None:
-        """For a command that works on what was stored before the settings changed."""
+    def store_elsewhere(self, url: str | None, prefix: str | None) -> Store:
+        """Where the app kept its locks before its settings changed. ``None`` is as they are now."""
         address = Address(url, {}) if url else self.address()
         prefix = prefix or prefix_of(self._app)
-        self.pinned = runtime.store_at(address.url, address.options, prefix, find_publisher)
+        return runtime.store_at(address.url, address.options, prefix, find_publisher)
 
     def is_own(self, store: Store) -> bool:
-        """Whether the app's settings name this store, even after `look_elsewhere`."""
-        if not self.pinned:
-            return True
-        url, options, _ = self.address()
-        own = runtime.store_at(url, options, prefix_of(self._app), find_publisher)
-        return own.backend is store.backend
+        """Whether the app's settings name this store. A command may have pinned another."""
+        return not self.pinned or store.backend is self.store_elsewhere(None, None).backend
 
     def _stores(self) -> dict[Hashable, Store]:
         snapshot, found = self._found

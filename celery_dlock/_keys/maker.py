@@ -31,6 +31,8 @@ class Inputs(NamedTuple):
     headers: tuple[str, ...] = ()
     #: Gives the model that the body gets for a parameter's value, or else that value.
     validate: Callable[[str, object], object] | None = None
+    #: Whether the body gets a model as it was sent, so that its class counts.
+    pickles: bool = False
 
     def pick(self, headers: Headers) -> Arguments:
         """``None`` stands for a header that the call lacks. A broker may turn bytes into text."""
@@ -127,7 +129,7 @@ class KeyMaker:
             if name in defaults and arguments[name] is defaults[name]:
                 continue
             try:
-                spelt = canonical(self._for_digest(name, arguments[name]))
+                spelt = self._spell(name, arguments[name])
             except Unstable as fault:
                 raise ConfigurationError(
                     f"the argument {name!r} {fault}. Name the others in unique_on, or pass an id"
@@ -138,10 +140,14 @@ class KeyMaker:
         digest = hashlib.sha256(";".join(parts).encode()).hexdigest()
         return [f"{self._task_name}:{digest[:32]}"]
 
-    def _for_digest(self, name: str, value: object) -> object:
-        if self._inputs.validate and (model := self._inputs.validate(name, value)) is not value:
-            return model if hasattr(model, "__json__") else models.whole(model, generated=False)
-        return value
+    def _spell(self, name: str, value: object) -> str:
+        model = self._inputs.validate(name, value) if self._inputs.validate else value
+        is_as_given = model is value or hasattr(model, "__json__")
+        spelt = canonical(model if is_as_given else models.whole(model, generated=False))
+        if self._inputs.pickles and (classes := models.classes_in(model)):
+            is_usual = classes == models.classes_in(self._parameters.defaults.get(name))
+            return spelt if is_usual else spelt + canonical(classes)
+        return spelt
 
     def _readable(self, arguments: Arguments) -> Arguments:
         """As a template or a function reads them."""

@@ -58,9 +58,9 @@ def test_the_report_shows_no_secret(project):
 
 
 def test_the_command_is_there(project):
-    where = project("")
+    where = project('import click\napp.user_options["preload"].add(click.Option(["--site"]))')
     assert "dlock " in run(where, "--help").stdout
-    assert "Took, renewed and released" in run(where, "dlock", "check").stdout
+    assert "Took, renewed and released" in run(where, "dlock", "--site", "x", "check").stdout
 
 
 @pytest.mark.server

@@ -72,6 +72,33 @@ def test_a_lock_key_tells_secrets_apart_and_shows_none(app, lock_key):
     assert "hunter" not in one
 
 
+class Twin(BaseModel):
+    id: int = 0
+
+
+def test_under_pickle_a_model_s_class_counts(app):
+    task = define(app, serializer="pickle")
+    calls = [Base(), Twin(), [Base(), Twin()], [Twin(), Base()], {"id": 0}]
+    assert len({task.keys_for(call)[0] for call in calls}) == len(calls)
+    assert task.keys_for({"id": 0})[0].endswith(define(app).keys_for({"id": 0})[0][-32:])
+
+
+class Node(BaseModel):
+    children: list["Node"] = []
+    parent: object = Field(None, exclude=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"lock_key": "{a}", "on_conflict": "skip"}])
+def test_an_excluded_field_may_point_back_or_have_no_plain_form(app, options):
+    def tree():
+        root = Node(parent=object())
+        root.children.append(Node(parent=root))
+        return root
+
+    task = define(app, serializer="pickle", **options)
+    assert task.keys_for(tree()) == task.keys_for(tree()) != task.keys_for(Node())
+
+
 def test_the_order_of_a_set_does_not_count(app):
     tags, task = RootModel[set[int]], define(app)
     assert tags([0, 8]).model_dump(mode="json") != tags([8, 0]).model_dump(mode="json")

@@ -121,6 +121,11 @@ def test_a_setting_may_also_stand_under_a_name_that_is_not_read():
         assert runtime_of(app).store().backend.prefix == "both"
 
 
+def test_a_report_that_a_program_asks_for_shows_no_password(app):
+    app.conf.dlock_backend_url = f"{REDIS}?password=hunter2"
+    assert "dlock_backend_url: 'redis://********'" in app.bugreport()
+
+
 def test_settings_are_read_under_a_namespace():
     app = Celery(set_as_current=False)
     app.config_from_object({"CELERY_DLOCK_BACKEND_URL": OTHER}, namespace="CELERY")

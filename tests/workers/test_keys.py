@@ -196,7 +196,9 @@ def test_the_upgrade_step_moves_what_0_2_0_parked_under_the_plain_prefix(redis_l
     lab = redis_lab(**apart("shop:"))
     sends = [(task, n, {}) for n, task in enumerate(["ordered"] * 3 + ["queue"] * 3)]
     results = park_on_release(lab, "733307b", open_backend(lab.redis.url), name, sends)
+    assert "--prefix dlock flush" in command(lab, "check")
     assert "Sent 6 of 6" in command(lab, "--prefix", "dlock", "flush", "*", "--yes")
+    assert "--prefix dlock flush" not in command(lab, "check")
     lab.start(slots=2)
     assert [value(result) for result in results] == list(range(6))
     assert [n for n in lab.labels(name) if n < 3] == [0, 1, 2]

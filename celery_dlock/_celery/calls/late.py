@@ -28,6 +28,8 @@ class LateProducer:
         self._borrowed = ExitStack()
         self._producer: Producer | None = None
         self._is_sent: bool | None = None
+        #: Whether ``apply_async`` has returned, so that no one else will give the producer back.
+        self.is_put_off = False
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._real(), name)
@@ -40,10 +42,11 @@ class LateProducer:
             elif self._is_sent:
                 self._real().publish(body, **options)
         finally:
-            self.give_back()
+            if self.is_put_off:
+                self.give_back()
 
     def give_back(self) -> None:
-        self._producer = None
+        self._producer, self.is_put_off = None, True
         self._borrowed.close()
 
     def _real(self) -> Producer:

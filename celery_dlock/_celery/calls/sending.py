@@ -118,25 +118,23 @@ class OutgoingCall:
         """Celery carries on after a call that was not sent, so that its signals come in pairs."""
         #: What the caller gets for such a call: a pending call's result, or an error.
         instead: list[object] = []
-        is_waiting = True
 
         def handle(producer: Producer, body: Any, options: dict[str, Any]) -> bool:
             try:
                 outcome = self._send_finished(producer, body, options)
             except DlockError as error:
-                if not is_waiting:
+                if late.is_put_off:
                     raise
                 outcome = error
             instead[:] = [] if outcome is None else [outcome]
             return not instead
 
         options = dict(with_header(self.header, self.celery_options))
-        producer = LateProducer(self._task.app, self._take_producer(options), handle)
+        late = LateProducer(self._task.app, self._take_producer(options), handle)
         try:
-            result = publish(**options | {"producer": producer})
+            result = publish(**options | {"producer": late})
         finally:
-            is_waiting = False
-            producer.give_back()
+            late.give_back()
         if not instead:
             return result
         if (parent := self._task.app.current_worker_task) and result in parent.request.children:

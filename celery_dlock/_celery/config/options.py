@@ -127,7 +127,8 @@ def _read(task: Task | type[Task], values: Attributes) -> Options:
         setting = cast(Task, task).app.conf.get("dlock_ttl")
         ttl = DEFAULT_TTL if setting in (None, "") else seconds("dlock_ttl", setting, least=0.1)
     signature, needs = _signature(task), values["lock_needs"]
-    inputs = Inputs(tuple(key_headers(cast(Task, task).app)), validator_of(task))
+    headers = tuple(key_headers(cast(Task, task).app))
+    inputs = Inputs(headers, validator_of(task), pickles=task.serializer == "pickle")
     return Options(
         inputs=inputs,
         ordered=switch("lock_ordered", values["lock_ordered"]),
