@@ -63,6 +63,7 @@ def add_tasks(app, folder):
     never = {**again, "dont_autoretry_for": [ConnectionError]}
     define(start, "needy_once", **locked, **never, lock_needs=needs)
     define(start, "needy_in_order", **queue, **again, lock_needs=needs, lock_ordered=True)
+    define(start, "needy_deduped", **locked, **again, lock_needs=needs, dedupe_on_send=True)
     define(start, "keyed", **queue | {"lock_key": key}, **again)
     define(start, "hasty", **queue, lock_ttl=0.5)
     define(start, "own_queue", **queue, lock_ttl=0.5, Strategy=staticmethod(with_celerys_request))

@@ -69,6 +69,14 @@ def test_an_ordered_call_keeps_its_place_while_lock_needs_is_retried(lab, name):
     assert [value(result) for result in results] == lab.labels(name) == [0, 1, 2]
 
 
+def test_a_call_stays_pending_while_lock_needs_is_retried(lab, name):
+    first = lab.u.needy_deduped.delay(name)
+    lab.logged(first, "retry", count=2)
+    assert lab.u.needy_deduped.delay(name).id == first.id
+    lab.open(f"database-{name}")
+    value(first)
+
+
 def test_an_eager_call_retries_lock_needs_and_a_direct_call_does_not(lab, name):
     assert isinstance(lab.u.needy_twice.apply((name,)).result, ConnectionError)
     assert len(lab.history(name, "down")) == 3

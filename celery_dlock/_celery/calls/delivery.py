@@ -9,7 +9,7 @@ from celery import states
 from celery.exceptions import Reject, TaskRevokedError
 
 from celery_dlock._celery.broker.messages import ReceivedMessage
-from celery_dlock._celery.calls import arrival, holdings, marking, turn
+from celery_dlock._celery.calls import arrival, holdings, marking, sending, turn
 from celery_dlock._celery.calls.common import Execution
 from celery_dlock._celery.calls.waiting import Waiting
 from celery_dlock._celery.locking import Locking
@@ -108,6 +108,8 @@ class Delivery(Execution):
     def _give_up(self) -> None:
         """Free what is kept for a call that will not run."""
         self._gave_up = True
+        if self.request.get(sending.RESERVED_AGAIN) == self.call.keys:  # Its retry has it now.
+            self.call = self.call.with_header(self.call.header._replace(reserved=False))
         for condition in self.locking.conditions:
             condition.when_refused(self.call, self.store)
         self.done()

@@ -9,7 +9,7 @@ from celery import Task, states
 from celery.exceptions import Reject
 
 from celery_dlock._celery.broker.messages import RECEIVED
-from celery_dlock._celery.calls import sending, unreadable
+from celery_dlock._celery.calls import unreadable
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.locking import is_locked, locking_of
 from celery_dlock._celery.results import NotStarted
@@ -39,11 +39,7 @@ def _discard(task: Task) -> None:
     """Free what is kept for a message whose task was not called, as if ``before_start`` raises."""
     request = cast(TaskRequest, task.request)
     with suppress(Exception):  # A call with no key has nothing to give up.
-        delivery = Delivery(locking_of(task), request)
-        if request.get(sending.RESERVED_AGAIN) == delivery.call.keys:
-            header = delivery.call.header._replace(reserved=False)
-            delivery.call = delivery.call.with_header(header)
-        delivery.discard()
+        Delivery(locking_of(task), request).discard()
 
 
 def _comes_again(state: str | None, retval: object) -> bool:
