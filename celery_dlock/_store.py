@@ -76,6 +76,14 @@ class Store:
             remedy = f"{self.backend!r} lets at most {self._most_holders} hold one key"
             raise wrong(f"the limit of key {need.key!r}", need.limit, remedy)
 
+    def check_size(self, task_name: str, size: int) -> None:
+        """For the body of a message that is to wait in line."""
+        if size > (most := cast(StepBackend, self.env.backend).largest_message):
+            raise ConfigurationError(
+                f"task {task_name}: the call has {size} bytes, and one that waits in "
+                f"{self.backend!r} may have {most}. Pass an id instead of the data"
+            )
+
     @property
     def gate(self) -> Gate:
         """For a store that has a waitlist."""

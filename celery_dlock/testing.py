@@ -13,16 +13,18 @@ import pytest
 from kombu.utils.uuid import uuid
 
 from celery_dlock import _values
+from celery_dlock._admission.arrival import Place, Request
+from celery_dlock._admission.waiter import Waiter
 from celery_dlock._celery.app import find_courier
 from celery_dlock._celery.locking import locking_of
 from celery_dlock._celery.task import SingletonTask
 from celery_dlock._clock import Clock
-from celery_dlock._core.holders import Busy, Caller, clashes
+from celery_dlock._core.environment import Environment
+from celery_dlock._core.holders import Busy, Caller
 from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
 from celery_dlock._keys.limits import check_key
 from celery_dlock._keys.maker import Args, Kwargs
-from celery_dlock._core.environment import Environment
 from celery_dlock._leases.lease import renew
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._leases.watch import deferring
@@ -88,19 +90,15 @@ class DlockFixture:
         else:
             raise TypeError(f"give a SingletonTask and its arguments, or a key alone, not {task!r}")
         # Not through the locker, or this thread would re-enter the key and send signals for it.
-        owner = token()
-        with ExitStack() as held:
-            for need in needs:
-                info = caller.info(shared=True) if need.kind == "shared" else caller.info()
-                held.callback(self._store.locker.drop, need.name, owner)
-                answer = self._store.backend.acquire(
-                    need.name, Claim(owner, _FOR_EVER, info, need.limit)
-                )
-                others = [x for x in self._store.backend.inspect(need.name) if x.owner != owner]
-                if answer.fence is None or clashes(need, others):
-                    busy = Busy(need, others)
-                    raise LockTimeout(str(busy), need.key, busy.holder)
-            return held.pop_all()
+        waiter = Waiter("", needs[0].name, tuple(needs), _FOR_EVER) if needs else None
+        claim, held = Claim(token(), _FOR_EVER, caller.info()), ExitStack()
+        if waiter:
+            got = self._store.gate.acquire(Request(waiter, claim, Place(), None, needs))
+            if isinstance(got, Busy):
+                raise LockTimeout(str(got), got.key, got.holder)
+        for need in needs:
+            held.callback(self._store.locker.drop, need.name, claim.owner)
+        return held
 
     def lose(self) -> None:
         """Take away every lease that the code under test holds now, and let it know."""

@@ -87,8 +87,8 @@ def _sent() -> Context | None:
 def _awaited_key(event: Event) -> str:
     """It may be that of a need, and not the call's own."""
     execution = execution_of(internals.running_request())
-    if event.task_id and execution and execution.call.header.needs:
-        return execution.call.header.needs[0].key
+    if event.task_id and execution and execution.call.header.awaited:
+        return execution.call.header.awaited
     return current_scope().waits_for or event.key
 
 

@@ -139,7 +139,9 @@ class Attempt:
         taken_over = {k: x for k, x in taken_over.items() if _may_have(view[k], x)}
         if replaced := request.claim.replacing:
             for need in self._leases:
-                taken_over |= {need.name: x for x in view[need.name].rows if x.owner == replaced}
+                taken_over.update(
+                    (need.name, x) for x in view[need.name].rows if x.owner == replaced
+                )
         passes = {need.line for need in request.passes}
         passes |= {need.line for need in self.waiter.needs if need.name in taken_over}
         if stored and self._has_turn:
@@ -241,7 +243,9 @@ def parking(
         view.apply(changes.turn_ended(stored))
     lacks, _ = rules.check(waiter, view, Standing(lead))
     lines = rules.lines_for(waiter, lacks or [Lack(waiter.stages[0])])
-    waiter = changes.renewed(waiter, lines=lines, moved=waiter.moved or bool(stored and stored.turn))
+    waiter = changes.renewed(
+        waiter, lines=lines, moved=waiter.moved or bool(stored and stored.turn)
+    )
     guards = [changes.is_unchanged(stored) if stored else changes.is_absent(waiter)]
     guards += [Load(line, 0, room - 1) for line in lines if room < UNLIMITED and not stored]
     done = [*changes.removed(stored), *changes.turn_ended(stored)] if stored else []

@@ -124,7 +124,10 @@ def lease_ended(name: Name, owner: str, *, keep_hold: bool) -> list[Batch]:
 
 def marked(name: Name, marker: Claim) -> list[Change]:
     ended = leases.delete(name, marker.replacing, keep_hold=True) if marker.replacing else []
-    return [*ended, *leases.put(name, marker.owner, marker.info, marker.ttl)]
+    return [
+        *ended,
+        *(leases.put(name, marker.owner, marker.info, marker.ttl) if marker.ttl else ()),
+    ]
 
 
 def turn_seconds(waiter: Waiter) -> float:

@@ -47,7 +47,7 @@ class Courier(Protocol):
         """Whether this process's worker would start it without the broker."""
 
     def wake(
-        self, message: bytes, wake: Wake, handover: Handover | None, *, redelivered: bool
+        self, waiter: Waiter, message: bytes, handover: Handover | None, *, redelivered: bool
     ) -> None:
         """Raises `BrokerUnavailable`, or `ValueError` if the message is at fault."""
 

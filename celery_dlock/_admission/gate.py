@@ -92,7 +92,9 @@ class Gate:
             waiter, batches = arrival.parking(request, view, self._link.lead, message, due_in, room)
             lines = _lines_to_advance(before, waiter, view)
             view.apply(change for batch in batches for change in batch.changes)
-            plan = self.lines.plan(view, lines if waiter.is_ordered or waiter.order or before else ())
+            plan = self.lines.plan(
+                view, lines if waiter.is_ordered or waiter.order or before else ()
+            )
             reads = state.reads_of_waiter(waiter) + place.read(waiter)
             stamps, view = self.lines.carry_out(plan, batches, reads)
             if stamp := stamps[len(batches) - 1]:
@@ -196,6 +198,10 @@ class Gate:
                 return
             self.lines.try_to_advance([line for peer in peers for line in peer.lines])
 
+    def now(self) -> int:
+        """The store's time, in microseconds."""
+        return self._link.now()
+
     def message_of(self, waiter: Waiter) -> bytes:
         _, view = self._link.ask(reads=[Read(name := state.messages_of(waiter), waiter.id)])
         return row.data.encode() if (row := view[name].get(waiter.id)) else b""
@@ -223,7 +229,11 @@ class Gate:
         handover, place.handover, stored = place.handover, None, place.waiter
         if not (handover and stored and stored.turn == place.turn and not claim.hold):
             return None
-        is_the_same = (stored.needs, stored.tag, stored.ttl) == (waiter.needs, waiter.tag, claim.ttl)
+        is_the_same = (stored.needs, stored.tag, stored.ttl) == (
+            waiter.needs,
+            waiter.tag,
+            claim.ttl,
+        )
         is_plain = all(need.is_lease for need in waiter.needs) and not stored.misses
         patience = min(_HANDOVER, claim.ttl / 4)
         if not (is_the_same and is_plain and self._clock.now() - handover.answered < patience):
@@ -250,7 +260,9 @@ class Gate:
             if self._clock.now() - start <= tolerance:
                 return None
             lead = self._link.lead
-            waits = (rates.wait_for(need, view.as_of(self._clock.now()), (START,)) for need in needs)
+            waits = (
+                rates.wait_for(need, view.as_of(self._clock.now()), (START,)) for need in needs
+            )
             delay = max(lead - rates.LEAD, *waits)
             guards = [x for n in needs for x in rates.within(n, lead * rates.FURTHEST, (START,))]
             bookings = [rates.booking(x, START, attempt.waiter, view, delay) for x in needs]

@@ -10,7 +10,6 @@ from celery_dlock._admission.couriers import (
     Courier,
     FindCourier,
     Handover,
-    Wake,
 )
 from celery_dlock._admission.link import Link
 from celery_dlock._admission.rules import Move, Plan, Reach, Stop
@@ -41,7 +40,9 @@ class Lines:
     def plan(self, view: View, lines: Iterable[Name]) -> Plan:
         return Plan(view, self.reach, self.link.lead).advance(lines)
 
-    def advance(self, lines: Iterable[Name], view: View | None = None, rounds: int = _ROUNDS) -> Stops:
+    def advance(
+        self, lines: Iterable[Name], view: View | None = None, rounds: int = _ROUNDS
+    ) -> Stops:
         """Take the lines as far as they go, and then those that this changes."""
         view = View() if view is None else view
         for _ in range(rounds):
@@ -74,7 +75,7 @@ class Lines:
     def carry_out(
         self, plan: Plan, before: Sequence[Batch] = (), reads: Sequence[Read] = ()
     ) -> tuple[Sequence[int], View]:
-        """One request: these batches, the plan's moves, and a new look at all that it has looked at.
+        """One request: these batches, the plan's moves, and a new look at what it has looked at.
 
         If the broker is away, this raises only when there are no batches of the caller's.
         """
@@ -116,7 +117,7 @@ class Lines:
         return self._find_courier(waiter.broker) or (self._find_courier(alias) if alias else None)
 
     def note_alias(self, alias: str, broker: str) -> None:
-        """A waiter for the broker ``alias`` has come through the one that workers call ``broker``."""
+        """A waiter for the broker ``alias`` has come through the one called ``broker`` here."""
         if self.link.known.aliases.get(id := digest(alias)) != broker:
             self.link.ask([Batch((), [Put(state.ALIASES, id, "", ascii(broker)[1:-1], 0)])])
             self.link.known.aliases[id] = broker
@@ -154,7 +155,7 @@ class Lines:
         # A worker has had it without the broker, and so it may have run.
         redelivered = bool(move.before and move.before.handed)
         given = handover if waiter.handed else None
-        courier.wake(message.encode(), Wake.of(waiter), given, redelivered=redelivered)
+        courier.wake(waiter, message.encode(), given, redelivered=redelivered)
 
     def _set_aside(self, waiter: Waiter, why: str, view: View) -> None:
         """An ordered call keeps its place, since those behind it must not pass it."""

@@ -56,7 +56,9 @@ class Listener:
     def __init__(self, gate: Gate, waiter: Waiter, place: Place) -> None:
         self._gate, self._link, self._place = gate, gate.lines.link, place
         known = self._link.known.presence
-        self._presence: Presence = known.get(os.getpid()) or known.setdefault(os.getpid(), Presence())
+        self._presence: Presence = known.get(os.getpid()) or known.setdefault(
+            os.getpid(), Presence()
+        )
         self.waiter = waiter._replace(
             id=token(), ttl=TTL, tag="", listener=self._presence.id, since=time.time()
         )

@@ -12,7 +12,7 @@ from celery_dlock._admission import changes, rules, state
 from celery_dlock._admission.link import Link
 from celery_dlock._admission.rules import Lack
 from celery_dlock._admission.waiter import Waiter
-from celery_dlock._core.call import tag_of
+from celery_dlock._core.call import attempt_of, tag_of
 from celery_dlock._core.events import logger
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.ids import digest
@@ -89,7 +89,7 @@ def _waiter_of(name: Name, entry: OldEntry, info: dict[str, Any], message: bytes
         ttl=float(info["turn"]),
         task_name=str(caller.task_name),
         task_id=str(caller.task_id),
-        tag=tag_of(caller, (headers.get("replaced_task_nesting") or 0, headers.get("retries") or 0)),
+        tag=tag_of(caller, attempt_of(headers)),
         broker=str(info["broker"]),
         queue=str(packed.get("queue") or packed.get("routing_key") or ""),
         since=float(info.get("since") or entry.rank / 1e6),

@@ -1,7 +1,7 @@
 """A rate is a time at which the next start is due if no burst is used. This is GCRA.
 
-It is kept twice. One time spaces the wake-ups, so that waiters leave the line at the rate. The other
-spaces the starts, so that the rate holds however long each woken call takes to reach a worker.
+It is kept twice. One time spaces the wake-ups, so that waiters leave the line at the rate. The
+other spaces the starts, so that the rate holds however long a woken call takes to reach a worker.
 """
 
 from celery_dlock._admission.state import OVERRIDE, START, WAKE, View, limits_of
@@ -51,7 +51,10 @@ def speeding_up(need: Need, waiter: Waiter, view: View) -> Batch | None:
         if need.limit and interval and need.seconds < float(interval) and _alike(asker, mine):
             left = round((row.at - view.now) * need.seconds / float(interval))
             anew = booking(need, id, waiter, view)._replace(micros=max(left, 1))
-            unchanged = [Has(need.name, id), EndsWithin(need.name, id, row.at - view.now)]
+            unchanged: list[Guard] = [
+                Has(need.name, id),
+                EndsWithin(need.name, id, row.at - view.now),
+            ]
             return Batch(unchanged, [Delete(need.name, id), anew])
     return None
 

@@ -206,7 +206,10 @@ def _group(need: Need, view: View, standing: Standing, ahead: list[Need | None])
 
 _CHECKS = {
     **dict.fromkeys(("key", "shared", "quota"), _units),
-    **{"rate": _rate, "unpaused": _unpaused, "timer": _timer, "group": _group},
+    "rate": _rate,
+    "unpaused": _unpaused,
+    "timer": _timer,
+    "group": _group,
 }
 
 
@@ -325,6 +328,10 @@ def turn_of(waiter: Waiter) -> str:
     return leases.tagged(waiter.tag, f"{waiter.id if waiter.listener else token()}.0")
 
 
+def token_in(turn: str) -> str:
+    return turn.rpartition("~")[2].partition(".")[0]
+
+
 def rates_of(waiter: Waiter, view: View) -> list[Need]:
     return [limits.in_force(need, view)[0] for need in waiter.needs if need.kind == "rate"]
 
@@ -389,4 +396,6 @@ def _leaves_room(stop: Stop, line: Name) -> bool:
 def _unreadable(line: Name, row: Row) -> Move:
     kept = Put(Name(line.key, state.ASIDE), row.id, row.owner, row.data, row.at, "zero")
     batch = Batch([Has(line, row.id, row.owner)], [Delete(line, row.id), kept])
-    return Move(batch, problem=f"Entry {row.id} on key {line.key!r} is kept aside: it can't be read")
+    return Move(
+        batch, problem=f"Entry {row.id} on key {line.key!r} is kept aside: it can't be read"
+    )

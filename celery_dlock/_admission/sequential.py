@@ -50,14 +50,17 @@ class SequentialGate:
                     if not released.kept:
                         held.append(released.held)
                         continue
-                self._backend.acquire(marker.name, marker.claim)
+                self._mark(marker)
                 has_marked = True
             held.append(self._backend.release(name, owner, keep_hold=keep_hold).held)
+        if marker and not (taken or marker.if_contested):
+            self._mark(marker)
+            has_marked = True
         return Ended(held, has_marked)
 
     def leave(self, place: Place, marker: Marker | None = None, **_: bool) -> None:
         if marker:
-            self._backend.acquire(marker.name, marker.claim)
+            self._mark(marker)
 
     def leases_of(self, own: Sequence[Name], tag: str, token: str) -> list[Taken]:
         tenures = ((name, tenure) for name in own for tenure in self._backend.inspect(name))
@@ -71,6 +74,12 @@ class SequentialGate:
         # A copy of a message that is done holds the key while it finds that out.
         marker = markers.name_of(key, tenure.tag, info.get("sending", ""))
         return not (tenure.tag and inspect(marker))
+
+    def _mark(self, marker: Marker) -> None:
+        if marker.claim.ttl:
+            self._backend.acquire(marker.name, marker.claim)
+        else:
+            self._backend.release(marker.name, marker.claim.replacing)
 
     def _ask_twice(self, name: Name, claim: Claim, also: str) -> Answer:
         try:

@@ -23,7 +23,7 @@ SWEEP_INTERVAL = 1.0
 _SHORTEST_INTERVAL = 0.25
 #: How long a free key waits for the workers of another broker to wake their own message.
 _PATIENCE = 10.0
-#: How often a line that is held up by a number sends its first call to a worker, to ask for it anew.
+#: How often a line that a number holds up sends its first call to a worker, to ask for it anew.
 _VISIT_INTERVAL = 40.0
 _LOOK_INTERVAL = 10.0
 _MIGRATION_INTERVAL = 5.0
@@ -57,7 +57,9 @@ class Sweep:
             return SWEEP_INTERVAL
         if soonest > view.now:
             return min(max(view.seconds_until(soonest), _SHORTEST_INTERVAL), SWEEP_INTERVAL)
-        if self._link.backend.acquire(Name(self._broker or "listeners", "sweep"), self._claim).fence:
+        if self._link.backend.acquire(
+            Name(self._broker or "listeners", "sweep"), self._claim
+        ).fence:
             self._still_idle = set()
             # Waiters first, so that one that returns to its line does so before the line moves.
             self._go_through(DUE, view.now, self._look_at_waiters)
@@ -97,7 +99,9 @@ class Sweep:
             self._failing.add(row.id)
 
     def _look_at_waiters(self, rows: Sequence[Row]) -> None:
-        entries = [_Due(id, Name(*home), tag) for id, *home, tag in (json.loads(x.data) for x in rows)]
+        entries = [
+            _Due(id, Name(*home), tag) for id, *home, tag in (json.loads(x.data) for x in rows)
+        ]
         reads = [Read(Name(each.home.key, state.WAITERS), each.id) for each in entries]
         reads += [Read(each.home, each.tag) for each in entries if each.tag]
         _, view = self._link.ask(reads=reads)

@@ -5,11 +5,15 @@ import weakref
 from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from functools import cached_property
+from typing import Protocol
 
 from celery import Celery
 from celery.app import app_or_default
 
+from celery_dlock._admission.couriers import Courier, Handover, Wake
+from celery_dlock._admission.waiter import Waiter
 from celery_dlock._celery import internals
+from celery_dlock._celery.broker.messages import StoredMessage
 from celery_dlock._celery.broker.publisher import Publisher
 from celery_dlock._celery.config.settings import (
     Address,
@@ -21,14 +25,21 @@ from celery_dlock._celery.config.settings import (
 from celery_dlock._celery.internals.settings import Snapshot
 from celery_dlock._runtime import runtime
 from celery_dlock._store import Store
-from celery_dlock._waitlist.dispatch import Publish, Wake
 from celery_dlock.errors import ConfigurationError
 
 #: Celery reads these each time, before its settings.
 _VARIABLES = ("CELERY_BROKER_WRITE_URL", "CELERY_BROKER_URL", "CELERY_RESULT_BACKEND")
 
 
+class _DirectSender(Protocol):
+    def takes(self, waiter: Waiter) -> bool: ...
+
+    def send(self, waiter: Waiter, message: StoredMessage, handover: Handover | None) -> bool: ...
+
+
 class AppRuntime:
+    """See `Courier`."""
+
     def __init__(self, app: Celery) -> None:
         self._app: Celery = weakref.proxy(app)
         #: How each of the app's tasks finds its store. ``None`` is our default.
@@ -37,8 +48,8 @@ class AppRuntime:
         self.pinned: Store | None = None
         #: The shorter of the worker's own two time limits.
         self.time_limit: float | None = None
-        #: In a worker: takes a woken message for the worker itself to start, or returns false.
-        self.start_here: Callable[[bytes, Wake], bool] | None = None
+        #: In a worker: takes woken messages for the worker itself to start.
+        self.direct: _DirectSender | None = None
         #: The stores found so far, by what else they depend on, while the settings stay the same.
         self._found: tuple[Snapshot | None, dict[Hashable, Store]] = None, {}
 
@@ -46,10 +57,16 @@ class AppRuntime:
     def publisher(self) -> Publisher:
         return Publisher(self._app)
 
-    def wake(self, packed: bytes, wake: Wake) -> None:
+    def starts_here(self, waiter: Waiter) -> bool:
+        return bool(self.direct and self.direct.takes(waiter))
+
+    def wake(
+        self, waiter: Waiter, message: bytes, handover: Handover | None, *, redelivered: bool
+    ) -> None:
         """A call whose key is kept for it goes by the shortest way, since the key stands idle."""
-        if not (wake.turn and self.start_here and self.start_here(packed, wake)):
-            self.publisher.wake(packed, wake)
+        stored = StoredMessage.unpack(message).amended(**Wake.of(waiter)._asdict())
+        if not (waiter.turn and self.direct and self.direct.send(waiter, stored, handover)):
+            self.publisher.publish(stored.as_redelivered() if redelivered else stored)
 
     def address(self, finders: Collection[Finder] = ()) -> Address:
         return address_of(self._app, finders or self.finders)
@@ -99,12 +116,12 @@ def runtime_of(app: Celery) -> AppRuntime:
     return runtime.state_of(app, AppRuntime)
 
 
-def find_courier(broker: str) -> Publish | None:
+def find_courier(broker: str) -> Courier | None:
     """An entry has no credentials, so only a process with an app for its broker can publish it."""
     for app in internals.active_apps():
         with suppress(KeyError, ImportError):  # An app with a transport that isn't installed.
             if internals.is_loaded(app) and broker in runtime_of(app).publisher.names:
-                return runtime_of(app).wake
+                return runtime_of(app)
     return None
 
 

@@ -11,6 +11,7 @@ from celery_dlock._admin.breaking import break_lease
 from celery_dlock._admin.lookup import Lookup, Mistake
 from celery_dlock._admin.survey import Survey, matching
 from celery_dlock._admin.wording import duration, escape
+from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._cli import serving, terminal
 from celery_dlock._cli.flushing import Flush
 from celery_dlock._cli.terminal import hint, say, warn
@@ -18,7 +19,6 @@ from celery_dlock._conditions.reservation import FACET
 from celery_dlock._core.holders import pause_among
 from celery_dlock._pause import pause_in, resume_in
 from celery_dlock._store import Store
-from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock.backends import Name
 from celery_dlock.errors import DlockError
 

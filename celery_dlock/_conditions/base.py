@@ -66,6 +66,17 @@ class Timing(NamedTuple):
     expires: float
 
 
+class Parcel(NamedTuple):
+    """A message, as it would be parked."""
+
+    packed: bytes
+    #: That of its body, in bytes.
+    size: int
+    #: Empty if it goes to an exchange.
+    queue: str
+    attempt: tuple[int, int]
+
+
 class Outgoing(Protocol):
     """A call that is about to be sent."""
 
@@ -83,7 +94,7 @@ class Outgoing(Protocol):
     has_policy: bool
     #: If set, it is offered the message as it would be parked. Unless it returns true, the message
     #: is published as usual.
-    intercept: Callable[[bytes], bool] | None
+    intercept: Callable[[Parcel], bool] | None
 
     @property
     def broker(self) -> str:
@@ -136,6 +147,10 @@ class Condition:
 
     def shared_result(self, call: Call, store: Store, busy: Busy) -> SharedResult | None:
         """A call that `Call.joins` could not start. Return what it is to end with instead."""
+        return None
+
+    def may_try(self, call: Call, store: Store) -> Busy | None:
+        """Before each attempt. If it returns a refusal, the store is not asked."""
         return None
 
     def may_start(self, call: Call, store: Store) -> Busy | None:

@@ -11,18 +11,19 @@ While the holder retries, a timer keeps them waiting.
 from contextlib import suppress
 from functools import partial
 
-from celery_dlock._conditions.base import Body, Condition, Outgoing, Send, SharedResult
+from celery_dlock._admission.couriers import BrokerUnavailable
+from celery_dlock._admission.describing import JOINERS
+from celery_dlock._admission.waiter import peers_of
+from celery_dlock._conditions.base import Body, Condition, Outgoing, Send, SharedResult, Timing
 from celery_dlock._core.call import Call
 from celery_dlock._core.holders import Busy, Caller, info_of
 from celery_dlock._core.ids import digest
-from celery_dlock._core.needs import Need
+from celery_dlock._core.needs import UNTIL, Need
 from celery_dlock._core.options import Options
 from celery_dlock._leases.lease import Lease, parts_of
 from celery_dlock._store import Store
 from celery_dlock._values import wrong
-from celery_dlock._waitlist.dispatch import BrokerUnavailable, waitlist_of
-from celery_dlock._waitlist.needs import UNTIL
-from celery_dlock.backends import Claim, Entry, Name, Tenure
+from celery_dlock.backends import Claim, Name, Tenure
 from celery_dlock.errors import BackendUnavailable
 
 #: The facets of the pointer, and of the timer for a retry.
@@ -51,27 +52,32 @@ class Join(Condition):
 
     def when_arrived(self, call: Call, store: Store) -> Call:
         if not call.joins:
-            return _ahead_of_its_joiners(call, store) if call.continues else call
+            return call
         if not call.header.seen:
             pointer = _pointer(call, store)
             seen = digest(pointer.owner) if pointer else _NO_POINTER
             call = call.with_header(call.header._replace(seen=seen))
         return call.also_needing(_timer(call.key))
 
+    def when_waiting(self, call: Call, store: Store, timing: Timing) -> None:
+        """A retry may wait for a need for longer than its timer lasts."""
+        timer = _timer(call.key).name
+        if call.continues and any(map(call.has_my_id, store.backend.inspect(timer))):
+            store.backend.renew(
+                [(timer, UNTIL, timing.due + call.options.ttl)], store.backend.timeout
+            )
+
     def when_parked(self, call: Call, store: Store) -> None:
         """The run may have ended, and woken its joiners, just before this one was in line."""
-        if call.joins and _line_may_stall(call) and _is_news(call, _pointer(call, store)):
+        if self.may_start(call, store):
             _wake_joiners(call, store)
 
+    def may_try(self, call: Call, store: Store) -> Busy | None:
+        """A call that has waited may have its result, and then must use no rate or quota."""
+        return self.may_start(call, store) if call.header.entry or call.local else None
+
     def may_start(self, call: Call, store: Store) -> Busy | None:
-        if not call.joins:
-            return None
-        if _is_news(call, _pointer(call, store)):
-            return Busy(call.own[0])
-        if retrying := store.backend.inspect((timer := _timer(call.key)).name):
-            holder = info_of(retrying[0]).get("id")
-            return Busy(timer, reason=f"key {call.key!r} is kept for the retry of call {holder}")
-        return None
+        return Busy(call.own[0]) if call.joins and _is_news(call, _pointer(call, store)) else None
 
     def shared_result(self, call: Call, store: Store, busy: Busy) -> SharedResult | None:
         pointer = _pointer(call, store)
@@ -99,7 +105,7 @@ class Join(Condition):
 
     def after_running(self, call: Call, store: Store) -> None:
         with suppress(BackendUnavailable):
-            pointer = _pointer(call, store) if _line_may_stall(call) else None
+            pointer = _pointer(call, store)
             if pointer and info_of(pointer).get("id") == call.caller.task_id:
                 _wake_joiners(call, store)
 
@@ -144,29 +150,8 @@ def _still_holds(pointer: Tenure, busy: Busy) -> bool:
     return any(t.owner == pointer.owner and (t.running or not failed) for t in busy.holders)
 
 
-def _joiners(call: Call, store: Store) -> list[tuple[Name, Entry]]:
-    """Oldest first, from each line that they may be in."""
-    needs = dict.fromkeys((*call.own, _timer(call.key), *call.needs) if store.can_park else ())
-    found = [
-        (n.name, e) for n in needs for e in waitlist_of(store.backend).find(n.name, call.joiners)
-    ]
-    return sorted(found, key=lambda each: each[1].rank)
-
-
-def _ahead_of_its_joiners(call: Call, store: Store) -> Call:
-    """A retry may wait for a need for longer than its timer lasts."""
-    if call.header.rank or not (call.needs and (joiners := _joiners(call, store))):
-        return call
-    return call.with_header(call.header._replace(rank=max(joiners[0][1].rank - 1, 1)))
-
-
-def _line_may_stall(call: Call) -> bool:
-    """Otherwise each joiner is woken in its turn, takes the result and wakes the next."""
-    return bool(call.options.min_hold or call.options.needs)
-
-
 def _wake_joiners(call: Call, store: Store) -> None:
     """All at once and with no turn, since they need neither the key nor anything else now."""
     with suppress(BackendUnavailable, BrokerUnavailable):  # Then each is woken in its turn.
-        for line, entry in _joiners(call, store):
-            store.line.dispatcher.evict(line, entry, "due")
+        if store.can_park:
+            store.gate.dismiss_peers(peers_of(call.key, JOINERS))

@@ -19,7 +19,7 @@ _MOST_KEYS = 10
 
 class Retrying(Condition):
     def when_waiting(self, call: Call, store: Store, timing: Timing) -> None:
-        parks = call.options.policy.parks and store.can_park and not call.header.warned
+        parks = call.options.policy.parks and store.can_park
         if parks or timing.due > _TTL:
             return
         info = call.caller.info(since=call.header.since, keys=call.keys[:_MOST_KEYS])

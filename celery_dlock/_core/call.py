@@ -1,7 +1,7 @@
 """One call of a task: all that a decision needs to know about it."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from celery_dlock._core import markers
 from celery_dlock._core.header import Header
@@ -30,6 +30,12 @@ class Call(NamedTuple):
     needs: tuple[Need, ...] = ()
     #: It is a direct or eager call, and so has no message.
     local: bool = False
+    #: Unix time at which the worker's main process received it.
+    received: float = 0.0
+    #: Names the calls that it replaces under ``"coalesce"``.
+    peers: str = ""
+    #: Names its group under ``lock_fair_by``.
+    tenant: str = ""
 
     @property
     def tag(self) -> str:
@@ -72,6 +78,18 @@ class Call(NamedTuple):
     @property
     def is_never_skipped(self) -> bool:
         return self.continues or self.header.met_duplicate or self.header.from_holder
+
+    @property
+    def is_replaceable(self) -> bool:
+        """No later call could replace a direct or eager one, whose caller blocks."""
+        return self.options.policy.coalesces and not (self.local or self.is_never_skipped)
+
+    @property
+    def passes(self) -> list[Need]:
+        """The needs in whose lines it does not wait."""
+        policy = self.options.policy
+        is_awaited = policy.joins and self.continues  # Those in line wait for this very call.
+        return self.own if is_awaited or not policy.parks else []
 
     @property
     def joins(self) -> bool:
@@ -119,5 +137,15 @@ def tag_of(caller: Caller, attempt: tuple[int, int]) -> str:
 
 
 def entry_of(header: Header, tag: str, retries: int) -> str:
-    """The id under which a message waits. An ordered retry has its call's rank, and sorts by this."""
+    """The id under which a message waits. An ordered retry sorts after its call by this."""
     return header.entry or f"{min(retries, 0xFFFF):04x}{digest(f'{tag} {header.sending}')}"
+
+
+def attempt_of(headers: Any) -> tuple[int, int]:
+    """From a message's headers, or a request."""
+    return _count(headers.get("replaced_task_nesting")), _count(headers.get("retries"))
+
+
+def _count(header: object) -> int:
+    """One of Celery's counters, which another client may have sent as text."""
+    return int(text) if header and (text := str(header)).isdecimal() and len(text) < 10 else 0

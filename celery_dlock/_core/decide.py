@@ -64,7 +64,9 @@ def _on_busy(call: Call, busy: Busy, waited: float) -> Decision:
     if markers.is_done(busy.markers) or duplicates.is_outrun(call, busy):
         return Drop(call.header)
     duplicate = duplicates.among(call, busy)
-    if not (busy.final or busy.markers or busy.is_superseded) and (again := _try_again(call, busy, duplicate)):
+    if not (busy.final or busy.markers or busy.is_superseded) and (
+        again := _try_again(call, busy, duplicate)
+    ):
         return again
     call = call.with_header(_noting_sender(call, busy))
     header = call.header

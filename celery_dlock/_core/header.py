@@ -46,6 +46,8 @@ class Header(NamedTuple):
     delay: float = 0.0
     #: How many turns it came too late for.
     misses: int = 0
+    #: The key that it lacked when it was last parked, unless that is its own.
+    awaited: str = ""
     #: Names the key's latest shared result when it arrived. It joins any later one.
     seen: str = ""
 
@@ -117,5 +119,6 @@ _VALID: dict[str, Callable[[object], bool]] = {
     **dict.fromkeys(("waits", "misses", "rank", "order"), _number(2**53, (int,))),
     "delay": _number(60),
     "entry": _text("[0-9a-f]{0,64}"),
+    "awaited": _text("(?s).{0,4096}"),
     "waiter": _text("[ -~]*"),
 }

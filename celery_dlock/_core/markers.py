@@ -7,7 +7,7 @@ copy waits. If the process dies then, that marker expires and the copy runs.
 from collections.abc import Sequence
 
 from celery_dlock._core.ids import digest
-from celery_dlock.backends import Claim, Name, Tenure
+from celery_dlock.backends import Backend, Claim, Name, Tenure
 
 ENDING, DONE = "ending", "finished"
 
@@ -26,3 +26,13 @@ def ending(ttl: float) -> Claim:
 
 def done(lifetime: float) -> Claim:
     return Claim(DONE, lifetime, replacing=ENDING)
+
+
+def withdrawn() -> Claim:
+    return Claim(DONE, 0, replacing=ENDING)
+
+
+def claim_ending(backend: Backend, marker: Name, ttl: float) -> Sequence[Tenure]:
+    """For a call that holds no key. Returns the markers if another copy has come first."""
+    answer = backend.acquire(marker, ending(ttl))
+    return backend.inspect(marker) if answer.repeated or answer.fence is None else ()

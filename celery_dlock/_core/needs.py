@@ -63,7 +63,9 @@ class Need(NamedTuple):
 
     @property
     def line(self) -> Name:
-        return Name(self.key, f"@group.{self.facet}") if self.kind == "group" else line_of(self.name)
+        return (
+            Name(self.key, f"@group.{self.facet}") if self.kind == "group" else line_of(self.name)
+        )
 
     @property
     def is_lease(self) -> bool:
@@ -98,7 +100,15 @@ def read_needs(stored: object) -> tuple[Need, ...] | None:
     needs = []
     for fields in stored:
         match fields:
-            case [str(key), kind, str(facet), int(limit), int(s) | float(s), bool(stays), *more] if (
+            case [
+                str(key),
+                kind,
+                str(facet),
+                int(limit),
+                int(s) | float(s),
+                bool(stays),
+                *more,
+            ] if (
                 kind in _KINDS
                 and facet.isascii()
                 and facet.replace(".", "").isalnum()

@@ -16,10 +16,10 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from celery_dlock._core.environment import Environment
 from celery_dlock._core.events import Event, Kind
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.needs import Need
-from celery_dlock._core.environment import Environment
 from celery_dlock.backends._contract import LOCK, Name
 from celery_dlock.errors import BackendUnavailable, ConfigurationError, LockLost, LockNotHeld
 

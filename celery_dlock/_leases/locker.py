@@ -1,4 +1,4 @@
-"""Acquires keys in one store, and releases them. Deliveries, direct calls and locks all do so here."""
+"""Acquires keys in one store, and releases them, for deliveries, direct calls and locks alike."""
 
 import math
 from collections import deque
@@ -77,15 +77,13 @@ class Locker:
         """Whether the holders run or have run. No call is skipped for any other holder."""
         return bool(busy.holders) and all(self._runs(busy.key, each) for each in busy.holders)
 
-    def release(
-        self, lease: Lease, place: Place | None = None, marker: Marker | None = None
-    ) -> Exception | None:
+    def release(self, lease: Lease) -> Exception | None:
         """If the store is away, the error is returned and the renewer repeats the release."""
-        outcome = self.end(lease, place, marker)
+        outcome = self.end(lease, None, None)
         return outcome if isinstance(outcome, Exception) else None
 
     def end(self, lease: Lease, place: Place | None, marker: Marker | None) -> Ended | Exception:
-        """As `release`. With the leases goes what ``place`` has of the call, in the same request."""
+        """As `release`. The same request removes the call's entry, and leaves the marker."""
         closing = []
         for held in parts_of(lease):
             held.depth -= 1
@@ -154,7 +152,8 @@ class Locker:
         self, needs: Sequence[Need], entered: dict[Need, HeldLease], got: Granted, holding: Holding
     ) -> list[HeldLease]:
         return [
-            entered.get(need) or HeldLease(self._env, need, got.fences[need.name], holding, got.started)
+            entered.get(need)
+            or HeldLease(self._env, need, got.fences[need.name], holding, got.started)
             for need in needs
             if need.is_lease
         ]
@@ -164,10 +163,17 @@ class Locker:
             if held.is_lost():
                 if held.owner != owner:
                     raise LockLost(held.loss)
-                raise self._env.backend.unavailable("its answer arrived after the lease had run out")
+                raise self._env.backend.unavailable(
+                    "its answer arrived after the lease had run out"
+                )
 
     def _keep(
-        self, parts: list[HeldLease], request: Request, owner: str, waited: float, scope: ReentryScope
+        self,
+        parts: list[HeldLease],
+        request: Request,
+        owner: str,
+        waited: float,
+        scope: ReentryScope,
     ) -> list[HeldLease]:
         events, is_first = self._env.events, True
         for held in parts:

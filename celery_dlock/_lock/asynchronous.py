@@ -16,19 +16,19 @@ from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
 
-from celery_dlock._asyncio_scope import current_task, scope_of
 from celery_dlock._admission.arrival import Place
-from celery_dlock._leases.blocking import Try, Got, Steps, Unanswered, next_step
+from celery_dlock._admission.listener import Sleep
+from celery_dlock._asyncio_scope import current_task, scope_of
 from celery_dlock._celery import internals
 from celery_dlock._core.holders import Busy
 from celery_dlock._holder import Holder
+from celery_dlock._leases.blocking import Got, Steps, Try, Unanswered, next_step
 from celery_dlock._leases.lease import HeldLease, Lease, parts_of
 from celery_dlock._leases.scope import Acquisition, ReentryScope, current_scope
 from celery_dlock._lock.base import BaseLock, patience_of
 from celery_dlock._lock.requests import Requests, finished, requests_for
 from celery_dlock._lock.sleeping import Sleeper, wake_first
 from celery_dlock._store import Store
-from celery_dlock._admission.listener import Sleep
 from celery_dlock.backends import Backend
 from celery_dlock.errors import BackendUnavailable, ConfigurationError, LockLost, LockNotHeld
 
@@ -132,7 +132,9 @@ class AsyncLock(BaseLock):
                     return _reenter(held)
                 if patience == math.inf:
                     self._refuse_deadlock(got)
-                steps = self._waiting(store, no_one, patience, got, first, nested=bool(scope.held()))
+                steps = self._waiting(
+                    store, no_one, patience, got, first, nested=bool(scope.held())
+                )
                 got = await contender.wait(
                     steps, Sleeper(store, self._key, self._requests, patience)
                 )

@@ -9,7 +9,6 @@ from celery import Celery
 
 from celery_dlock._admission.arrival import Request
 from celery_dlock._admission.waiter import Waiter
-from celery_dlock._leases.blocking import BlockingWait, Got, Steps, Try
 from celery_dlock._celery import internals
 from celery_dlock._celery.app import find_app, find_courier, find_store, runtime_of
 from celery_dlock._celery.config.settings import prefix_of
@@ -18,6 +17,7 @@ from celery_dlock._core.holders import Busy, Caller
 from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
 from celery_dlock._keys.limits import LARGEST_LIMIT, check_key
+from celery_dlock._leases.blocking import BlockingWait, Got, Steps, Try
 from celery_dlock._leases.lease import Lease
 from celery_dlock._leases.scope import ReentryScope
 from celery_dlock._runtime import runtime
@@ -93,7 +93,13 @@ class BaseLock:
         )
 
     def _waiting(
-        self, store: Store, scope: ReentryScope, patience: float, busy: Busy, first: Try, nested: bool
+        self,
+        store: Store,
+        scope: ReentryScope,
+        patience: float,
+        busy: Busy,
+        first: Try,
+        nested: bool,
     ) -> Steps:
         gate, clock = store.locker.gate, store.clock
         wait = BlockingWait(gate, clock, first.place, patience, lambda _: self._waiter, nested)

@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
+from celery_dlock._admission.listener import Sleep
 from celery_dlock._lock.requests import Requests, set_within, when_done
 from celery_dlock._runtime import runtime
 from celery_dlock._store import Store
-from celery_dlock._admission.listener import Sleep
 from celery_dlock.backends import Backend
 
 #: The least time between two polls of one loop, on average, however many keys it waits for.

@@ -6,11 +6,11 @@ from datetime import timedelta
 from types import TracebackType
 
 from celery_dlock._admission.arrival import Place
-from celery_dlock._leases.blocking import Try, sleep_through
 from celery_dlock._celery import internals
 from celery_dlock._core.events import logger
 from celery_dlock._core.holders import Busy
 from celery_dlock._holder import Holder
+from celery_dlock._leases.blocking import Try, sleep_through
 from celery_dlock._leases.lease import Lease
 from celery_dlock._leases.scope import Acquisition, current_scope
 from celery_dlock._lock.base import BaseLock, patience_of

@@ -163,7 +163,7 @@ class Read(NamedTuple):
     name: Name
     #: The row with this id. If it is empty: up to ``count`` rows, after the first ``skip``.
     id: str = ""
-    count: int = 0
+    count: int = 0  # type: ignore[assignment]
     skip: int = 0
     #: ``n`` to read only if the nth batch was applied, and ``-n`` only if it was not. From 1.
     when: int = 0

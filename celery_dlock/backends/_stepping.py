@@ -129,7 +129,7 @@ class StepBackend(Backend):
         records = (name for name, _ in self.names(families) if not (is_list(name) or name in old))
         for names in (iter(old), records):
             while some := list(islice(names, _NAMES_PER_STEP)):
-                found = self._damage.read_batch(self._inspect, some, [])
+                found = self._damage.read_batch(self._inspect, some, list[Tenure]())
                 yield from ((name, each) for name, each in zip(some, found, strict=True) if each)
 
     def _apply_soon(self, step: Step, hurry: float) -> Reply:

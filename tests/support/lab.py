@@ -11,8 +11,7 @@ import celery
 import pytest
 
 from celery_dlock._celery.app import runtime_of
-from celery_dlock._waitlist.waiter import NO_MESSAGE
-from celery_dlock.backends import Name
+from tests.support.lines import parked
 from tests.support.reaper import spawn
 from tests.support.servers import ROOT
 from tests.support.tasks import make_app
@@ -151,8 +150,7 @@ class Lab:
         return result
 
     def waiting(self, task, name):
-        entries = self.backend.waitlist.first(Name(task.keys_for(name)[0]), 1000)
-        return sum(not entry.data.endswith(NO_MESSAGE) for entry in entries)
+        return len(parked(self.backend, task.keys_for(name)[0]))
 
     @property
     def backend(self):

@@ -33,7 +33,7 @@ def broker(request):
 
 
 def open_lab(stack, folder, broker, redeliver=False, durable=False, login=False, **config):
-    redis = stack.enter_context(Redis(durable=durable))
+    redis = stack.enter_context(Redis(durable=durable or bool(broker)))
     if broker:
         config.setdefault("dlock_backend_url", redis.url)
     elif redeliver:

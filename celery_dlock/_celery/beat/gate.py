@@ -18,12 +18,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from celery_dlock._admission.arrival import Place, Request
+from celery_dlock._admission.waiter import Waiter
 from celery_dlock._celery.beat import record
 from celery_dlock._celery.beat.entries import Entry
 from celery_dlock._celery.beat.record import Record, Tick
 from celery_dlock._core.events import Event
-from celery_dlock._admission.arrival import Place, Request
-from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.holders import Busy, Caller
 from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need

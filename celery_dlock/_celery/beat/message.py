@@ -45,7 +45,7 @@ class TickMessage:
                 on_id(self.task_id)
             header = Header.read(headers, self.task_id)
             # An ordered call has its place in line by now, under the ``sending`` that it chose.
-            if fields["id"] == self.task_id and not header.needs:
+            if fields["id"] == self.task_id and not header.since:
                 headers[HEADER] = header._replace(sending=tick.sending, copied=True).as_stored()
 
         if tick.unconfirmed:

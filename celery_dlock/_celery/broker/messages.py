@@ -27,7 +27,7 @@ _ROUTE = "route"
 
 
 class ReceivedMessage(NamedTuple):
-    #: Starts the owner of every lease of this delivery, so the main process can find them.
+    #: Is in the owner of every lease of this delivery, so the main process can find them.
     token: str
     #: Unix time in the main process, which receives messages in order.
     received: float
@@ -36,6 +36,8 @@ class ReceivedMessage(NamedTuple):
     content_type: str
     content_encoding: str
     source_fields: tuple[Any, ...] = ()
+    #: ``None`` if a broker has delivered it. Otherwise see `Woken`.
+    handover: bytes | None = None
 
     @classmethod
     def of(cls, properties: dict[str, Any]) -> "ReceivedMessage":
@@ -123,6 +125,10 @@ class StoredMessage(NamedTuple):
     def as_redelivered(self) -> "StoredMessage":
         """It may have run since it waited, so its wait begins anew."""
         return self.amended(since=0, **{REDELIVERED: True})
+
+    def as_requeued(self) -> "StoredMessage":
+        """Its turn may have become the lease of a body that is still running."""
+        return self.as_redelivered().amended(turn="")
 
     def as_rejected(self) -> "StoredMessage":
         """The worker that gets it rejects it at once."""

@@ -5,17 +5,18 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import permutations
 
 from amqp.exceptions import ChannelError, FrameSyntaxError, MessageNacked
 from celery import Celery
 from kombu import Connection
 
+from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._celery import internals
 from celery_dlock._celery.broker import routing
 from celery_dlock._celery.broker.messages import StoredMessage
 from celery_dlock._celery.broker.routing import TIMEOUT
 from celery_dlock._native import Pool
-from celery_dlock._waitlist.dispatch import BrokerUnavailable, Wake
 from celery_dlock.backends._urls import redact, scrub
 
 #: The transport options that make another broker of the same address.
@@ -26,6 +27,7 @@ _NAMING_OPTIONS = (
     "queue_name_prefix",
     "region",
 )
+_LOOPBACK = list(permutations(("//localhost:", "//127.0.0.1:", "//::1:"), 2))
 _UNWRITABLE = (TypeError, ValueError, LookupError, AttributeError, struct.error, FrameSyntaxError)
 _SQS_REFUSALS = {
     *("AWS.SimpleQueueService.NonExistentQueue", "QueueDoesNotExist", "UndefinedQueueException"),
@@ -43,9 +45,13 @@ class Publisher:
         #: One for each address, since workers may list the addresses in different orders.
         self.names = [_name(self._connection(position)) for position in self._order]
         self.broker = self.names[0]
+        self.names += [x.replace(a, b) for x in self.names for a, b in _LOOPBACK if a in x]
+        self._lowest_is_first = self.broker.startswith(("redis", "sentinel"))
 
-    def wake(self, packed: bytes, wake: Wake) -> None:
-        self.publish(StoredMessage.unpack(packed).amended(**wake._asdict()))
+    def tier(self, priority: object) -> int:
+        """Lower is more urgent, as this broker ranks a message's priority."""
+        level = min(max(priority, 0), 255) if isinstance(priority, int) else 0
+        return level if self._lowest_is_first else -level
 
     def publish(self, message: StoredMessage) -> None:
         """Raises `BrokerUnavailable`, or `ValueError` if the message or its queue is at fault."""

@@ -1,12 +1,17 @@
 """Reads what Celery and the broker say about a message that has reached the pool."""
 
+import pickle
+
 from celery import Task
 
+from celery_dlock._admission.arrival import Place
+from celery_dlock._admission.waiter import load
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import ReceivedMessage
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._core import duplicates
 from celery_dlock._core.call import Call
+from celery_dlock._core.header import Header
 from celery_dlock._core.ids import digest, token
 
 
@@ -28,7 +33,21 @@ def as_delivered(call: Call, request: TaskRequest, received: ReceivedMessage) ->
         source = received.source
         queue = f"{source.queue} {request.hostname}" if source.broadcast else source.queue
         header = duplicates.from_queue(header, queue)
-    return call._replace(header=header, redelivered=redelivered, scheduled=bool(eta))
+    return call._replace(
+        header=header, redelivered=redelivered, scheduled=bool(eta), received=received.received
+    )
+
+
+def place_of(header: Header, received: ReceivedMessage | None = None) -> Place:
+    """What the header says that the store has. Anyone may have written it, so the store checks."""
+    waiter = load(header.waiter) if header.waiter else None
+    if not (waiter and (waiter.id, waiter.task_id) == (header.entry, header.id)):
+        return Place()
+    # Only the true message has the version, and that guards whatever is done for it.
+    if not waiter.version or waiter.turn not in ("", waiter.version) or waiter.listener:
+        return Place()
+    handover = pickle.loads(received.handover) if received and received.handover else None
+    return Place(waiter, header.turn, handover)
 
 
 def time_limit(task: Task, request: TaskRequest) -> float | None:

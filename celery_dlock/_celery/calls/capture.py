@@ -7,6 +7,8 @@ from kombu import Exchange, Producer, compression, serialization
 from kombu.entity import maybe_delivery_mode
 
 from celery_dlock._celery.broker.messages import StoredMessage
+from celery_dlock._conditions.base import Parcel
+from celery_dlock._core.call import attempt_of
 from celery_dlock.errors import ConfigurationError
 
 #: Arguments of `Producer.publish` that are no properties of the message.
@@ -19,9 +21,9 @@ _NOT_PROPERTIES = (
 class Capturing:
     """Stands in for a `Producer`, for one ``apply_async``."""
 
-    def __init__(self, producer: Producer, intercept: Callable[[bytes], bool]) -> None:
+    def __init__(self, producer: Producer, intercept: Callable[[Parcel], bool]) -> None:
         self._producer = producer
-        self._intercept: Callable[[bytes], bool] | None = intercept
+        self._intercept: Callable[[Parcel], bool] | None = intercept
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._producer, name)
@@ -39,7 +41,7 @@ class Capturing:
         self._producer.publish(body, **options)
 
 
-def _pack(body: object, options: dict[str, Any]) -> bytes:
+def _pack(body: object, options: dict[str, Any]) -> Parcel:
     content_type, encoding, data = serialization.dumps(body, options.get("serializer"))
     headers = {**options["headers"], "eta": None}
     if method := options.get("compression"):
@@ -60,7 +62,7 @@ def _pack(body: object, options: dict[str, Any]) -> bytes:
         queue="" if name else routing_key,
     )
     try:
-        return message.pack()
+        return Parcel(message.pack(), len(message.body), message.queue, attempt_of(headers))
     except ValueError as error:
         raise ConfigurationError(
             f"a header or an option of this call can't be stored: {error}"

@@ -3,19 +3,22 @@
 from contextvars import ContextVar
 from functools import partial
 
+from celery_dlock._admission.arrival import Request
 from celery_dlock._celery.internals.autoretry import as_in_the_body
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._conditions.base import Body, SharedResult
-from celery_dlock._core.call import Call
+from celery_dlock._core.call import Call, attempt_of
 from celery_dlock._core.events import Event, Outcome, logger
 from celery_dlock._core.header import HEADER, Header
 from celery_dlock._core.holders import Busy, Caller
+from celery_dlock._core.ids import digest
 from celery_dlock._core.needs import Need
 from celery_dlock._core.options import Options
 from celery_dlock._core.policies import POLICIES
 from celery_dlock._keys.maker import Args, Kwargs
-from celery_dlock._leases.lease import HeldLease, Lease, renew
+from celery_dlock._leases.lease import HeldLease, Lease
+from celery_dlock._leases.scope import ReentryScope
 from celery_dlock._runtime import runtime
 from celery_dlock.errors import (
     ConfigurationError,
@@ -51,10 +54,13 @@ class Execution:
             message = "%s[%s]: ignoring what is wrong in its header %r: %s"
             logger.warning(message, self.task.name, request.id, HEADER, header.fault)
         options = _under(locking.options, header.on_conflict)
-        attempt = _count(request.get("replaced_task_nesting")), _count(request.retries)
+        attempt = attempt_of(request)
         self.headers = locking.headers_of(request)
         caller, keys = Caller(self.task.name, request.id), options.keys(args, kwargs, self.headers)
         self.call = Call(caller, options, keys, header, attempt, request.parent_id)
+        if options.policy.coalesces:  # Tenants may share a key, but replace no call of another's.
+            peers = digest(" ".join([self.task.name, *options.inputs.spell(self.headers)]))
+            self.call = self.call._replace(peers=peers)
         self.store = locking.store
 
     def find_needs(self, args: Args, kwargs: Kwargs) -> None:
@@ -67,6 +73,8 @@ class Execution:
         if options.needs:
             with as_in_the_body(self.task, self.request):
                 needs = options.needs.of_call(args, kwargs, keys, self.headers)
+            for need in needs:
+                self.store.check_limit(need)
             self.call = self.call._replace(needs=needs)
 
     def arrive(self) -> None:
@@ -90,7 +98,23 @@ class Execution:
         for condition in self.locking.conditions:
             condition.after_running(self.call, self.store)
 
-    def admit(self, leases: list[HeldLease]) -> Busy | None:
+    def acquire(
+        self, request: Request, reenter: ReentryScope | None, waited: float
+    ) -> list[HeldLease] | Busy:
+        call = self.call
+        for condition in self.locking.conditions:
+            if busy := condition.may_try(call, self.store):
+                return busy
+        return self.store.locker.acquire(
+            request,
+            call.caller,
+            reenter=reenter,
+            max_hold=call.options.max_hold,
+            admit=self._admit,
+            waited=waited,
+        )
+
+    def _admit(self) -> Busy | None:
         """Once the call has its leases, ask its conditions."""
         call, store, conditions = self.call, self.store, self.locking.conditions
         for condition in conditions:
@@ -98,8 +122,6 @@ class Execution:
                 return busy
         for condition in conditions:
             condition.before_starting(call, store)
-        if call.needs and (call.keys or len(leases) > 1):  # They are tentative until renewed.
-            renew(leases, store.clock.now())
         return None
 
     def run_body(self, lease: Lease, body: Body) -> object:
@@ -149,8 +171,3 @@ def _under(options: Options, policy: str) -> Options:
             "Its sender probably has a newer celery-dlock: upgrade the workers first"
         )
     return options.under(policy)
-
-
-def _count(header: object) -> int:
-    """One of Celery's counters, which another client may have sent as text."""
-    return int(text) if header and (text := str(header)).isdecimal() and len(text) < 10 else 0

@@ -4,18 +4,25 @@ import os
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 
 from celery import states
 from celery.exceptions import Reject, TaskRevokedError
 
+from celery_dlock._admission.arrival import Place, Request
+from celery_dlock._admission.describing import claim_for, waiter_for
+from celery_dlock._admission.terms import Ended, Marker
+from celery_dlock._admission.waiter import ORDINARY
+from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import ReceivedMessage
-from celery_dlock._celery.calls import arrival, holdings, marking, sending, turn
+from celery_dlock._celery.calls import arrival, sending
 from celery_dlock._celery.calls.common import Execution
 from celery_dlock._celery.calls.waiting import Waiting
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.results import Dropped, NotStarted, SentAway
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._conditions.base import Body, SharedResult
+from celery_dlock._core import markers
 from celery_dlock._core.decide import Said, decide
 from celery_dlock._core.decisions import (
     Acquire,
@@ -39,7 +46,7 @@ from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.lease import Lease
 from celery_dlock._leases.scope import current_scope
 from celery_dlock._runtime import runtime
-from celery_dlock.backends import Name
+from celery_dlock._values import LONGEST
 from celery_dlock.errors import BackendUnavailable
 
 
@@ -50,7 +57,7 @@ def _is_exit(error: BaseException | None) -> bool:
 
 
 class Delivery(Execution):
-    #: It has come to an end that no copy of it should repeat.
+    #: It has come to an end that no copy of it should repeat, and no marker says so for good yet.
     _ending = False
     #: The broker is to deliver it again, and then it runs again.
     _requeued = False
@@ -60,13 +67,13 @@ class Delivery(Execution):
     _result: SharedResult | None = None
 
     def __init__(self, locking: Locking, request: TaskRequest) -> None:
-        #: Keys that a failed attempt has left free. Their lines are woken once this call has its
-        #: own place again, or younger calls would pass it.
-        self._freed: set[Name] = set()
         self.received, self._pid = ReceivedMessage.of(request.properties), os.getpid()
         header = Header.read(self.received.headers, request.id)
         super().__init__(locking, request, header, request.args, request.kwargs)
         self.call = arrival.as_delivered(self.call, request, self.received)
+        self._place = arrival.place_of(header, self.received) if self.store.can_park else Place()
+        is_direct = self.received.handover is not None  # Then no broker would deliver it again.
+        self._place.outlasts_start = self.task.acks_late and (is_direct or self.call.is_ordered)
         if limit := arrival.time_limit(self.task, request):
             self.store = self.store.within(limit, runtime.helpers)
 
@@ -90,22 +97,33 @@ class Delivery(Execution):
         if self._pid != os.getpid():
             return
         error = sys.exc_info()[1]
-        if self._ending and isinstance(error, Exception | None):
-            marking.set_done(self, state)
         is_exiting = _is_exit(error)  # Then the main process knows whether the call will run again.
-        if self._lease and not (self._requeued or is_exiting):
+        marker = self._last_marker(state) if isinstance(error, Exception | None) else None
+        is_over = bool(self._lease) and not (self._requeued or is_exiting)
+        place = self._place if is_over else Place(view=self._place.view)
+        if self._lease and self.call.is_ordered and not is_exiting:
+            self.store.locker.end(self._lease, place, marker)
+        elif marker or place.waiter:
+            self._leave(place, marker, frees_turn=False)
+        if is_over:
             self.done()
         self._release_the_rest(wake=not is_exiting)
         if self._lease and not is_exiting:
             self.after_running()
 
-    def discard(self) -> None:
+    def discard(self, *, may_be_running: bool = False) -> None:
         """In place of `run`, for a message that Celery or a workflow has ended."""
-        with suppress(BackendUnavailable):
-            turn.remove_entries(self)
-        self._give_up()
+        self._give_up(frees_turn=not may_be_running)
 
-    def _give_up(self) -> None:
+    def leave_the_line(self, *, may_be_running: bool) -> None:
+        """It has failed for good, and must not be sent again."""
+        self._leave(self._place, None, frees_turn=not may_be_running)
+
+    def done(self) -> None:
+        for condition in self.locking.conditions:
+            condition.when_done(self.call, self.store)
+
+    def _give_up(self, marker: Marker | None = None, *, frees_turn: bool = True) -> None:
         """Free what is kept for a call that will not run."""
         self._gave_up = True
         if self.request.get(sending.RESERVED_AGAIN) == self.call.keys:  # Its retry has it now.
@@ -113,11 +131,13 @@ class Delivery(Execution):
         for condition in self.locking.conditions:
             condition.when_refused(self.call, self.store)
         self.done()
-        turn.pass_on(self, self.call.header, self._freed, has_left=True)
+        if marker or self._place.waiter:
+            self._leave(self._place, marker, frees_turn=frees_turn)
 
-    def done(self) -> None:
-        for condition in self.locking.conditions:
-            condition.when_done(self.call, self.store)
+    def _leave(self, place: Place, marker: Marker | None, *, frees_turn: bool) -> None:
+        gate = self.store.locker.gate
+        leave = partial(gate.leave, place, marker, in_any_state=True, frees_turn=frees_turn)
+        self.store.locker.persist(leave, self.locking.results.marker_lifetime)
 
     @property
     def _waited(self) -> float:
@@ -128,10 +148,8 @@ class Delivery(Execution):
         """Ask the store until there is a decision that needs no further answer."""
         said: Said | Busy = Said.NOTHING_YET
         try:
-            self.call = self.call.with_header(turn.on_arrival(self))
+            self._notice_revocation()
             self.arrive()
-            if self.call.options.needs:
-                holdings.record(self.store.backend, self.received.token, self.call)
             while True:
                 decision = self._decide(said)
                 if (answer := self._ask(decision, said)) is None:
@@ -141,53 +159,63 @@ class Delivery(Execution):
             decision = self._decide(said := self.report_outage(error))
         return decision, said if isinstance(said, Busy) else Busy(Need(self.call.key))
 
+    def _notice_revocation(self) -> None:
+        """Workers keep revocations in memory, so one that started later may not know of it."""
+        header = self.call.header
+        unheard = header.entry and header.since < runtime.started
+        if unheard and self.locking.results.state(header.id) == states.REVOKED:
+            self.call = self.call.with_header(header._replace(reason="revoked"))
+
     def _decide(self, said: Said | Busy) -> Decision:
         decision = decide(self.call, said, self._waited)
         self.call = self.call.with_header(decision.header)
         return decision
 
     def _ask(self, decision: Decision, said: Said | Busy) -> Said | Busy | None:
-        backend = self.store.backend
         match decision, said:
-            case Acquire(_, replacing, fair, final), _:
-                busy = self._acquire(replacing, fair)
+            case Acquire(_, replacing, final), _:
+                busy = self._acquire(replacing)
                 return busy._replace(final=final) if busy else Said.ACQUIRED
             case Inspect(), _:
-                holders = backend.inspect((need := self.call.own[0]).name)
-                return Busy(need, holders, backend.inspect(self.call.marker), final=True)
+                return self.store.locker.gate.look(self._request())._replace(final=True)
             case CheckHolders(), Busy() as busy:
                 return busy._replace(holders_run=self.store.locker.holders_run(busy), final=True)
             case FindResult(), Busy() as busy:
                 return self._find_result(busy._replace(no_result=True, final=True))
         return None
 
+    def _request(self, replacing: str = "") -> Request:
+        call, options, header = self.call, self.call.options, self.call.header
+        priority = 0 if call.is_ordered else self.request.properties.get("priority")
+        waiter = waiter_for(
+            call, tier=ORDINARY + runtime_of(self.task.app).publisher.tier(priority)
+        )
+        claim = claim_for(call, f"{self.received.token}.{self._tries}", replacing)
+        if not self.store.can_park or self.received.source.broadcast:
+            # A call that can't be parked would never get past a line that is never empty.
+            return Request(waiter, claim, self._place, call.marker, waiter.needs)
+        is_new = call.is_replaceable and not header.rank
+        debounce = (options.debounce, min(options.debounce_max, LONGEST)) if is_new else (0.0, 0.0)
+        return Request(waiter, claim, self._place, call.marker, call.passes, debounce)
+
     def _find_result(self, busy: Busy) -> Said | Busy:
         """It holds no key that would keep a copy of its message out, so its marker has to."""
         if not (result := self.find_result(busy)):
             return busy
         if self.call.may_have_copies:
-            if (found := marking.claim_ending(self)) is not None:
+            if found := markers.claim_ending(self.store.backend, self.call.marker, self._ttl):
                 return busy._replace(markers=found)
             self._ending = True
         self._result = result
         return Said.RESULT_FOUND
 
-    def _acquire(self, replacing: str, fair: bool) -> Busy | None:
+    def _acquire(self, replacing: str) -> Busy | None:
         self._tries += 1
         call, entered = self.call, current_scope().of_workflows()
         # Entering a key is no request, so it would not find the done marker.
         if entered and call.may_have_copies and (found := self.store.backend.inspect(call.marker)):
             return Busy(Need(call.key), markers=found)
-        got = self.store.locker.acquire(
-            call.claims(f"{self.received.token}.{self._tries}", replacing, fair),
-            call.caller,
-            reenter=entered,
-            max_hold=call.options.max_hold,
-            marker=call.marker.facet,
-            admit=self.admit,
-            waited=self._waited,
-            wake=self._freed.add,
-        )
+        got = self.acquire(self._request(replacing), entered, self._waited)
         if isinstance(got, Busy):
             return got
         self._lease = Lease(got, call.own)
@@ -195,12 +223,9 @@ class Delivery(Execution):
 
     def _run(self, body: Body) -> object:
         assert self._lease
-        finished, call = False, self.call
+        finished = False
         try:
-            if call.header.needs or self._freed:  # `lock_needs` may have asked for more before.
-                # A second try takes over another's turn, and leaves its own unused.
-                used = (*call.own, *call.needs) if self._tries == 1 else ()
-                turn.pass_on(self, call.header, self._freed, unless=used)
+            self._note_where_it_waited()
             if self.locking.tracks_started and not self.request.ignore_result:
                 started = {"pid": os.getpid(), "hostname": self.request.hostname}
                 self.task.update_state(state=states.STARTED, meta=started)
@@ -212,21 +237,38 @@ class Delivery(Execution):
             self._requeued = not finished and getattr(error, "requeue", False)
             raise
         finally:
-            if call.is_ordered:  # It keeps its key until it has left the line.
+            if self.call.is_ordered:  # It keeps its key until its result is stored.
                 self._ending = finished
             else:
-                always = call.may_have_copies or call.options.min_hold > 0
-                mark_ending = self._mark_ending if finished else None
-                self.store.locker.release(self._lease, mark_ending, always=always)
+                self._release(self._lease, finished)
+
+    def _note_where_it_waited(self) -> None:
+        if not (waiter := self._place.waiter):
+            return
+        self.call = self.call.with_header(self.call.header._replace(rank=waiter.rank))
+        if waiter.broker not in (publisher := runtime_of(self.task.app).publisher).names:
+            with suppress(BackendUnavailable):
+                self.store.gate.lines.note_alias(waiter.broker, publisher.broker)
+
+    def _release(self, lease: Lease, finished: bool) -> None:
+        call, place = self.call, self._place
+        always = call.may_have_copies or call.options.min_hold > 0
+        marker = self._first_marker()._replace(if_contested="" if always else call.tag)
+        if place.outlasts_start:
+            place = Place(view=place.view)
+        ended = self.store.locker.end(lease, place, marker if finished else None)
+        place.waiter = None
+        has_marked = ended.has_marked if isinstance(ended, Ended) else always
+        self._ending = finished and has_marked and self.task.acks_late
 
     def _wait(self, wait: Wait, busy: Busy) -> None:
         """Raises once the message is on its way. Returns if it has to stay in this worker."""
-        woken = self.call.header
-        outcome = Waiting(self).begin(wait, busy)
-        if not busy.outage:
-            # An ordered call that went to the broker is still in line. A wake-up would copy it.
-            staying = [need for need in woken.needs if need.stays and outcome != "parked"]
-            turn.pass_on(self, woken, self._freed, unless=staying)
+        outcome, place = Waiting(self, self._request()).begin(wait, busy), self._place
+        is_mine = place.waiter and (place.has_turn or not wait.quietly)
+        # An ordered call that went to the broker keeps its place in line.
+        if is_mine and outcome != "parked" and not (busy.outage or self.call.is_ordered):
+            with suppress(BackendUnavailable):
+                self.store.locker.gate.leave(place)
         if outcome:
             self.report(outcome, busy, self._waited)
             raise NotStarted(str(busy)) if wait.quietly else SentAway(str(busy))
@@ -236,7 +278,8 @@ class Delivery(Execution):
         match decision:
             case Drop():
                 self.done()
-                turn.pass_on(self, self.call.header, self._freed, has_left=True)
+                if self._place.waiter:
+                    self._leave(self._place, None, frees_turn=True)
                 reason = "another delivery of this message has finished"
                 self.report("dropped", busy, self._waited, reason)
                 raise Dropped(reason)
@@ -255,24 +298,41 @@ class Delivery(Execution):
         raise results.store_skipped(self.request, TaskRevokedError("revoked"))
 
     def _refuse(self, outcome: Outcome, busy: Busy, reason: str = "") -> Exception:
-        if self.call.may_have_copies:
-            self.store.locker.persist(self._mark_ending, self.call.options.ttl)
-        self._give_up()
+        copied = self.call.may_have_copies
+        self._ending = copied and self.task.acks_late
+        self._give_up(self._first_marker() if copied else None)
         return self.refusal(outcome, busy, self._waited, reason)
 
-    def _mark_ending(self) -> None:
-        self._ending = True
-        marking.set_ending(self)
+    @property
+    def _ttl(self) -> float:
+        return self.call.options.ttl
+
+    def _first_marker(self) -> Marker:
+        """Before the result is stored. Under ``acks_late``, a copy is to run if that fails."""
+        if self.task.acks_late:
+            return Marker(self.call.marker, markers.ending(self._ttl))
+        return self._done_marker()
+
+    def _last_marker(self, state: str | None) -> Marker | None:
+        """After that. A failure that the broker may bring back leaves none."""
+        if not self._ending:
+            return None
+        if state == states.FAILURE and arrival.leaves_failures_to_the_broker(self.task):
+            return Marker(self.call.marker, markers.withdrawn())
+        return self._done_marker()
+
+    def _done_marker(self) -> Marker:
+        """The longer a call has waited, the further apart its copies may be."""
+        more = self.call.options.min_hold + min(self._waited, LONGEST)
+        return Marker(self.call.marker, markers.done(self.locking.results.marker_lifetime + more))
 
     def _release_the_rest(self, *, wake: bool) -> None:
-        """An ordered call's keys, and any whose release a signal has cut short."""
+        """Any keys whose release a signal has cut short."""
         scope = current_scope()
         for held in scope.held():
-            if not held.owner.startswith(self.received.token):
+            if self.received.token not in held.owner or scope.has_lock_on(held):
                 continue
-            if scope.has_lock_on(held):  # The body has kept a `Lock` on this key.
-                held.depth -= self.call.is_ordered
-            elif wake:
+            if wake:
                 self.store.locker.close(held)
             else:
                 self.store.renewer.release_later(held, held.ttl)

@@ -2,7 +2,9 @@
 
 import math
 
-from celery_dlock._leases.blocking import BlockingWait, Try
+from celery_dlock._admission.arrival import Place, Request
+from celery_dlock._admission.describing import claim_for, waiter_for
+from celery_dlock._admission.waiter import Waiter
 from celery_dlock._celery.calls.common import Execution
 from celery_dlock._conditions.base import Body, SharedResult
 from celery_dlock._core.decisions import Fail
@@ -11,6 +13,7 @@ from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
 from celery_dlock._core.options import UNSET
 from celery_dlock._keys.maker import Args, Kwargs
+from celery_dlock._leases.blocking import BlockingWait, Try
 from celery_dlock._leases.lease import HeldLease, Lease
 from celery_dlock._leases.scope import current_scope
 from celery_dlock.errors import BackendUnavailable
@@ -30,8 +33,8 @@ class LocalCall(Execution):
         if self.call.needs:
             self.store.check_waitlist(f"task {self.task.name}: lock_needs")
         self.locking.check_conditions(across_processes=False)
-        if isinstance(got := self._attempt(Try()), Busy):
-            got = self._wait(got)
+        if isinstance(got := self._attempt(Try(place := Place())), Busy):
+            got = self._wait(got, place)
         if isinstance(got, Busy):
             return self._end(got)
         lease = Lease(got, self.call.own)
@@ -51,8 +54,9 @@ class LocalCall(Execution):
         is_own = bool(busy.outage) or call.is_up_to_policy(busy)
         return call.options.policy.waits or call.continues or not is_own
 
-    def _wait(self, busy: Busy) -> list[HeldLease] | Busy:
-        wait = BlockingWait(self.store, self.call.caller, self._patience, self._awaited)
+    def _wait(self, busy: Busy, place: Place) -> list[HeldLease] | Busy:
+        store = self.store
+        wait = BlockingWait(store.locker.gate, store.clock, place, self._patience, self._awaited)
         wait.outlasts_timers = self.call.options.max_wait == math.inf
         while True:
             try:
@@ -60,21 +64,22 @@ class LocalCall(Execution):
             except BackendUnavailable as error:
                 busy = self._on_outage(error)
 
-    def _awaited(self, busy: Busy) -> tuple[Need, ...]:
+    def _awaited(self, busy: Busy) -> Waiter | None:
         call = self.call
         polls = busy.outage or (call.is_up_to_policy(busy) and not call.options.policy.parks)
         # A line would not tell it of a result while a minimum hold lasts.
         polls = polls or (call.joins and busy.key == call.key)
-        return () if polls else call.awaited(busy.need)
+        held = {held.name for held in current_scope().held()}
+        needs = tuple(need for need in call.awaited(busy.need) if need.name not in held)
+        return None if polls or not needs else waiter_for(call)._replace(needs=needs)
 
     def _attempt(self, this: Try) -> list[HeldLease] | Busy:
         self._outage, self._waited = None, this.waited
-        self.call = self.call.with_header(self.call.header._replace(turn=this.turn))
         try:
             self.arrive()
-            got = self._acquire(this.waited, this.turn, fair=not this.turn)
+            got = self._acquire(this)
             if isinstance(got, Busy) and (hold := self.call.own_hold(got)):
-                got = self._acquire(this.waited, hold.owner, fair=False)
+                got = self._acquire(this, hold.owner)
             if isinstance(got, Busy) and self.call.joins:
                 self._result = self.find_result(got)
                 return got._replace(final=bool(self._result))
@@ -84,16 +89,11 @@ class LocalCall(Execution):
             return self._on_outage(error)
         return got
 
-    def _acquire(self, waited: float, replacing: str, fair: bool) -> list[HeldLease] | Busy:
-        call = self.call
-        return self.store.locker.acquire(
-            call.claims(token(), replacing, fair),
-            call.caller,
-            reenter=current_scope(),
-            max_hold=call.options.max_hold,
-            admit=self.admit,
-            waited=waited,
-        )
+    def _acquire(self, this: Try, replacing: str = "") -> list[HeldLease] | Busy:
+        waiter, claim = waiter_for(self.call), claim_for(self.call, token(), replacing)
+        passes = waiter.needs if this.passes else self.call.passes
+        request = Request(waiter, claim, this.place, None, passes)
+        return self.acquire(request, current_scope(), this.waited)
 
     def _on_outage(self, error: BackendUnavailable) -> Busy:
         self._outage, busy = error, Busy(Need(self.call.key), outage=str(error))

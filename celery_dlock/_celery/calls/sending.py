@@ -18,7 +18,7 @@ from celery_dlock._celery.calls.common import execution_of
 from celery_dlock._celery.calls.late import LateProducer
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.results import unix_time
-from celery_dlock._conditions.base import Send, Timing
+from celery_dlock._conditions.base import Parcel, Send, Timing
 from celery_dlock._core.header import HEADER, Header
 from celery_dlock._core.ids import token
 from celery_dlock._keys.maker import Args, Headers, Kwargs
@@ -44,7 +44,7 @@ def new_header(
             raise ConfigurationError(f"task {locking.task.name}: {error}") from None
     elif task_id:
         policy = Header.read(options.get("headers"), task_id).on_conflict
-    return Header(task_id or uuid(), token(), time.time(), policy)
+    return Header(task_id or uuid(), token(), time.time(), on_conflict=policy)
 
 
 def with_header(header: Header, options: CeleryOptions) -> CeleryOptions:
@@ -70,7 +70,7 @@ class OutgoingCall:
         self.args, self.kwargs, self.celery_options = args, kwargs, celery_options
         self.has_id, self.has_policy = bool(task_id), on_conflict is not None
         self.header = new_header(locking, task_id, on_conflict, celery_options)
-        self.intercept: Callable[[bytes], bool] | None = None
+        self.intercept: Callable[[Parcel], bool] | None = None
         self._headers: Headers = celery_options.get("headers") or {}
 
     def send(self, publish: Callable[..., object], may_change: Callable[[], bool]) -> object:

@@ -1,11 +1,14 @@
-"""Sends a message away to wait: to the line if it can, and otherwise back to the broker."""
+"""Sends a message away to wait: to the line, or back to the broker."""
 
 import math
 import random
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 
+from celery_dlock._admission.arrival import Request
+from celery_dlock._admission.changes import LONGEST_STAY, stay_seconds
+from celery_dlock._admission.couriers import BrokerUnavailable
+from celery_dlock._admission.gate import LONGEST_LINE
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import ReceivedMessage, StoredMessage
 from celery_dlock._celery.broker.source import broadcast_problem
@@ -16,25 +19,21 @@ from celery_dlock._core.decisions import Wait
 from celery_dlock._core.events import Outcome, logger
 from celery_dlock._core.header import Header
 from celery_dlock._core.holders import Busy
-from celery_dlock._core.ids import digest, token
 from celery_dlock._core.needs import Need
 from celery_dlock._leases.scope import current_scope
-from celery_dlock._admission.couriers import BrokerUnavailable
-from celery_dlock._waitlist.line import LARGEST_MESSAGE, LONGEST_WAITLIST
-from celery_dlock._waitlist.waiter import LONGEST_STAY, WaiterInfo
-from celery_dlock.errors import BackendUnavailable, ConfigurationError
+from celery_dlock.errors import BackendUnavailable, ConfigurationError, DlockError
 
 _FIRST_PAUSE = 0.1
 #: Spent in the worker slot, in place of a pause that the worker has no room for.
 _BRIEF_PAUSE = 0.02
 LONGEST_PAUSE = 5.0
-_LONGEST_TURN = 3600.0
 
 
 class Waiting:
-    def __init__(self, execution: Execution) -> None:
+    def __init__(self, execution: Execution, asked: Request) -> None:
+        """``asked`` is what the call has asked the store for."""
         self._execution, self._request, self._store = execution, execution.request, execution.store
-        self._options, self._app = execution.call.options, execution.task.app
+        self._options, self._app, self._asked = execution.call.options, execution.task.app, asked
         self._publisher = runtime_of(self._app).publisher
         self._source = ReceivedMessage.of(self._request.properties).source
 
@@ -46,30 +45,6 @@ class Waiting:
     def _header(self, header: Header) -> None:
         self._execution.call = self._execution.call.with_header(header)
 
-    def info(self, needs: Sequence[Need]) -> WaiterInfo:
-        call, header, ttl = self._execution.call, self._header, self._options.ttl
-        broker, task_name = self._publisher.broker, self._execution.task.name
-        group = ""
-        if self._options.policy.coalesces and not call.is_never_skipped:
-            # The calls of other keys wait in the line of a need too.
-            own = [call.key] if self._options.needs else []
-            tenant = self._options.inputs.spell(self._execution.headers)  # They may share a key.
-            group = digest(" ".join([broker, task_name, *own, *tenant]))
-        time_left = min(self._time_left(), self._time_to_expiry())
-        return WaiterInfo(
-            broker=broker,
-            task_name=task_name,
-            task_id=header.id,
-            limit=needs[0].limit if needs[0].kind == "key" else 1,
-            turn=max(ttl, min(ttl * 2 ** min(header.misses, 16), _LONGEST_TURN)),
-            group=group,
-            sent=header.sent,
-            id=call.place if call.is_ordered else (call.joiners if call.joins else group) + token(),
-            needs=tuple(needs),
-            since=header.since,
-            until=time.time() + time_left if time_left < math.inf else 0,
-        )
-
     def begin(self, wait: Wait, busy: Busy) -> Outcome | None:
         """Returns ``None``, after a pause, if the message could go nowhere."""
         self._show(wait, str(busy))
@@ -80,7 +55,8 @@ class Waiting:
             with suppress(BackendUnavailable):
                 if not (wait.quietly or busy.outage):
                     self._tell_conditions(wait)
-                if wait.park and self._park(message, busy.need):
+                if wait.park and self._store.can_park:
+                    self._park(message, busy.need)
                     return "parked"
             if self._send_back(message):
                 return "retrying"
@@ -102,45 +78,47 @@ class Waiting:
             condition.when_waiting(self._execution.call, self._store, timing)
 
     def _report_broadcast(self) -> None:
+        caller, problem = self._execution.call.caller, broadcast_problem(self._source.queue)
         if self._execution.call.is_ordered and not self._header.rank:
-            self._cannot_park(f"{self._source.queue!r} is a broadcast queue")
+            raise ConfigurationError(
+                f"task {caller.task_name}: lock_ordered can't park the call: {problem}"
+            )
         if (self._options.policy.waits or self._options.needs) and not self._header.warned:
             self._header = self._header._replace(warned=True)
-            problem = broadcast_problem(self._source.queue)
-            logger.error("%s[%s] must wait, but %s", *self._execution.call.caller, problem)
+            logger.error("%s[%s] must wait, but %s", *caller, problem)
 
-    def _park(self, message: StoredMessage, lacking: Need) -> bool:
-        if not self._store.can_park:
-            return self._cannot_park("this backend holds no messages")
-        call = self._execution.call
-        entered = {held.name for held in current_scope().held() if held.is_of_workflow}
-        needs = tuple(x for x in call.awaited(lacking) if x == lacking or x.name not in entered)
-        is_usual = needs == (Need(call.key, limit=self._options.limit),)
-        self._header = header = self._header.parked()._replace(needs=() if is_usual else needs)
+    def _park(self, message: StoredMessage, lacking: Need) -> None:
+        """A call that can't be parked fails. To wait in another way would cost it its place."""
+        call, name = self._execution.call, self._execution.task.name
+        awaited = "" if lacking.key == call.key else lacking.key
+        self._header = header = self._header.parked()._replace(awaited=awaited)
         try:
             packed = message.with_header(header.as_stored()).pack()
         except ValueError as error:
-            return self._cannot_park(f"a header or a property can't be stored ({error})")
-        # The header has grown since an ordered call took its place, which it must not lose.
-        if len(packed) > LARGEST_MESSAGE and not (call.is_ordered and header.rank):
-            return self._cannot_park(f"it has {len(packed)} bytes, over {LARGEST_MESSAGE}")
-        if self._store.line.park(self.info(needs), packed, header.rank, always=call.is_ordered):
-            with suppress(BackendUnavailable):  # It is parked all the same.
-                for condition in self._execution.locking.conditions:
-                    condition.when_parked(call, self._store)
-            return True
-        return self._cannot_park(f"the waitlist has {LONGEST_WAITLIST} messages")
-
-    def _cannot_park(self, why: str) -> bool:
-        caller = self._execution.call.caller
-        if self._execution.call.is_ordered:
-            raise ConfigurationError(
-                f"task {caller.task_name}: lock_ordered can't park the call: {why}"
+            problem = f"a header or a property of it can't be stored ({error})"
+            raise ConfigurationError(f"task {name}: the call has to wait, but {problem}") from None
+        if not header.rank:
+            self._store.check_size(name, len(message.body))
+        entered = {held.name for held in current_scope().held() if held.is_of_workflow}
+        time_left = min(self._time_left(), self._time_to_expiry())
+        waiter = self._asked.waiter._replace(
+            needs=tuple(x for x in call.awaited(lacking) if x == lacking or x.name not in entered),
+            broker=self._publisher.broker,
+            queue=message.queue,
+            since=header.since,
+            until=time.time() + time_left if time_left < math.inf else 0,
+            misses=header.misses,
+        )
+        request, due_in = self._asked._replace(waiter=waiter), stay_seconds(waiter, time.time())
+        always = bool(header.rank) or call.is_replaceable or call.continues
+        if not self._store.gate.park(request, packed.decode(), due_in, always=always):
+            raise DlockError(
+                f"task {name}: the call has to wait for key {lacking.key!r}, but that line is "
+                f"full, with {LONGEST_LINE} calls"
             )
-        if not self._header.warned:
-            self._header = self._header._replace(warned=True)
-            logger.warning('%s[%s] waits as under "retry", since %s', *caller, why)
-        return False
+        with suppress(BackendUnavailable):  # It is parked all the same.
+            for condition in self._execution.locking.conditions:
+                condition.when_parked(call, self._store)
 
     def _send_back(self, message: StoredMessage) -> bool:
         try:

@@ -13,7 +13,7 @@ from celery_dlock._celery.config.stray import stray_options
 from celery_dlock._celery.locking import is_locked, locked_tasks
 from celery_dlock._core.events import logger
 from celery_dlock._store import Store
-from celery_dlock.errors import ConfigurationError
+from celery_dlock.errors import BackendUnavailable, ConfigurationError
 
 
 def check_app(app: Celery) -> Store:
@@ -26,6 +26,15 @@ def check_app(app: Celery) -> Store:
         locking.check_conditions(across_processes=store.capabilities.across_processes)
         locking.check_dedupe()
     return store
+
+
+def refuse_forgetful(app: Celery, store: Store) -> None:
+    """Raises `ConfigurationError` if the store would lose waiting calls that the broker keeps."""
+    driver = app.connection_for_write().transport.driver_type
+    if driver in ("amqp", "sqs") and any(x.options.needs_a_line for x in locked_tasks(app)):
+        with suppress(BackendUnavailable):  # A worker also starts while its store is away.
+            for refusal in store.backend.refusals(parking=True):
+                raise ConfigurationError(refusal)
 
 
 def refuse_unlocked(app: Celery) -> None:

@@ -19,6 +19,7 @@ from celery_dlock.errors import ConfigurationError
 _SETTINGS = (
     "dlock_backend_url",
     "dlock_backend_options",
+    "dlock_direct_start",
     "dlock_key_headers",
     "dlock_prefix",
     "dlock_ttl",

@@ -13,17 +13,16 @@ from typing import cast
 from celery import Celery
 from celery.worker.request import Request
 
+from celery_dlock._admission.terms import Taken
 from celery_dlock._celery import internals
-from celery_dlock._celery.broker.messages import RECEIVED, ReceivedMessage
-from celery_dlock._celery.calls import holdings
+from celery_dlock._celery.broker.messages import RECEIVED
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.locking import locking_of
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._core.events import logger
+from celery_dlock._core.needs import line_of
 from celery_dlock._leases.lease import RENEWALS_PER_TTL
 from celery_dlock._runtime import runtime
-from celery_dlock.backends import Backend, Name
-from celery_dlock.errors import ConfigurationError
 
 INTERVAL = 0.1
 
@@ -55,8 +54,11 @@ class _Child:
         self._due = self._started + self._options.ttl / RENEWALS_PER_TTL
 
     @cached_property
-    def _backend(self) -> Backend:
-        return self._locking.store.backend
+    def _delivery(self) -> Delivery | None:
+        try:
+            return Delivery(self._locking, TaskRequest(self._request.request_dict))
+        except Exception:  # Then it failed in the child too, which acquired nothing.
+            return None
 
     def renew_if_due(self) -> bool:
         """Returns false if the child turns out to hold nothing."""
@@ -64,43 +66,31 @@ class _Child:
         term = min(ttl, self._started + self._options.max_hold - now)
         if now < self._due or term <= 0:
             return True
-        leases = [(name, owner, term) for name, owner in self._leases()]
+        leases = [(name, owner, term) for name, owner, _ in self._leases()]
         if leases:
-            self._backend.renew(leases, ttl / RENEWALS_PER_TTL)
+            self._locking.store.backend.renew(leases, ttl / RENEWALS_PER_TTL)
         self._due = now + ttl / RENEWALS_PER_TTL
         return bool(leases)
 
     def release(self) -> None:
-        if not (self.given_up or self._request.task.reject_on_worker_lost):
+        task, store = self._request.task, self._locking.store
+        if not (self.given_up or (task.acks_late and task.reject_on_worker_lost)):
             self.leave_the_line()
-        for name, owner in self._leases():
-            if self._backend.release(name, owner).waiting:
-                self._locking.store.line.wake_later(name)
+        if leases := self._leases():
+            store.locker.gate.release(leases, wakes=False)  # This may be the event loop.
+        for lease in leases if store.capabilities.waitlist else ():
+            store.gate.lines.advance_later(line_of(lease.name))
 
     def leave_the_line(self) -> None:
-        """An ordered call has failed for good. Its entry would make it run again."""
-        if self._options.ordered:
-            Delivery(self._locking, TaskRequest(self._request.request_dict)).done()
+        """A call that has waited has failed for good. Its entry would make it run again."""
+        if self._delivery:
+            self._delivery.leave_the_line(may_be_running=is_alive(self._request))
 
-    def _leases(self) -> list[tuple[Name, str]]:
-        request = self._request
-        token = ReceivedMessage.of(request.request_dict["properties"]).token
-        return [
-            (name, tenure.owner)
-            for name in self._names(token)
-            for tenure in self._backend.inspect(name)
-            if tenure.running and tenure.owner.startswith(token)
-        ]
-
-    def _names(self, token: str) -> list[Name]:
-        if self._options.needs:
-            return holdings.recorded(self._backend, token)
-        try:
-            request = self._request
-            keys = self._options.keys(request.args, request.kwargs, request.message.headers or {})
-            return [Name(key) for key in keys]
-        except Exception:  # Then it failed in the child too, which acquired nothing.
+    def _leases(self) -> list[Taken]:
+        if not (delivery := self._delivery):
             return []
+        own, gate = [need.name for need in delivery.call.own], self._locking.store.locker.gate
+        return gate.leases_of(own, delivery.call.tag, delivery.received.token)
 
 
 class ChildMonitor:
@@ -123,8 +113,7 @@ class ChildMonitor:
         self.keep_watching(request)
         task = request.task
         if self.enabled and getattr(task, "acks_on_timeout", task.acks_on_failure_or_timeout):
-            with suppress(ConfigurationError):  # A call with no key is in no line.
-                self._watch(request).leave_the_line()
+            self._watch(request).leave_the_line()
 
     def tick(self) -> None:
         if not self.enabled:

@@ -13,6 +13,7 @@ from celery.worker.request import Request
 from kombu import Message
 from kombu.utils.imports import symbol_by_name
 
+from celery_dlock._admission.rules import token_in
 from celery_dlock._celery import internals
 from celery_dlock._celery.broker.messages import RECEIVED, Route
 from celery_dlock._celery.broker.source import SOURCE, Source, end_trip
@@ -20,7 +21,7 @@ from celery_dlock._celery.results import NotStarted, SentAway, Skipped
 from celery_dlock._celery.worker.children import monitor_of
 from celery_dlock._celery.worker.direct.message import DirectMessage
 from celery_dlock._celery.worker.rate_limit import RateLimit
-from celery_dlock._core.header import Header
+from celery_dlock._core.header import HEADER, Header
 from celery_dlock._core.ids import token
 
 
@@ -57,7 +58,10 @@ class LockingRequest(Request):
     def _dlock_attach(
         self, message: Message, eta: object, source: Source, redelivered: bool
     ) -> None:
+        own_token, handover = token(), None
         if isinstance(message, DirectMessage):
+            if handover := message.woken.handover:  # Its turn may serve as its lease.
+                own_token = token_in(message.woken.message.headers[HEADER]["turn"])
             message.belongs_to(self)
             internals.acknowledge_at_once(self, message)
         if redelivered:
@@ -65,7 +69,7 @@ class LockingRequest(Request):
         self._restore_route(Route.read(message.headers))
         content = (message.body, message.content_type, message.content_encoding)
         as_sent = {**message.headers, "eta": eta}
-        received = (token(), time.time(), as_sent, *content, tuple(source))
+        received = (own_token, time.time(), as_sent, *content, tuple(source), handover)
         # Not a header, which Celery would copy into a retry.
         self.request_dict["properties"] = {**self.request_dict["properties"], RECEIVED: received}
 

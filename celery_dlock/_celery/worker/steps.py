@@ -1,12 +1,15 @@
 """A worker's start, its background work and its end."""
 
 import atexit
+import os
 from collections import deque
 from contextlib import suppress
 
 from celery import Task, bootsteps, signals
 from celery.concurrency.prefork import TaskPool as Prefork
 
+from celery_dlock._admission.couriers import BrokerUnavailable
+from celery_dlock._admission.sweep import SWEEP_INTERVAL, Sweep
 from celery_dlock._celery import internals
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker import source
@@ -19,10 +22,9 @@ from celery_dlock._celery.types import ConnectedConsumer, TaskRequest, Worker
 from celery_dlock._celery.worker import children, stopping, strategies
 from celery_dlock._celery.worker.direct.setup import direct_start_of
 from celery_dlock._celery.worker.loop import Loop
+from celery_dlock._celery.worker.timers import ChildTimers
 from celery_dlock._core.events import Event, logger
 from celery_dlock._runtime import runtime
-from celery_dlock._admission.couriers import BrokerUnavailable
-from celery_dlock._waitlist.sweep import SWEEP_INTERVAL, Sweep
 from celery_dlock.errors import BackendUnavailable, ConfigurationError
 
 _UPKEEP_INTERVAL = 60.0
@@ -44,34 +46,41 @@ class Step(bootsteps.StartStopStep):
                 "Set dlock_backend_url to a shared store, or use --pool=solo or --pool=threads"
             )
         stopping.check_pool(worker)
+        checks.refuse_forgetful(worker.app, self._store)
         internals.watch_soft_shutdown(worker)
         # Before the pool forks.
         self._of_app.pinned = self._store
         limits = (worker.time_limit, worker.soft_time_limit)
         self._of_app.time_limit = min(filter(None, limits), default=None)
         direct_start_of(worker.app).open(worker.app, self._store)
+        has_timers = self._prefork and self._store.capabilities.waitlist and os.name == "posix"
+        self._timers = ChildTimers(self._store.gate.lines) if has_timers else None
         self._children = children.monitor_of(worker.app)
         self._loops: list[Loop] = []
-        self._revoked: deque[tuple[Task, TaskRequest]] = deque()
+        self._revoked: deque[tuple[Task, TaskRequest, bool]] = deque()
         self._assessed = self._failing = False
 
     def start(self, worker: Worker) -> None:
         store, broker = self._store, self._of_app.publisher.broker
-        self._sweeper = Sweep(store.env, store.line, broker) if store.can_park else None
+        self._sweeper = Sweep(store.gate.lines, broker) if store.capabilities.waitlist else None
         self._children.enabled = self._prefork
         self._loops.append(Loop(self._sweep, SWEEP_INTERVAL))
         self._loops.append(Loop(self._look_after_the_store, _UPKEEP_INTERVAL))
         if self._prefork:
             self._loops.append(Loop(self._children.tick, children.INTERVAL))
+        if self._timers:
+            self._loops.append(Loop(self._timers.receive, 0))
         signals.task_revoked.connect(self._on_revoked)
         signals.worker_shutdown.connect(self._on_shutdown, sender=worker)
         # Bodies in threads may outlive that signal, but not the interpreter's wait for them.
         atexit.register(runtime.release_all)
 
-    def _on_revoked(self, sender: Task, request: TaskRequest, **_: object) -> None:
+    def _on_revoked(
+        self, sender: Task, request: TaskRequest, terminated: bool = False, **_: object
+    ) -> None:
         # This is the event loop, which must not wait for a store or a broker.
         if sender.app is self._app and RECEIVED in (request.properties or {}):
-            self._revoked.append((sender, request))
+            self._revoked.append((sender, request, terminated))
             self._loops[0].tick_now()
 
     def _on_shutdown(self, **_: object) -> None:
@@ -86,8 +95,8 @@ class Step(bootsteps.StartStopStep):
     def _give_up_revoked(self) -> None:
         while self._revoked:
             with suppress(Exception):  # A call with no key has nothing to give up.
-                task, request = self._revoked.popleft()
-                Delivery(locking_of(task), request).discard()
+                task, request, terminated = self._revoked.popleft()
+                Delivery(locking_of(task), request).discard(may_be_running=terminated)
 
     def _look_after_the_store(self) -> None:
         """Apart from the sweep, since a user may lack the permissions for this alone."""
@@ -100,17 +109,18 @@ class Step(bootsteps.StartStopStep):
         with suppress(BackendUnavailable):
             backend.purge()
 
-    def _sweep(self) -> None:
+    def _sweep(self) -> float | None:
         self._give_up_revoked()
+        pause = None
         try:
-            if self._sweeper:
-                self._sweeper.run()
+            pause = self._sweeper.run() if self._sweeper else None
             self._failing = False
         except (BackendUnavailable, BrokerUnavailable) as error:
             if not self._failing:
                 reason = f"the sweep is held up: {error}"
                 self._store.events.emit(Event("backend_error", "", reason=reason))
             self._failing = True
+        return pause
 
 
 class ConsumerStep(bootsteps.StartStopStep):

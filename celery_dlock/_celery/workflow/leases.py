@@ -24,6 +24,7 @@ from celery_dlock._celery.workflow.header import ENTRY, Workflow
 from celery_dlock._core.events import Event
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.ids import digest, token
+from celery_dlock._core.needs import UNLIMITED
 from celery_dlock._store import Store
 from celery_dlock._values import LONGEST
 from celery_dlock.backends import Claim, Name, Tenure
@@ -130,7 +131,7 @@ class WorkflowLeases:
         info = Caller(ENTRY, workflow.task_id).info(
             tentative=True, workflow=_QUEUED if is_queued else _RUNNING, **facts
         )
-        claim = Claim(owner, min(workflow.ttl, idle), info, _MOST_LEASES)
+        claim = Claim(owner, min(workflow.ttl, idle), info, UNLIMITED)
         if self._backend.acquire(self._name, claim).fence is None:
             return False
         if not (confirmed := self._confirmed()):

@@ -9,7 +9,8 @@ from kombu import Message
 
 from celery_dlock._celery import internals
 from celery_dlock._celery.broker.source import SOURCE, Source
-from celery_dlock._celery.worker.direct.copies import Copy, Ending
+from celery_dlock._celery.worker.direct.endings import Ending, Woken
+from celery_dlock._core.ids import token
 
 
 class DirectMessage(Message):
@@ -17,17 +18,17 @@ class DirectMessage(Message):
 
     def __init__(
         self,
-        copy: Copy,
+        woken: Woken,
         source: Source,
         accept: set[str] | None,
         end: Callable[["DirectMessage", Ending], None],
     ) -> None:
-        stored = copy.message
+        stored, tag = woken.message, token()
         route = {"exchange": "", "routing_key": stored.queue}
-        trip = {"delivery_tag": copy.id, "delivery_info": route}
+        trip = {"delivery_tag": tag, "delivery_info": route}
         super().__init__(
             stored.body,  # type: ignore[arg-type]
-            delivery_tag=copy.id,
+            delivery_tag=tag,
             content_type=stored.content_type,
             content_encoding=stored.content_encoding,
             delivery_info={**route, "redelivered": False, SOURCE: tuple(source)},
@@ -35,7 +36,7 @@ class DirectMessage(Message):
             accept=accept,
         )
         self.headers = dict(stored.headers)  # Only now, or kombu would decompress the body again.
-        self.copy, self.arrived, self._end = copy, time.monotonic(), end
+        self.woken, self.arrived, self._end = woken, time.monotonic(), end
         #: Whether other messages have waited in the worker since it arrived.
         self.met_backlog = False
         #: When it first left a free slot to whatever the broker might have.
@@ -52,6 +53,11 @@ class DirectMessage(Message):
     @property
     def is_running(self) -> bool:
         return bool((request := self._request()) and internals.is_running(request))
+
+    @property
+    def has_started(self) -> bool:
+        """True also if that can no longer be told."""
+        return not (request := self._request()) or request.time_start is not None
 
     def ack(self, multiple: bool = False) -> None:
         self._end(self, Ending.ACKNOWLEDGED)

@@ -6,7 +6,6 @@ from celery_dlock._celery import internals
 from celery_dlock._celery.internals import pools
 from celery_dlock._celery.types import ConnectedConsumer
 from celery_dlock._celery.worker.direct.message import DirectMessage
-from celery_dlock._celery.worker.direct.seniority import Seniority
 
 #: How long it waits for a slot if no other message does. Other workers may be idle.
 _PATIENCE = 0.05
@@ -23,7 +22,6 @@ class Schedule:
     def __init__(self, consumer: ConnectedConsumer, *, prefetches: bool, queues_up: bool) -> None:
         """If the pool ``queues_up``, a message waits for its slot there, behind one at most."""
         self._consumer, self._prefetches, self._queues_up = consumer, prefetches, queues_up
-        self._seniority = Seniority(consumer.app)
         self.waiting: list[DirectMessage] = []
         self._started: list[DirectMessage] = []
         #: The worker's count of started requests, with the last of ours.
@@ -64,15 +62,14 @@ class Schedule:
         for message in self.waiting.copy():
             message.met_backlog |= backlog
             patience = _PATIENCE_WITH_BACKLOG if message.met_backlog else _PATIENCE
-            if now - message.arrived > patience or message.copy.message.queue not in queues:
+            if now - message.arrived > patience or message.woken.message.queue not in queues:
                 self.waiting.remove(message)
                 late.append(message)
         return late
 
     def _may_start(self, message: DirectMessage) -> bool:
         # Over its rate limit, Celery would hold it back and then put it behind the backlog.
-        allowed = internals.rate_limit_allows(self._consumer, message.copy.task_name)
-        return allowed and not self._seniority.would_overtake(message)
+        return internals.rate_limit_allows(self._consumer, message.woken.task_name)
 
     def _share_is_used(self) -> bool:
         self._started = [message for message in self._started if message.has_slot]

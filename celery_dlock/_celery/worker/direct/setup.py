@@ -9,33 +9,34 @@ from celery import Celery
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.internals import pools
 from celery_dlock._celery.types import ConnectedConsumer
-from celery_dlock._celery.worker.direct.copies import Copies
-from celery_dlock._celery.worker.direct.inbox import Inbox
+from celery_dlock._celery.worker.direct.endings import Endings
 from celery_dlock._celery.worker.direct.schedule import Schedule
 from celery_dlock._celery.worker.direct.sender import Sender
 from celery_dlock._celery.worker.direct.starter import Starter
+from celery_dlock._celery.worker.inbox import Inbox
 from celery_dlock._celery.worker.loop import Loop
 from celery_dlock._runtime import runtime
 from celery_dlock._store import Store
-from celery_dlock._waitlist.dispatch import waitlist_of
+from celery_dlock._values import switch
 
 
 class DirectStart:
     """One app's. It does nothing until it is opened, nor for a pool that it does not know."""
 
     def __init__(self, app: Celery) -> None:
-        self._parts: tuple[Inbox, Copies] | None = None
+        self._parts: tuple[Inbox, Endings] | None = None
         self._starter: Starter | None = None
         self._reader: Loop | None = None
 
     def open(self, app: Celery, store: Store) -> None:
         """Before the pool forks."""
-        if not store.can_park or os.name != "posix":
+        setting = app.conf.get("dlock_direct_start")
+        is_wanted = setting in (None, "") or switch("dlock_direct_start", setting)
+        if not (is_wanted and store.can_park and os.name == "posix"):
             return
         inbox = Inbox()
-        copies = Copies(waitlist_of(store.backend), runtime_of(app).publisher)
-        self._parts = inbox, copies
-        runtime_of(app).start_here = Sender(app, inbox, copies).send
+        self._parts = inbox, Endings(runtime_of(app).publisher)
+        runtime_of(app).direct = Sender(app, inbox)
 
     def resume(self, consumer: ConnectedConsumer) -> None:
         """Each time the worker has connected to its broker."""
@@ -53,21 +54,23 @@ class DirectStart:
             self._starter.pause()
 
     def close(self, app: Celery) -> None:
-        runtime_of(app).start_here = None
+        runtime_of(app).direct = None
         if self._reader:
             self._reader.stop()
         if self._starter:
             self._starter.close()
         self._parts = self._starter = self._reader = None
 
-    def _attach(self, consumer: ConnectedConsumer, inbox: Inbox, copies: Copies) -> Starter | None:
+    def _attach(
+        self, consumer: ConnectedConsumer, inbox: Inbox, endings: Endings
+    ) -> Starter | None:
         kind, hub = pools.kind_of(consumer.pool), consumer.hub
         if not (connect := _connector(consumer, kind)):
             return None
         prefetches = kind != "solo" and not consumer.app.conf.get("worker_disable_prefetch")
         queues_up = kind == "prefork" and not hub
         schedule = Schedule(consumer, prefetches=prefetches, queues_up=queues_up)
-        connect(starter := Starter(consumer, inbox, copies, schedule))
+        connect(starter := Starter(consumer, inbox, endings, schedule))
 
         def read() -> None:
             select.select([inbox], [], [], 1)

@@ -9,10 +9,10 @@ from celery_dlock._celery import internals
 from celery_dlock._celery.broker import source
 from celery_dlock._celery.types import ConnectedConsumer
 from celery_dlock._celery.worker.direct import sender
-from celery_dlock._celery.worker.direct.copies import Copies, Copy, Ending
-from celery_dlock._celery.worker.direct.inbox import Inbox
+from celery_dlock._celery.worker.direct.endings import Ending, Endings, Woken
 from celery_dlock._celery.worker.direct.message import DirectMessage
 from celery_dlock._celery.worker.direct.schedule import Schedule
+from celery_dlock._celery.worker.inbox import Inbox
 from celery_dlock._celery.worker.loop import Loop
 from celery_dlock._core.events import logger
 
@@ -22,22 +22,24 @@ _SHORT_INTERVAL = 0.005
 
 
 class Starter:
-    """Any thread may call it. Only `close` and its own thread wait for the store or the broker."""
+    """Any thread may call it. Only `close` and its own thread wait for the broker."""
 
     def __init__(
-        self, consumer: ConnectedConsumer, inbox: Inbox, copies: Copies, schedule: Schedule
+        self, consumer: ConnectedConsumer, inbox: Inbox, endings: Endings, schedule: Schedule
     ) -> None:
-        self._consumer, self._inbox, self._copies = consumer, inbox, copies
+        self._consumer, self._inbox, self._endings = consumer, inbox, endings
         self._schedule, self._lock = schedule, threading.Lock()
         #: Celery's entry for messages, while the worker is connected.
         self._handle: Callable[[Message], object] | None = None
         self._driver = ""
+        #: The loop comes back soon, since a message waits for a slot.
+        self._is_watching = False
         #: Those that Celery has been given.
         self._unacknowledged: set[DirectMessage] = set()
         self._loop = Loop(self._tick, _INTERVAL)
 
     def resume(self) -> None:
-        self._requeue_forgotten()
+        self._requeue_forgotten(may_start=True)
         self._driver = self._consumer.connection.transport.driver_type
         self._handle = self._consumer.create_task_handler()
         self._inbox.open_for(self._queues())
@@ -51,21 +53,31 @@ class Starter:
         """Once the pool has stopped."""
         self._loop.stop()
         self.pause()
-        self._requeue_forgotten()
+        self._requeue_forgotten(may_start=False)
         self._tick()
 
     def wants_slot(self) -> bool:
         with self._lock:
             self._receive()
-            return bool(self._schedule.waiting)
+            waiting = bool(self._schedule.waiting)
+        self._watch_the_waiting()
+        return waiting
 
     def offer_slot(self) -> bool:
         """A slot has come free, and the backlog gets it unless a message is started now."""
-        return self._start_one(offered=True)
+        has_started = self._start_one(offered=True)
+        self._watch_the_waiting()
+        return has_started
 
     def use_free_slots(self) -> None:
         while self._start_one(offered=False):
             pass
+        self._watch_the_waiting()
+
+    def _watch_the_waiting(self) -> None:
+        if self._schedule.waiting and not self._is_watching:
+            self._is_watching = True
+            self._loop.tick_now()
 
     def _start_one(self, *, offered: bool) -> bool:
         with self._lock:
@@ -79,27 +91,26 @@ class Starter:
         try:
             handle(message)
         except Exception:  # Through the broker, Celery deals with it in its own way.
-            logger.exception("Could not start a call of %s", message.copy.task_name)
+            logger.exception("Could not start a call of %s", message.woken.task_name)
             message.requeue()
         return True
 
     def _receive(self) -> None:
         for data in self._inbox.receive():
-            copy = sender.read(data)
-            self._copies.keep(copy)
-            if not ((message := self._message(copy)) and self._schedule.add(message)):
-                self._copies.end(copy, Ending.PASSED_ON)
-            self._loop.tick_now()
+            woken = sender.read(data)
+            if not ((message := self._message(woken)) and self._schedule.add(message)):
+                self._endings.add(woken, Ending.PASSED_ON)
+                self._loop.tick_now()
 
-    def _message(self, copy: Copy) -> DirectMessage | None:
-        consumer, queue = self._consumer, copy.message.queue
-        reader, task = consumer.task_consumer, consumer.app.tasks.get(copy.task_name)
+    def _message(self, woken: Woken) -> DirectMessage | None:
+        consumer, queue = self._consumer, woken.message.queue
+        reader, task = consumer.task_consumer, consumer.app.tasks.get(woken.task_name)
         if task is None or queue not in self._queues():
             return None
         if task.acks_late and self._driver not in ("redis", *source.ACT_ON_REJECTIONS):
             return None  # Only the broker knows what it does with a rejected message.
         origin = source.describe(consumer.app, reader, queue, self._driver)
-        return DirectMessage(copy, origin, reader.accept, self._end)
+        return DirectMessage(woken, origin, reader.accept, self._end)
 
     def _queues(self) -> list[str]:
         reader = self._consumer.task_consumer
@@ -110,22 +121,25 @@ class Starter:
         if ending is Ending.REJECTED and self._driver not in source.ACT_ON_REJECTIONS:
             ending = Ending.ACKNOWLEDGED
         self._unacknowledged.discard(message)
-        self._copies.end(message.copy, ending)
-        self._loop.tick_now()
+        if ending is not Ending.ACKNOWLEDGED:
+            self._endings.add(message.woken, ending)
+            self._loop.tick_now()
 
-    def _requeue_forgotten(self) -> None:
+    def _requeue_forgotten(self, *, may_start: bool) -> None:
         """As it disconnects, Celery drops the requests that it expects a broker to redeliver."""
         for message in self._unacknowledged.copy():
             if not message.is_running:
-                message.requeue()
+                is_unused = not (may_start or message.has_started)
+                self._end(message, Ending.PASSED_ON if is_unused else Ending.REQUEUED)
 
     def _tick(self) -> float | None:
         with self._lock:
             self._inbox.open_for(queues := self._queues())
             self._receive()
             for message in self._schedule.give_up(queues):
-                self._copies.end(message.copy, Ending.PASSED_ON)
-            if waiting := bool(self._schedule.waiting):
+                self._endings.add(message.woken, Ending.PASSED_ON)
+            waiting = self._is_watching = bool(self._schedule.waiting)
+            if waiting:
                 self._inbox.wake_reader()
-        self._copies.tend()
+        self._endings.publish()
         return _SHORT_INTERVAL if waiting else None

@@ -1,0 +1,33 @@
+"""Under ``"coalesce"``, the store's clock says which call was sent last.
+
+A sender's own clock could make the latest call lose. So could the order of arrival, since a busy
+worker may hold an early call back.
+"""
+
+import time
+from contextlib import suppress
+
+from celery_dlock._conditions.base import Condition, Outgoing, Send
+from celery_dlock._core.call import Call
+from celery_dlock._store import Store
+from celery_dlock.backends._step import micros
+from celery_dlock.errors import DlockError
+
+
+class Latest(Condition):
+    """It applies to every task, since one call may be given the policy."""
+
+    def when_sent(self, call: Outgoing, send: Send) -> object:
+        policy = call.header.on_conflict
+        options = call.options.under(policy) if policy else call.options
+        if options.policy.coalesces and not (call.is_eager or call.timing.due):
+            with suppress(DlockError):  # Then it counts as sent when a worker receives it.
+                if call.store.can_park:
+                    call.header = call.header._replace(order=call.store.gate.now())
+        return send()
+
+    def when_arrived(self, call: Call, store: Store) -> Call:
+        if call.header.order or not (call.is_replaceable and store.can_park):
+            return call
+        age = 0 if call.scheduled else max(time.time() - call.received, 0)
+        return call.with_header(call.header._replace(order=store.gate.now() - micros(age)))
