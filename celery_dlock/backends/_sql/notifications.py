@@ -2,38 +2,17 @@
 
 import selectors
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 
 import psycopg
 
-from celery_dlock.backends._contract import Backend, Name
-from celery_dlock.backends._sql.base import SQLBackend
+from celery_dlock.backends._contract import Backend
 from celery_dlock.backends._sql.pg_session import Session
-from celery_dlock.backends._sql.waitlist import SQLWaitlist
-from celery_dlock.backends._swap import digest
-from celery_dlock.backends._wake_ups import Refused, Sleep, WakeUps
-
-_Connect = Callable[[], Session]
+from celery_dlock.backends._wake_ups import Refused
 
 
-class NotifyingWaitlist(SQLWaitlist):
-    wake_ups = True
-
-    def __init__(self, backend: SQLBackend, connect: _Connect) -> None:
-        super().__init__(backend.prefix, backend._run, backend._on_duplicate, backend._damage)
-        self._channel = f"dlock_{digest(backend.prefix)[:32]}"
-        self._wake_ups = WakeUps(lambda: _Subscription(backend, connect, self._channel))
-
-    def notify(self, name: Name, id: str) -> None:
-        topic = digest(*name, id)
-        self._run("SELECT pg_notify(:channel, :topic)", channel=self._channel, topic=topic)
-
-    def listen(self, name: Name, id: str) -> AbstractContextManager[Sleep]:
-        return self._wake_ups.listen(digest(*name, id))
-
-
-class _Subscription:
-    def __init__(self, backend: Backend, connect: _Connect, channel: str) -> None:
+class Subscription:
+    def __init__(self, backend: Backend, connect: Callable[[], Session], channel: str) -> None:
         self._backend = backend
         try:
             with ExitStack() as unless_subscribed:

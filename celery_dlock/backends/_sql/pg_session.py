@@ -1,9 +1,12 @@
-"""A PostgreSQL session with timeouts. It keeps state on the server only if no pooler shares it."""
+"""A PostgreSQL session with timeouts. It keeps state on the server only if no pooler shares it.
+
+All values are bound. The server logs the text of a statement that fails, but not those.
+"""
 
 import re
 import selectors
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar, cast
 
 import psycopg
@@ -14,21 +17,26 @@ from psycopg.pq.abc import PGconn, PGresult
 from psycopg.rows import TupleRow
 from psycopg.waiting import Ready, Wait
 
+from celery_dlock.backends._connections import is_green
 from celery_dlock.backends._record import milliseconds
 from celery_dlock.backends._sql.statements import Result, Value
 
 T = TypeVar("T")
+#: A statement, its values, and their types if the server can't tell them.
+_Bound = tuple[bytes, Sequence[bytes], Sequence[int] | None]
 
-_PLACEHOLDER = re.compile(r"%\((\w+)\)s")
-_TYPES = {bytes: "bytea", bool: "bool", int: "int8", str: "text"}
+_PLACEHOLDER = re.compile(r"(?<!:):(\w+)")
+_TYPES = {kind: psycopg.postgres.types[name].oid for kind, name in [(int, "int8"), (str, "text")]}
 #: A pooler makes up the process id that it tells a client, so behind one this sets nothing.
-#: A plan is kept, so it must not count on a table being as small as it is now.
+#: A large result is sent before the commit, so a client that stops reading must be cut off.
 _SET_UP = """
-SELECT set_config('statement_timeout', %s, false), set_config('enable_seqscan', 'off', false),
+SELECT set_config('statement_timeout', %(limit)s, false),
+    set_config('tcp_user_timeout', %(silence)s, false),
     set_config('default_transaction_isolation', 'read committed', false),
     set_config('jit', 'off', false), set_config('synchronous_commit', 'on', false)
-WHERE pg_backend_pid() = %s
+WHERE pg_backend_pid() = %(pid)s
 """
+_LONGEST = 2**31 - 1
 
 
 class _Connection(psycopg.Connection[TupleRow]):
@@ -37,11 +45,13 @@ class _Connection(psycopg.Connection[TupleRow]):
     def wait(self, gen: PQGen[T], *_: object, **__: object) -> T:
         """Give up on a silent server, which psycopg never does, and let other greenlets run."""
         deadline = time.monotonic() + self.timeout
+        # Unlike the default one, a PollSelector is made without a system call.
+        new_selector = selectors.DefaultSelector if is_green() else selectors.PollSelector
         try:
             events = next(gen)
             while True:
-                with selectors.DefaultSelector() as selector:
-                    selector.register(self.fileno(), events)
+                with new_selector() as selector:
+                    selector.register(self.pgconn.socket, events)
                     ready = selector.select(deadline - time.monotonic())
                 if not ready:
                     raise TimeoutError(f"no reply within {self.timeout:g} s")
@@ -54,122 +64,98 @@ class Session:
     def __init__(self, arguments: dict[str, object], timeout: float) -> None:
         self.connection = _Connection.connect(autocommit=True, prepare_threshold=None, **arguments)  # type: ignore[arg-type]
         self.connection.timeout = timeout
+        self._libpq = self.connection.pgconn
         # The server gives up a little before we do, so that its error tells the cause.
-        limit = min(milliseconds(timeout * 0.9), 2**31 - 1)
+        limit = min(milliseconds(timeout * 0.9), _LONGEST)
+        silence = min(milliseconds(max(timeout, 2.0)), _LONGEST)
         # These end with the transaction, so a pooler can't pass them on to another client.
-        self._settings = (
-            f"SET LOCAL statement_timeout = {limit}; SET LOCAL synchronous_commit = on; "
-            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
+        self._begin = (
+            "BEGIN ISOLATION LEVEL READ COMMITTED",
+            f"SET LOCAL statement_timeout = {limit}",
+            "SET LOCAL synchronous_commit = on",
         )
-        self._prepared = {"BEGIN": "BEGIN", "COMMIT": "COMMIT"}
-        # A client-side cursor can send several statements as one request.
-        self._cursor = psycopg.ClientCursor(self.connection)
+        self._prepared: dict[str, bytes] = {}
+        values = {"limit": str(limit), "silence": str(silence), "pid": self._libpq.backend_pid}
         try:
-            self._cursor.execute(_SET_UP, (str(limit), self.connection.info.backend_pid))
+            cursor = psycopg.ClientCursor(self.connection).execute(_SET_UP, values)
         except BaseException:
             self.close()
             raise
         #: No pooler is in between, so no other client uses the session.
-        self.direct = self._cursor.rowcount == 1
+        self.direct = cursor.rowcount == 1
 
-    def send(self, sql: str, values: dict[str, Value] | None) -> Result:
-        """Make one request. Give a message as bytes, which never become part of a statement.
-
-        The server logs the text of a statement that fails, but not the values bound to it.
-        """
+    def is_open(self) -> bool:
+        """Whether the server has not closed the connection, as far as is known without asking."""
         try:
-            if values and any(isinstance(value, bytes) for value in values.values()):
-                return self._send_bound(sql.split("; "), values)
-            return self._send_text(sql, values)
-        except psycopg.Error:
-            if self.connection.info.transaction_status == TransactionStatus.INERROR:
-                self.connection.rollback()
-            raise
+            self._libpq.consume_input()  # The first read may get only the reason.
+            self._libpq.consume_input()
+        except psycopg.OperationalError:
+            return False
+        return True
 
-    def _send_text(self, sql: str, values: dict[str, Value] | None) -> Result:
+    def call(self, statement: str, values: Sequence[bytes]) -> bytes | None:
+        """The one value that a frequent statement selects."""
+        libpq = self._libpq
         if not self.direct:
-            sql = f"{self._settings}; " + sql.replace("COMMIT; ", f"COMMIT; {self._settings}; ")
-        elif values and "; " in sql:  # Planning these would take longer than running them.
-            sql = "; ".join(map(self._prepare, sql.split("; ")))
-        cursor = self._cursor.execute(sql, values)
-        changed = cursor.rowcount
-        while cursor.nextset():
-            if changed < 0:  # So far there were only statements such as BEGIN and SET.
-                changed = cursor.rowcount
-        rows = cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else ()
-        return Result(rows, changed, bool(rows))
+            return self._transaction([(statement.encode(), values, None)]).get_value(0, 0)
+        if not (name := self._prepared.get(statement)):
+            name = b"dlock_%d" % len(self._prepared)
+            libpq.send_prepare(name, statement.encode())
+            self._receive()
+            self._prepared[statement] = name
+        libpq.send_query_prepared(name, values)
+        return self._receive()[0].get_value(0, 0)
 
-    def _send_bound(self, statements: Sequence[str], values: Mapping[str, Value]) -> Result:
-        # The pipeline of psycopg itself would wait for a silent server a second time as it ends.
-        libpq, sent = self.connection.pgconn, list(self._with_settings(statements))
-        libpq.enter_pipeline_mode()
-        for statement in sent:
-            _enqueue(libpq, statement, values)
-        libpq.pipeline_sync()
-        results = self.connection.wait(_results(libpq))
-        libpq.exit_pipeline_mode()
-        changed, rows = -1, []
-        for result in results:
-            if result.status == ExecStatus.FATAL_ERROR:
-                raise psycopg.errors.error_from_result(result)
-            if changed < 0 and result.command_tuples is not None:
-                changed = result.command_tuples
-            if result.nfields:
-                loader = Transformer(self.connection)
-                loader.set_pgresult(result)
-                rows = loader.load_rows(0, result.ntuples, tuple)
-        return Result(rows, changed, bool(rows))
+    def send(self, sql: str, values: Mapping[str, Value]) -> Result:
+        """Statements with ``:named`` values and "; " between them, as one transaction."""
+        result = self._transaction([_bind(statement, values) for statement in sql.split("; ")])
+        if not result.nfields:
+            return Result((), result.command_tuples or 0)
+        loader = Transformer(self.connection)
+        loader.set_pgresult(result)
+        return Result(loader.load_rows(0, result.ntuples, tuple), 0)
 
-    def _with_settings(self, statements: Sequence[str]) -> Iterator[str]:
-        """Behind a pooler, start each transaction with the settings. They need a BEGIN here."""
-        if self.direct:
-            yield from statements
-            return
-        is_open = self.connection.info.transaction_status != TransactionStatus.IDLE
-        must_commit = False
-        for statement in statements:
-            if not is_open:
-                yield from ("BEGIN", *self._settings.split("; "))
-                is_open = must_commit = True
-            if statement != "BEGIN":
-                yield statement
-            if statement in ("BEGIN", "COMMIT"):
-                is_open, must_commit = statement == "BEGIN", False
-        if must_commit:
-            yield "COMMIT"
-
-    def _prepare(self, statement: str) -> str:
-        if statement not in self._prepared:
-            name = f"dlock_{len(self._prepared)}"
-            numbered, names = _numbered(statement)
-            self._cursor.execute(f"PREPARE {name} AS {numbered}")
-            self._prepared[statement] = f"EXECUTE {name}({', '.join(f'%({x})s' for x in names)})"
-        return self._prepared[statement]
+    def run_script(self, script: str) -> None:
+        self._libpq.send_query("; ".join([*self._begin, script, "COMMIT"]).encode())
+        self._receive()
 
     def close(self) -> None:
         self.connection.close()
 
+    def _transaction(self, statements: Sequence[_Bound]) -> PGresult:
+        """One request. Returns the result of the first statement."""
+        # The pipeline of psycopg itself would wait for a silent server a second time as it ends.
+        libpq = self._libpq
+        before, after = ((), ()) if self.direct else (self._begin, ["COMMIT"])
+        libpq.enter_pipeline_mode()
+        for setting in before:
+            libpq.send_query_params(setting.encode(), None)
+        for statement in statements:
+            libpq.send_query_params(*statement)
+        for ending in after:
+            libpq.send_query_params(ending.encode(), None)
+        libpq.pipeline_sync()
+        return self._receive()[len(before)]
 
-def _numbered(statement: str) -> tuple[str, list[str]]:
-    """The statement with the server's own placeholders, and the names of their values."""
-    names = sorted(set(_PLACEHOLDER.findall(statement)))
+    def _receive(self) -> list[PGresult]:
+        results = self.connection.wait(_results(self._libpq))
+        for result in results:
+            if result.status == ExecStatus.FATAL_ERROR:
+                if self._libpq.transaction_status == TransactionStatus.INERROR:
+                    self.connection.rollback()
+                raise psycopg.errors.error_from_result(result)
+        return results
+
+
+def _bind(statement: str, values: Mapping[str, Value]) -> _Bound:
+    names = list(dict.fromkeys(_PLACEHOLDER.findall(statement)))
     numbered = _PLACEHOLDER.sub(lambda place: f"${names.index(place[1]) + 1}", statement)
-    return numbered.replace("%%", "%"), names
-
-
-def _enqueue(libpq: PGconn, statement: str, values: Mapping[str, Value]) -> None:
-    numbered, names = _numbered(statement)
     given = [values[name] for name in names]
-    libpq.send_query_params(
-        numbered.encode(),
-        [x if x is None or isinstance(x, bytes) else str(x).encode() for x in given],
-        [0 if x is None else psycopg.postgres.types[_TYPES[type(x)]].oid for x in given],
-        [isinstance(x, bytes) for x in given],  # Whether it is in the binary format.
-    )
+    return numbered.encode(), [str(x).encode() for x in given], [_TYPES[type(x)] for x in given]
 
 
 def _results(libpq: PGconn) -> PQGen[list[PGresult]]:
-    """Send what is in the pipeline, and read the result of each statement."""
+    """Send what is waiting to be sent, and read the result of each statement."""
     while libpq.flush():
         if (yield Wait.RW) & Ready.R:
             libpq.consume_input()
@@ -178,8 +164,12 @@ def _results(libpq: PGconn) -> PQGen[list[PGresult]]:
         while libpq.is_busy():
             yield Wait.R
             libpq.consume_input()
-        if (result := libpq.get_result()) is not None:
-            if result.status == ExecStatus.PIPELINE_SYNC:
+        if (result := libpq.get_result()) is None:
+            if not libpq.pipeline_status:
                 return results
+        elif result.status == ExecStatus.PIPELINE_SYNC:
+            libpq.exit_pipeline_mode()
+            return results
+        else:
             results.append(result)
     raise psycopg.OperationalError("the connection was lost")

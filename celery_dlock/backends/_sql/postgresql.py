@@ -2,47 +2,30 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
 
 import psycopg
 from psycopg.conninfo import make_conninfo
+from psycopg.errors import InvalidParameterValue, InvalidTextRepresentation
 
-from celery_dlock.backends._contract import Name
-from celery_dlock.backends._sql.base import ANYONE_WAITS, DELETE
-from celery_dlock.backends._sql.notifications import NotifyingWaitlist
+from celery_dlock.backends._sql import pg_step
+from celery_dlock.backends._sql.notifications import Subscription
 from celery_dlock.backends._sql.pg_session import Session
-from celery_dlock.backends._sql.server import ServerBackend, record_at
+from celery_dlock.backends._sql.server import ServerBackend
 from celery_dlock.backends._sql.statements import Result, Value
-from celery_dlock.errors import BackendUnavailable
+from celery_dlock.backends._step import Reply, Step
+from celery_dlock.backends._wake_ups import WakeUps
 
-_TABLES = """
-CREATE TABLE IF NOT EXISTS dlock_leases (
-    digest  text COLLATE "C" PRIMARY KEY,
-    scope   text COLLATE "C" NOT NULL,
-    name    text NOT NULL,
-    record  text NOT NULL,
-    version text NOT NULL,
-    expires bigint NOT NULL
-);
-CREATE INDEX IF NOT EXISTS dlock_leases_expires ON dlock_leases (expires);
-CREATE TABLE IF NOT EXISTS dlock_waiters (
-    digest text COLLATE "C" NOT NULL,
-    id     text COLLATE "C" NOT NULL,
-    scope  text COLLATE "C" NOT NULL,
-    name   text NOT NULL,
-    place  bigint NOT NULL,
-    due    bigint NOT NULL,
-    data   bytea NOT NULL,
-    PRIMARY KEY (digest, id)
-);
-CREATE INDEX IF NOT EXISTS dlock_waiters_place ON dlock_waiters (digest, place, id);
-CREATE INDEX IF NOT EXISTS dlock_waiters_due ON dlock_waiters (digest, due);
-CREATE INDEX IF NOT EXISTS dlock_waiters_scope ON dlock_waiters (scope, digest);
-"""
 #: The schemas that have a lease table, whether or not this role may use them.
 _SCHEMAS = """
 SELECT nspname FROM pg_catalog.pg_class JOIN pg_catalog.pg_namespace AS n ON n.oid = relnamespace
 WHERE relname = 'dlock_leases' AND relkind IN ('r', 'p') AND relpersistence <> 't' ORDER BY 1
+"""
+_MAY_READ_THE_CATALOG = """
+SELECT has_table_privilege('pg_catalog.pg_class', 'SELECT')
+    AND has_table_privilege('pg_catalog.pg_namespace', 'SELECT')
 """
 _REMEDY = (
     "To share locks, give all roles access to one pair of tables, and put its schema on their "
@@ -50,45 +33,36 @@ _REMEDY = (
 )
 _REFUSE_A_SECOND_TABLE = f"""
 DO $$ DECLARE schemas name[] := ARRAY({_SCHEMAS}); BEGIN
-IF cardinality(schemas) > 0 AND current_schema() <> ALL (schemas) THEN
+IF to_regclass('dlock_leases') IS NULL AND cardinality(schemas) > 0
+    AND current_schema() <> ALL (schemas) THEN
     RAISE 'dlock_leases exists in the schema %. A second one in % would not exclude its holders',
         array_to_string(schemas, ', '), current_schema() USING HINT = '{_REMEDY}';
 END IF; END $$;
 """
 #: IF NOT EXISTS fails when two clients race, so they take turns.
-_ONE_AT_A_TIME = """
-SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-SELECT pg_advisory_xact_lock(hashtext('celery_dlock'));
-"""
-
-
-_INSERT = (
-    "INSERT INTO dlock_leases (digest, scope, name, record, version, expires) "
-    "SELECT :digest, :scope, :name, '', :version, 0 {} ON CONFLICT (digest) DO NOTHING; "
-)
-_INSERT_ANYWAY = _INSERT.format("")
-_INSERT_FAIRLY = _INSERT.format(f"WHERE NOT EXISTS ({ANYONE_WAITS})")
-#: As a statement of its own, it sees all that was committed before the insert.
-_FILL = (
-    f"UPDATE dlock_leases SET record = {record_at('clock', '/', 'CAST(:lease AS text)')}, "
-    "expires = clock + :ttl FROM (SELECT {now} AS clock) AS store "
-    "WHERE digest = :digest AND version = :version "
-    "RETURNING clock, (SELECT record FROM dlock_leases WHERE digest = :also)"
-)
+_ONE_AT_A_TIME = "SELECT pg_advisory_xact_lock(hashtext('celery_dlock'));"
 
 
 class PostgreSQLBackend(ServerBackend[Session]):
+    wake_ups = True
     _driver = "postgresql+psycopg"
+    _schema = Path(__file__).with_name("postgresql.sql")
     _errors = (psycopg.Error, OSError)
-    _no_table = "42P01"
-    _rolled_back = ("40001", "40P01")
+    _missing = ("42P01", "42883")
+    _denied = ("42501",)
+    # The last is a duplicate key: an old worker has inserted a record during the step.
+    _rolled_back = ("40001", "40P01", "23505")
     _given_up = ("57014", "55P03")
     _now = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000000 AS bigint)"
-    _delete_and_look = f"BEGIN; {DELETE}; COMMIT; {ANYONE_WAITS}"
+    _finds_old_waiters = "SELECT 1 WHERE to_regclass('dlock_waiters') IS NOT NULL"
 
     def __init__(self, url: str, prefix: str, **options: object) -> None:
         super().__init__(url, prefix, **options)
-        self.waitlist = NotifyingWaitlist(self, self._connect)
+        channel = f"dlock_{self._layout.scope[:32]}"
+        self._wake_ups = WakeUps(lambda: Subscription(self, self._connect, channel))
+
+    def listen(self, id: str) -> AbstractContextManager[Callable[[float], object]]:
+        return self._wake_ups.listen(id)
 
     def risks(self, *, parking: bool) -> list[str]:
         risks = []
@@ -107,21 +81,18 @@ class PostgreSQLBackend(ServerBackend[Session]):
         """The schemas that have a lease table, if there are several and the user chose none."""
         if self._schema_is_chosen():
             return ""
-        try:
-            schemas = [schema for (schema,) in self._run(_SCHEMAS).rows]
-        except BackendUnavailable as error:
-            if "InsufficientPrivilege" not in str(error):
-                raise
+        if not self._run(_MAY_READ_THE_CATALOG).rows[0][0]:
             return ""
+        schemas = [schema for (schema,) in self._run(_SCHEMAS).rows]
         return ", ".join(schemas) if len(schemas) > 1 else ""
 
     def _schema_is_chosen(self) -> bool:
         return "search_path" in str(self._arguments.get("options", os.environ.get("PGOPTIONS")))
 
-    def _schema(self) -> Sequence[str]:
+    def _create_tables(self, connection: Session) -> None:
         # By default each role creates tables in its own schema, if it has one.
         check = "" if self._schema_is_chosen() else _REFUSE_A_SECOND_TABLE
-        return [_ONE_AT_A_TIME + check + _TABLES]  # One string is one transaction.
+        connection.run_script(_ONE_AT_A_TIME + check + self._schema.read_text())
 
     def _checked(self, given: dict[str, object]) -> dict[str, object]:
         # Without an encoding, psycopg would return bytes for the text of an SQL_ASCII database.
@@ -137,16 +108,26 @@ class PostgreSQLBackend(ServerBackend[Session]):
     def _connect(self) -> Session:
         return Session(self._arguments, self.timeout)
 
-    def _send(
-        self, connection: Session, sql: str, values: dict[str, Value] | None = None
-    ) -> Result:
+    def _is_open(self, connection: Session) -> bool:
+        return connection.is_open()
+
+    def _send(self, connection: Session, sql: str, values: dict[str, Value]) -> Result:
         return connection.send(sql, values)
 
-    def _insert_row(
-        self, name: Name, fair: bool, values: dict[str, Value]
-    ) -> tuple[int, str | None] | None:
-        rows = self._run((_INSERT_FAIRLY if fair else _INSERT_ANYWAY) + _FILL, name, **values).rows
-        return (rows[0][0], rows[0][1]) if rows else None
+    def _try(self, step: Step) -> Reply | None:
+        call = pg_step.Call(self._layout, step)
+
+        def send(session: Session) -> bytes | None:
+            try:
+                return session.call(pg_step.STATEMENT, call.arguments)
+            except (InvalidParameterValue, InvalidTextRepresentation):  # A head is damaged.
+                return None
+
+        result = self._request(send)
+        return call.reply(result) if result else None
+
+    def _stored(self, data: str) -> str:
+        return pg_step.escape(data)
 
     def _code(self, error: Exception) -> object:
         return getattr(error, "sqlstate", None)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 #: How many rows one statement may read or delete, so that it ends within the timeout.
 BATCH = 2000
 
-Value = str | int | None
+Value = str | int
 
 
 class Result(NamedTuple):
