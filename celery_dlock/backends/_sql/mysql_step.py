@@ -287,7 +287,8 @@ class Program:
 
 
 def _assign(values: Mapping[str, str], source: str = "") -> str:
-    return f"SELECT {', '.join(values.values())} INTO {', '.join(values)} {source}"
+    numbers = (f"CAST({each} AS SIGNED)" for each in values.values())  # A SUM is a decimal.
+    return f"SELECT {', '.join(numbers)} INTO {', '.join(values)} {source}"
 
 
 def _rows(lines: Iterable[Sequence[str]]) -> list[Row]:
