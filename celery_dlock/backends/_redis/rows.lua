@@ -40,7 +40,7 @@ end
 local function open(key)
   local front = redis.pcall('ZRANGE', key, '0', '1')
   if front.err then
-    if not front.err:find('WRONGTYPE') then error(front) end
+    if not front.err:find('WRONGTYPE') then error(front.err, 0) end
     return nil, 'it has the wrong Redis type'
   end
   local name = {key = key, load = 0, count = 0, rows = {}, head = front[1], first = front[2]}

@@ -34,7 +34,7 @@ local function start_writing()
   local last = format('%.0f', stamp + #batches)
   local reply = root and redis.pcall('SET', stamp_key, last)
   if reply and not reply.err then return end
-  if reply and not reply.err:find('OOM') then error(reply) end
+  if reply and not reply.err:find('OOM') then error(reply.err, 0) end
   call('ZREM', KEYS[1], '')
   if reply then call('SET', stamp_key, last) end
   refusal = not ends_or_extends_a_row() and reply
@@ -49,7 +49,7 @@ end
 
 -- Stores the row with another time and weight. Long data is given as its place in ARGV.
 local function put(name, id, row, at, weight, tier, data)
-  if refusal then error(refusal) end
+  if refusal then error(refusal.err, 0) end
   local changed = {
     owner = row.owner, weight = weight, at = at,
     stamp = row.stamp, since = row.since, renewed = row.renewed,
