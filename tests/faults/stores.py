@@ -115,8 +115,8 @@ class PostgreSQL(_Store):
 
     def contents(self):
         rows = self._servers.run(
-            "SELECT 'lease ' || name FROM dlock_leases "
-            "UNION SELECT 'waiter ' || name FROM dlock_waiters"
+            "SELECT 'name ' || name FROM dlock_leases "
+            "UNION SELECT 'row ' || id FROM dlock_rows"
         )
         return sorted(name for (name,) in rows)
 

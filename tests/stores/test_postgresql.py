@@ -8,6 +8,7 @@ import pytest
 
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.errors import BackendUnavailable
+from tests.stores.steps import park, rows
 from tests.support.databases import PostgreSQL
 from tests.support.stores import PATIENT
 
@@ -48,8 +49,9 @@ def test_a_second_role_makes_no_second_table_and_the_remedy_works(server):
         database.backend("worker").acquire(KEY, Claim("b", 600))
     database.run(
         "ALTER TABLE web.dlock_leases SET SCHEMA public;"
-        "ALTER TABLE web.dlock_waiters SET SCHEMA public;"
-        "GRANT SELECT, INSERT, UPDATE, DELETE ON dlock_leases, dlock_waiters TO worker"
+        "ALTER TABLE web.dlock_rows SET SCHEMA public;"
+        "ALTER FUNCTION web.dlock_step_1 SET SCHEMA public;"
+        "GRANT SELECT, INSERT, UPDATE, DELETE ON dlock_leases, dlock_rows TO worker"
     )
     for role in "web", "worker":
         assert database.backend(role).acquire(KEY, Claim("b", 600)).holders
@@ -79,7 +81,20 @@ def test_a_database_in_sql_ascii_works(server):
     settings = "TEMPLATE template0 ENCODING SQL_ASCII LOCALE_PROVIDER libc LOCALE 'C'"
     backend, name = Database(server, settings).backend("web"), Name("jöb")
     assert backend.acquire(name, CLAIM).fence
-    assert backend.waitlist.park(name, "a", b"\xff", due=0, room=9)
-    assert [(entry.id, entry.data) for entry in backend.waitlist.due(name, 9)] == [("a", b"\xff")]
-    assert backend.waitlist.names() == [name for name, _ in backend.scan()] == [name]
-    assert backend.release(name, "a") == (True, True, False)
+    assert park(backend, line := Name("jöb", "@line"), data="\0")
+    assert [row.data for row in rows(backend, line)] == ["\0"]
+    assert dict(backend.names()) == {name: 1, line: 1}
+    assert backend.release(name, "a").held
+
+
+def test_an_upgrade_puts_the_new_table_beside_the_old_ones_for_all_who_share_them(server):
+    database = Database(server)
+    database.run(
+        "GRANT CREATE ON SCHEMA public TO web, worker; SET ROLE web;"
+        "CREATE TABLE public.dlock_leases (digest text PRIMARY KEY, scope text, name text,"
+        " record text, version text, expires bigint);"
+        "CREATE TABLE public.dlock_waiters ();"
+        "GRANT SELECT, INSERT, UPDATE, DELETE ON dlock_leases, dlock_waiters TO worker"
+    )
+    assert database.backend("worker").acquire(KEY, CLAIM).fence
+    assert database.backend("web").acquire(KEY, Claim("b", 600)).holders

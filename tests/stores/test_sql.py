@@ -4,25 +4,28 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 
 from celery_dlock.backends import Claim, Name, open_backend
+from celery_dlock.backends._step import Batch, Delete, First, Has, Lacks, Load, Put, Read, Step
 from celery_dlock.backends._swap import digest
-from celery_dlock.backends.suite import WaitlistSuite
+from celery_dlock.backends.suite import StepSuite
 from celery_dlock.errors import BackendUnavailable
-from tests.stores import schedules, wake_ups
+from tests.stores import tables, wake_ups
+from tests.stores.steps import change, park, rows
 from tests.support.databases import PgBouncer
-from tests.support.servers import ROOT
+from tests.support.proxy import Proxy
 from tests.support.stores import DATABASES, PATIENT, backend_on
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.server
 
-KEY = Name("job")
+KEY, LINE, INDEX = Name("job"), Name("job", "@line"), Name("", "@due")
 LONG = 600
-DROP = "DROP TABLE IF EXISTS dlock_leases, dlock_waiters"
+DROP = "DROP TABLE IF EXISTS dlock_leases, dlock_rows, dlock_waiters"
 RELOAD = "SELECT pg_reload_conf()"
 
 
@@ -36,13 +39,17 @@ def either(server, postgresql, mysql):
     return postgresql if server.scheme == "postgresql" else mysql
 
 
-def documented_schema(server):
-    page = (ROOT / "docs/stores/sql.md").read_text()
-    block = either(server, *re.findall(r"```sql\n(CREATE.*?)```", page, re.DOTALL))
-    return [statement for statement in block.split(";") if statement.strip()]
+class TestTables(tables.Suite):
+    @pytest.fixture
+    def url(self, server):
+        return server.url
+
+    @pytest.fixture
+    def run(self, server):
+        return server.run
 
 
-class TestWaitlist(WaitlistSuite):
+class TestSteps(StepSuite):
     @pytest.fixture
     def url(self, server):
         return server.url
@@ -57,13 +64,6 @@ def test_behind_a_pooler_listeners_poll_and_no_connection_is_left_listening(serv
         pytest.skip("no pooler")
     wake_ups.assert_polls(backend_on(server))
     assert [server.run("SELECT pg_listening_channels()") for _ in range(3)] == [[]] * 3
-
-
-def test_an_entry_goes_last_even_if_the_clock_has_gone_back(server):
-    waitlist = backend_on(server).waitlist
-    waitlist.park(KEY, "b", b"", due=LONG, room=9, rank=2**52)
-    waitlist.park(KEY, "a", b"", due=LONG, room=9)
-    assert [entry.id for entry in waitlist.first(KEY, 9)] == ["b", "a"]
 
 
 def test_urls_that_name_any_driver_reach_the_same_locks(server):
@@ -95,7 +95,7 @@ def test_many_clients_make_the_tables_at_once(server):
     def begin(owner):
         backend._run("SELECT 1")
         start.wait()
-        backend.waitlist.park(KEY, str(owner), b"", due=LONG, room=9)
+        park(backend, LINE, str(owner))
         return backend.acquire(KEY, Claim(str(owner), LONG)).fence is not None
 
     with ThreadPoolExecutor(8) as threads:
@@ -104,149 +104,153 @@ def test_many_clients_make_the_tables_at_once(server):
             assert sum(threads.map(begin, range(8))) == 1
 
 
-def test_a_user_who_may_not_create_tables_works_with_the_documented_ones(server):
+def test_a_half_made_schema_is_completed(server):
+    backend = backend_on(server)
+    backend.acquire(KEY, Claim("a", LONG))
+    server.run(either(server, "DROP FUNCTION dlock_step_1", "DROP TABLE dlock_rows"))
+    assert backend.acquire(Name("other"), Claim("a", LONG)).fence
+
+
+def test_a_user_who_may_not_create_tables_is_told_what_to_have_run(server):
     server = getattr(server, "postgresql", server)  # PgBouncer knows one user only.
     user = either(server, "clerk", "clerk@'127.0.0.1'")
     password = either(server, "PASSWORD 'p€'", "IDENTIFIED BY 'p€'")
     server.run(DROP, f"CREATE USER {user} {password}")
     server.run(either(server, "SELECT 1", f"GRANT SELECT ON dlock.* TO {user}"))
     backend = open_backend(re.sub("//.*@", "//clerk:p%E2%82%AC@", server.url), PATIENT)
-    with pytest.raises(BackendUnavailable, match="denied"):
+    with pytest.raises(BackendUnavailable, match=r"denied.* run \S+\.sql, and grant") as refusal:
         backend.inspect(KEY)
 
-    server.run(*documented_schema(server))
-    for table in "dlock_leases", "dlock_waiters":
+    script = Path(re.search(r"run (\S+\.sql)", str(refusal.value))[1]).read_text()
+    server.run(*either(server, [script], script.split(";")[:-1]))
+    for table in "dlock_leases", "dlock_rows":
         server.run(f"GRANT SELECT, INSERT, UPDATE, DELETE ON {table} TO {user}")
     assert backend.risks(parking=True) == []
     assert backend.acquire(KEY, Claim("a", LONG)).fence
-    assert backend.waitlist.park(KEY, "a", b"\xff", due=0, room=9)
-    assert [entry.data for entry in backend.waitlist.due(KEY, 9)] == [b"\xff"]
-    assert backend.release(KEY, "a") == (True, True, False)
-    backend.waitlist.remove(KEY, "a")
+    assert park(backend, LINE, data="message")
+    assert [row.data for row in rows(backend, LINE)] == ["message"]
+    assert backend.release(KEY, "a").held
+    assert backend.old.lists() == []
     backend.purge()
 
 
-def test_the_documented_tables_are_the_ones_that_are_made(server):
-    made = " ".join(" ".join(backend_on(server)._schema()).split())
-    documented = [" ".join(statement.split()) for statement in documented_schema(server)]
-    assert re.findall(r"CREATE[^;]*", made) == documented
-
-
-def test_ids_are_found_whatever_the_databases_collation(server):
+def test_ids_are_ordered_by_their_bytes_whatever_the_databases_collation(server):
     server.run("CREATE TABLE words (word VARCHAR(9))", "INSERT INTO words VALUES ('aa'), ('ag')")
     assert server.run("SELECT MAX(word) FROM words") == [("aa",)]
     server.run(DROP, "DROP TABLE words")
-    waitlist = backend_on(server).waitlist
-    for id in "aa", "a0", "b":
-        waitlist.park(KEY, id, b"", due=LONG, room=9)
-    assert {entry.id for entry in waitlist.find(KEY, "a")} == {"aa", "a0"}
+    backend = backend_on(server)
+    change(backend, *(Put(LINE, id, "", "", 0) for id in ("b", "aa")))
+    assert backend.apply(Step([Batch([First(LINE, "aa")])])).stamps[0]
 
 
-def fill(server, backend, rows, expires):
-    """Rows as a long life would leave them, over a hundred waitlists."""
-    backend.inspect(KEY)
-    scope, names = digest(backend.prefix), [f'["{n}", "lock"]' for n in range(rows)]
-    leases = [f"('{digest(scope, n)}', '{scope}', '{n}', '', 'v', {expires})" for n in names]
-    waiters = [
-        f"('{digest(backend.prefix, str(n % 100), 'lock')}', '{n:x}', '{scope}', "
-        f"'{names[n % 100]}', {n}, {expires}, '')"
-        for n in range(rows)
+def hand_over(backend, number):
+    """The first waiter gets the key, and another joins the line."""
+    leaving, first = str(number - 1), str(number)
+    take = [Delete(LINE, first), Put(KEY, first, "", "", 10**9), Put(INDEX, first, "", "", 0)]
+    batches = [
+        Batch((), [Delete(KEY, leaving), Delete(INDEX, leaving)]),
+        Batch([Load(KEY, 0, 0), Has(LINE, first), First(LINE, first)], take),
+        Batch([Lacks(LINE, f"x{number}")], [Put(LINE, f"x{number}", "", "", 0, "stamp")]),
     ]
-    server.run(
-        f"INSERT INTO dlock_leases VALUES {', '.join(leases)}",
-        f"INSERT INTO dlock_waiters VALUES {', '.join(waiters)}",
-        either(server, "VACUUM ANALYZE", "ANALYZE TABLE dlock_leases, dlock_waiters"),
-    )
+    reply = backend.apply(Step(batches, [Read(x, count=2) for x in (KEY, LINE, INDEX)]))
+    assert all(reply.stamps)
 
 
-def test_scan_and_purge_go_through_more_rows_than_one_statement_takes(server):
-    backend = backend_on(server)
-    fill(server, backend, 2500, expires=1)
-    server.run("UPDATE dlock_leases SET expires = ASCII(digest) WHERE expires = 1")
-    assert len(dict(backend._cells())) == 2500
-    backend.purge()
-    assert list(backend._cells()) == []
-
-
-def test_no_statement_reads_a_whole_table(server, monkeypatch):
+def test_a_step_reads_few_rows_of_tables_that_have_grown(server):
+    """The session has made its plans while the tables were empty."""
+    if isinstance(server, PgBouncer):
+        pytest.skip("it counts the reads of one session")
     server.run(DROP)
-    fill(server, backend_on(server), 4000, expires=2**62)
     backend = backend_on(server)
-    fill(server, backend, 500, expires=2**62)
-    execute, plans, name = backend._execute, {}, Name("7")
+    backend.inspect(KEY)
+    server.run(either(server, "VACUUM ANALYZE", "ANALYZE TABLE dlock_leases, dlock_rows"))
+    change(backend, *(Put(LINE, str(n), "", "", n, "zero") for n in range(9)))
+    for number in range(8):
+        hand_over(backend, number)
+    for name in LINE, INDEX:
+        change(backend, *(Put(name, f"y{n}", "", "", 10**9) for n in range(1000)))
+    change(backend, *(Put(Name(str(n)), "a", "", "", 10**9) for n in range(300)))
 
-    def explain_first(request, values):
-        for statement in request.split("; "):
-            if not statement.startswith(("INSERT", "BEGIN", "COMMIT")):
-                explain = either(server, "EXPLAIN", "EXPLAIN FORMAT = TRADITIONAL")
-                plans[statement] = str(execute(f"{explain} {statement}", values).rows)
-        return execute(request, values)
+    def reads():
+        if server.scheme != "postgresql":
+            counts = backend._run("SHOW SESSION STATUS LIKE 'Handler_read%'").rows
+            return sum(int(count) for _, count in counts)
+        backend._run("SELECT pg_stat_force_next_flush()")
+        return backend._run(
+            "SELECT (SELECT SUM(idx_tup_read) FROM pg_stat_user_indexes) "
+            "+ (SELECT SUM(seq_tup_read) FROM pg_stat_user_tables)"
+        ).rows[0][0]
 
-    monkeypatch.setattr(backend, "_execute", explain_first)
+    before = reads()
+    hand_over(backend, 8)
+    assert backend.renew([(KEY, "a", LONG)], LONG) == [False]
+    assert list(backend.names(["@line"])) == [(LINE, 1009)]
+    assert 0 < reads() - before < 200
+
+
+def test_a_step_is_one_round_trip(server):
+    with Proxy(server.port) as proxy:
+        backend = backend_on(server, proxy, timeout=3, **either(server, {"sslmode": "disable"}, {}))
+        park(backend, LINE, "0")
+        proxy.replies_to_drop = 10**6
+        with pytest.raises(BackendUnavailable):
+            hand_over(backend, 0)
+    assert [row.id for row in rows(backend_on(server, prefix=backend.prefix), KEY)] == ["0"]
+
+
+def test_a_step_that_changes_nothing_writes_nothing(server):
+    backend = backend_on(server)
     backend.acquire(KEY, Claim("a", LONG))
-    backend.release(KEY, "a")
-    for each in KEY, name:
-        backend.acquire(each, Claim("a", LONG))
-    backend.renew([(KEY, "a", LONG), (name, "a", LONG)], LONG)
-    backend.release(name, "a")
-    backend.waitlist.postpone(backend.waitlist.neglected(3)[0], LONG)
-    server.run("INSERT INTO dlock_leases VALUES ('old', '', '', '', '', 1)")
-    backend.purge()
-    backend.waitlist.length(name)
-    backend.waitlist.find(name, "6")
-    backend.waitlist.due(name, 9)
-    backend.waitlist.remove(name, "7")
-    assert len(backend.waitlist.names()) == 100
-    whole = either(server, "Seq Scan", r"'dlock_\w+', (None, )?'(ALL|index)'")
-    assert len(plans) >= 19
-    assert {statement: plan for statement, plan in plans.items() if re.search(whole, plan)} == {}
+    park(backend, LINE)
+
+    def writes():
+        if server.scheme == "postgresql":  # Each write needs a transaction id.
+            return server.run("SELECT txid_snapshot_xmax(txid_current_snapshot())")[0][0]
+        names = "'Handler_write', 'Handler_update', 'Handler_delete'"
+        counts = backend._run(f"SHOW SESSION STATUS WHERE Variable_name IN ({names})").rows
+        return sum(int(count) for _, count in counts)
+
+    def wrote_nothing():
+        first, before = writes(), writes()  # MySQL counts its own work on the status.
+        assert not backend.acquire(KEY, Claim("b", LONG)).fence
+        assert not backend.release(KEY, "b").held
+        change(backend, Delete(LINE, "b"), Delete(INDEX, "b"))
+        return writes() - before == before - first
+
+    until(wrote_nothing)  # Autovacuum takes an id too.
 
 
-def test_many_leases_are_renewed_in_few_statements(server, monkeypatch):
-    backend, names = backend_on(server), [Name(key) for key in "abcde"]
-    for name in names[1:]:
-        backend.acquire(name, Claim("a", 60))
-    backend.acquire(names[1], Claim("b", 60, limit=2))
-    leases = [(name, "a", LONG) for name in names] + [(names[1], "b", LONG)]
-    monkeypatch.setattr(backend, "_execute", execute := Mock(wraps=backend._execute))
-    assert backend.renew(leases, LONG) == [False] + [True] * 5
-    assert execute.call_count == 2
-    assert [x.remaining > 500 for _, tenures in backend.scan() for x in tenures] == [True] * 5
-
-
-def test_a_batch_renews_no_lease_that_was_broken_after_it_was_read(server, monkeypatch):
-    backend, other = backend_on(server), Name("other")
-    for name in KEY, other:
-        backend.acquire(name, Claim("a", 60))
-    read_all = backend._read_all
-
-    def read_and_be_overtaken(digests):
-        cells = read_all(digests)
-        backend.acquire(KEY, Claim("b", 60, replacing="a"))
-        return cells
-
-    monkeypatch.setattr(backend, "_read_all", read_and_be_overtaken)
-    assert backend.renew([(KEY, "a", LONG), (other, "a", LONG)], LONG) == [False, True]
-    assert [tenure.owner for tenure in backend.inspect(KEY)] == ["b"]
-
-
-def test_lists_are_postponed_and_those_of_the_last_release_are_found(server):
+def test_steps_on_different_keys_do_not_deadlock_on_an_index(server, monkeypatch):
     backend = backend_on(server)
-    rows = f"dlock_waiters WHERE digest = '{backend.waitlist.schedule.digest}'"
-    schedules.check(backend.waitlist, forget=lambda: server.run(f"DELETE FROM {rows}"))
-    backend.waitlist.park(KEY, "a", b"", due=LONG, room=9)
-    backend.waitlist.remove(KEY, "a")
-    server.run(f"UPDATE {rows.replace('WHERE', 'SET due = 1 WHERE')}")
-    backend.purge()
-    assert server.run(f"SELECT COUNT(*) FROM {rows}") == [(len(schedules.NAMES),)]
+    park(backend, LINE)
+    monkeypatch.setattr(backend, "_rolled_back", ())
+
+    def work(number):
+        ids = ["shared", "too", str(number)][:: 1 if number % 2 else -1]
+        for _ in range(25):
+            for name in Name(str(number), "@line"), INDEX:
+                change(backend, *(Put(x, id, "", "", 0) for id in ids for x in (name, INDEX)))
+                change(backend, *(Delete(x, id) for id in ids for x in (name, INDEX)))
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
+    assert rows(backend, INDEX) == []
+
+
+def test_many_leases_are_renewed_in_few_steps(server, monkeypatch):
+    backend, names = backend_on(server), [Name(str(n)) for n in range(150)]
+    change(backend, *(Put(name, "a", "a", "", 60_000_000) for name in names[1:]))
+    monkeypatch.setattr(backend, "_apply", apply := Mock(wraps=backend._apply))
+    assert backend.renew([(name, "a", LONG) for name in names], LONG) == [False] + [True] * 149
+    assert apply.call_count == 2
 
 
 def test_a_deadlock_does_not_reach_the_caller(server):
-    """Purge takes two rows in order of expiry, and a rival takes them the other way round."""
+    """A step takes two rows, and another program takes them the other way round."""
     backend = backend_on(server)
-    backend.purge()
-    server.run(*(f"INSERT INTO dlock_leases VALUES ('{n}', '', '', '', '', {n})" for n in (1, 2)))
-    touch = "UPDATE dlock_leases SET record = CONCAT(record, 'x') WHERE digest = '{}'".format
+    change(backend, Put(LINE, "1", "", "", 0), Put(LINE, "2", "", "", 0))
+    place = digest(backend.prefix, *LINE)
+    touch = f"UPDATE dlock_rows SET since = since + 1 WHERE place = '{place}{{}}'".format
     with closing(server.connect()) as rival, ThreadPoolExecutor(1) as thread:
         cursor = rival.cursor()
         cursor.execute("BEGIN")
@@ -254,12 +258,25 @@ def test_a_deadlock_does_not_reach_the_caller(server):
         cursor.execute(either(server, "SET LOCAL deadlock_timeout = '1h'", "SELECT 1"))
         for _ in range(20):
             cursor.execute(touch(2))
-        purged = thread.submit(backend.purge)
+        deleted = thread.submit(change, backend, Delete(LINE, "1"), Delete(LINE, "2"))
         until(lambda: waits_for_a_row(server))
         cursor.execute(touch(1))  # Returns only when the other side has been rolled back.
         cursor.execute("COMMIT")
-        purged.result()
-    assert server.run("SELECT digest FROM dlock_leases WHERE expires < 3") == []
+        deleted.result()
+    assert list(backend.names()) == []
+
+
+def test_an_old_worker_that_acquires_during_a_step_keeps_the_key(server):
+    backend = backend_on(server)
+    park(backend, LINE)
+    with closing(server.connect()) as old, ThreadPoolExecutor(1) as thread:
+        old.cursor().execute("BEGIN")
+        old.cursor().execute(tables.old_lease(backend, KEY))
+        answer = thread.submit(backend.acquire, KEY, Claim("new", LONG))
+        until(lambda: waits_for_a_row(server))
+        old.cursor().execute("COMMIT")
+        assert answer.result().fence is None
+    assert [tenure.owner for tenure in backend.inspect(KEY)] == ["a"]
 
 
 def waits_for_a_row(server):
@@ -274,7 +291,7 @@ def test_a_call_ends_while_another_session_has_locked_the_row(server):
     hasty = backend_on(server, prefix=backend.prefix, timeout=0.3)
     with closing(server.connect()) as rival:
         rival.cursor().execute("BEGIN")
-        rival.cursor().execute("SELECT digest FROM dlock_leases FOR UPDATE")
+        rival.cursor().execute("SELECT digest FROM dlock_rows FOR UPDATE")
         started = time.monotonic()
         with pytest.raises(BackendUnavailable):
             hasty.renew([(KEY, "a", LONG)], LONG)
@@ -288,7 +305,7 @@ def test_a_locked_row_keeps_no_other_lease_from_being_renewed(server):
     with closing(server.connect()) as rival:
         rival.cursor().execute("BEGIN")
         row = digest(backend.prefix, *KEY)
-        rival.cursor().execute(f"SELECT 1 FROM dlock_leases WHERE digest = '{row}' FOR UPDATE")
+        rival.cursor().execute(f"SELECT 1 FROM dlock_rows WHERE place = '{row}a' FOR UPDATE")
         assert backend.renew([(KEY, "a", LONG), (other, "a", LONG)], LONG) == [None, True]
 
 
@@ -299,12 +316,12 @@ def test_a_statement_that_waits_for_a_lock_ends_on_the_server_too(server, locked
     row = digest(backend.prefix, *KEY)
     lock = {
         "table": either(server, "LOCK TABLE dlock_leases", "LOCK TABLES dlock_leases WRITE"),
-        "row": f"SELECT 1 FROM dlock_leases WHERE digest = '{row}' FOR UPDATE",
+        "row": f"SELECT 1 FROM dlock_rows WHERE place = '{row}a' FOR UPDATE",
     }[locked]
     waiting = either(
         server,
         "SELECT 1 FROM pg_locks WHERE NOT granted",
-        "SELECT 1 FROM information_schema.processlist WHERE info LIKE '%dlock_leases%' "
+        "SELECT 1 FROM information_schema.processlist WHERE info LIKE '%dlock%' "
         "AND id <> CONNECTION_ID()",
     )
     with closing(direct.connect()) as rival:
@@ -316,25 +333,6 @@ def test_a_statement_that_waits_for_a_lock_ends_on_the_server_too(server, locked
         until(lambda: not direct.run(waiting), timeout=10)
     if server.scheme == "postgresql":  # PgBouncer passes no setting of ours on to other clients.
         assert {server.run("SHOW statement_timeout")[0] for _ in range(3)} == {("0",)}
-
-
-def test_a_row_with_a_damaged_name_hides_no_other(server, caplog):
-    backend, other = backend_on(server), Name("other")
-    for name in KEY, other:
-        backend.acquire(name, Claim("a", LONG))
-        for id in "ab":
-            backend.waitlist.park(name, id, b"", due=LONG, room=9)
-    for name in KEY, other:
-        row = f"digest = '{digest(backend.prefix, *name)}'"
-        server.run(f"UPDATE dlock_waiters SET name = '[' WHERE {row} AND id = 'a'")
-    assert set(backend.waitlist.names()) == {KEY, other}
-    first, last = sorted((KEY, other), key=lambda name: digest(backend.prefix, *name))
-    row = digest(backend.prefix, *first)
-    for table in "dlock_leases", "dlock_waiters":
-        server.run(f"UPDATE {table} SET name = '7' WHERE digest = '{row}'")
-    assert backend.waitlist.names() == backend.waitlist.names(1) == [last]
-    assert [name for name, _ in backend.scan()] == [last]
-    assert f"dlock_leases with the digest {row}" in caplog.text
 
 
 def test_a_server_that_may_forget_commits_is_reported(server):
@@ -354,8 +352,17 @@ def test_a_server_that_may_forget_commits_is_reported(server):
 
 
 def test_parked_messages_survive_a_crash_of_the_database(server):
-    waitlist = backend_on(server).waitlist
-    message = secrets.token_bytes()
-    waitlist.park(KEY, "a", message, due=LONG, room=9)
+    backend, message = backend_on(server), secrets.token_hex()
+    park(backend, LINE, data=message)
     getattr(server, "postgresql", server).restart()
-    assert [entry.data for entry in waitlist.first(KEY, 9)] == [message]
+    assert [row.data for row in rows(backend, LINE)] == [message]
+
+
+def test_the_largest_message_is_parked(server):
+    backend = backend_on(server)
+    backend.inspect(KEY)
+    message = "x" * (backend.largest_message * 4 // 3 + 1000)
+    assert len(message) > 15_000_000
+    park(backend, LINE, data=message)
+    assert rows(backend, LINE)[0].data == message
+    change(backend, Delete(LINE, "a"))

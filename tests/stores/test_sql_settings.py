@@ -7,13 +7,14 @@ import pytest
 
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.errors import BackendUnavailable, ConfigurationError
+from tests.stores.steps import park, rows
 from tests.support.certificates import certify
 from tests.support.databases import MariaDB, PgBouncer, PostgreSQL
 from tests.support.stores import PATIENT, backend_on
 
 pytestmark = pytest.mark.server
 
-KEY = Name("job")
+KEY, LINE = Name("job"), Name("job", "@line")
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +48,9 @@ def test_a_crash_loses_nothing_with_synchronous_commit_off(postgresql, entrance)
     assert backend.acquire(KEY, Claim("a", 600)).fence
     postgresql.restart()
     assert backend.acquire(KEY, Claim("b", 600)).fence is None
-    backend.waitlist.park(KEY, "a", b"message", due=600, room=9)
+    park(backend, LINE)
     postgresql.restart()
-    assert backend.waitlist.length(KEY) == 1
+    assert len(rows(backend, LINE)) == 1
 
 
 def test_a_message_larger_than_the_sockets_buffers_is_bound_whole(entrance):
@@ -59,19 +60,28 @@ def test_a_message_larger_than_the_sockets_buffers_is_bound_whole(entrance):
 
 
 def test_a_message_that_fails_to_park_is_not_in_the_servers_log(postgresql, entrance):
-    backend, message = backend_on(entrance, timeout=2), secrets.token_hex().encode()
+    backend, message = backend_on(entrance, timeout=2), secrets.token_hex()
     backend_on(entrance).inspect(KEY)
     before = len(postgresql.logs())
     with closing(postgresql.connect()) as rival:
-        rival.execute("BEGIN; LOCK TABLE dlock_waiters IN SHARE MODE")
+        rival.execute("BEGIN; LOCK TABLE dlock_rows IN SHARE MODE")
         with pytest.raises(BackendUnavailable, match="statement timeout"):
-            backend.waitlist.park(KEY, "a", message, due=600, room=9)
+            park(backend, LINE, data=message)
     log = postgresql.logs()[before:]
-    assert "INSERT INTO dlock_waiters" in log
-    assert message.decode() not in log
-    assert message.hex() not in log
+    assert "dlock_step_1" in log
+    assert message not in log
     assert "WARNING" not in log
-    assert backend.waitlist.park(KEY, "a", message, due=600, room=9)
+    assert park(backend, LINE, data=message)
+
+
+def test_mariadb_logs_no_message_that_fails_to_park_and_keeps_no_lock(mariadb):
+    backend, message = backend_on(mariadb), secrets.token_hex()
+    backend.inspect(KEY)
+    mariadb.run("ALTER TABLE dlock_rows ADD CONSTRAINT refuses CHECK (id <> 'refused')")
+    with pytest.raises(BackendUnavailable, match="refuses"):
+        park(backend, LINE, "refused", message)
+    assert message not in mariadb.logs()
+    assert park(backend_on(mariadb, prefix=backend.prefix), LINE)
 
 
 @pytest.mark.parametrize(
