@@ -3,7 +3,9 @@
 import json
 import multiprocessing
 import secrets
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -21,6 +23,7 @@ from celery_dlock.backends.suite import StepSuite
 from celery_dlock.backends.suite._random_steps import compare_random_steps
 from celery_dlock.errors import BackendUnavailable, ConfigurationError
 from tests.stores import unreadable
+from tests.support.proxy import Proxy
 from tests.support.stores import PATIENT, STORES, backend_on
 from tests.support.waiting import until
 
@@ -227,6 +230,25 @@ def test_32_processes_on_one_key_all_get_through(backend):
     for child in children:
         child.join()
     assert len(ids(backend, LINE)) == 96
+
+
+def test_a_distant_client_gets_through_beside_a_near_one_that_never_rests(server, backend):
+    def keep_changing():
+        while not done.is_set():
+            change(backend, entry("near"))
+
+    done = threading.Event()
+    with Proxy(server.port) as proxy, ThreadPoolExecutor(1) as thread:
+        distant = backend_on(server, proxy, backend.prefix, timeout=2)
+        change(distant, entry("first"))
+        proxy.delay, near = 0.025, thread.submit(keep_changing)
+        try:
+            until(lambda: "near" in ids(backend, LINE))
+            change(distant, entry("distant"))
+        finally:
+            done.set()
+        near.result()
+    assert "distant" in ids(backend, LINE)
 
 
 def test_a_damaged_root_affects_only_its_key(backend):

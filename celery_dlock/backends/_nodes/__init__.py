@@ -8,4 +8,5 @@ under ``PREFIX.leases/v2``:
 * ``pages/BUCKET/ID`` is a further page of a tree, or the data of a row if that is large.
 * ``names/FAMILY/BUCKET/DIGEST`` exists for each name with rows.
 * ``rows`` and ``order`` hold the indexes, which have no root.
+* ``claims/DIGEST`` says for a moment which step goes first on a busy key.
 """

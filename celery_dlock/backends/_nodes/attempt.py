@@ -36,6 +36,7 @@ class Attempt:
         damage: Damage,
         pages: dict[tuple[str, str], bytes],
         wanted: Collection[tuple[Name, str]],
+        claims: Sequence[str],
     ) -> None:
         """``wanted`` has each name that is needed, with a row's id or an empty one."""
         self._nodes, self._damage, self._pages, self._wanted = nodes, damage, pages, wanted
@@ -44,7 +45,9 @@ class Attempt:
         #: For each key, the name to blame if it can't be read.
         self._blamed = {name.key: name for name in reversed(names) if not is_index(name)}
         self._gathering = False
-        self._read, self.clock = self._read_first()
+        #: ``is_torn``: another step has come in between the first reads.
+        self._read, self.clock, self.is_torn = self._read_first(claims)
+        self.claims = [self._read[path] for path in claims]
         self.keys = {key: self._key(key) for key in self._blamed}
         self._indexes = {
             name: IndexRows(nodes, name, partial(self._index_row, name), self._read)
@@ -142,19 +145,17 @@ class Attempt:
                 checks[path] = Write("check", path, version=floor.version if floor else 0)
         return [*checks.values(), *writes]
 
-    def _read_first(self) -> tuple[dict[str, Node | None], int]:
+    def _read_first(self, claims: Sequence[str]) -> tuple[dict[str, Node | None], int, bool]:
         """A floor is read before the roots that it guards, and a root before what it guards."""
         roots = list(map(root_path, self._blamed))
         rows = [row_path(name, id) for name, id in self._wanted if id and is_index(name)]
         old = map(self._nodes.old_path, self._records)
-        paths = list(dict.fromkeys([*map(parent_of, roots), *roots, *old, *rows]))
+        paths = list(dict.fromkeys([*map(parent_of, roots), *roots, *old, *rows, *claims]))
         is_whole = len(paths) <= self._nodes.atomic_reads or len(roots) + bool(rows) < 2
         again = [] if is_whole else roots
         nodes, clock = self._nodes.read_with_time([*paths, *again])
         read = dict(zip(paths, nodes, strict=False))
-        if [read[path] for path in again] != nodes[len(paths) :]:
-            raise Conflict
-        return read, clock
+        return read, clock, [read[path] for path in again] != nodes[len(paths) :]
 
     def _key(self, key: str) -> Key:
         with self._reading(self._blamed[key], path := root_path(key)):

@@ -1,8 +1,6 @@
 """Tries a step until no other comes in between, and cuts one that no transaction can hold."""
 
-import random
 import threading
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
@@ -17,6 +15,7 @@ from celery_dlock.backends._nodes.attempt import Attempt
 from celery_dlock.backends._nodes.old import REFUSED, record_in
 from celery_dlock.backends._nodes.purge import Purge
 from celery_dlock.backends._nodes.store import Conflict, Node, Nodes, Write, unpack
+from celery_dlock.backends._nodes.turns import Turn, Unfinished
 from celery_dlock.backends._record import load_name
 from celery_dlock.backends._rows import carry_out, is_wanted, notified
 from celery_dlock.backends._step import Notify, Read, Reply, Row, Step, is_index, is_list
@@ -31,20 +30,12 @@ T = TypeVar("T")
 #: A notification is a write to one of these nodes. So they take no more room as time goes on, and
 #: a listener is sometimes woken for another.
 TOPICS = [f"{number:02x}" for number in range(64)]
-#: A conflict means that the store works. So a step goes on trying for this many timeouts.
-_PATIENCE = 15
-#: The longest pause after a conflict, in units of the time that the try took.
-_LONGEST_PAUSE = 16
 #: About how many writes of a transaction go to deleting ended rows: in a step, and in a purge.
 _TIDYING, _PURGING = 12, 36
 
 
 class _TooLarge(Exception):
     pass
-
-
-class _Unfinished(Exception):
-    """The try has only deleted rows that had ended."""
 
 
 class NodeBackend(StepBackend):
@@ -54,7 +45,7 @@ class NodeBackend(StepBackend):
         """A subclass calls this once it has its client."""
         self._nodes = nodes
         self._pages: dict[tuple[str, str], bytes] = {}
-        self._turns = WeakValueDictionary[tuple[object, str], threading.Semaphore]()
+        self._in_use = WeakValueDictionary[tuple[object, str], threading.Semaphore]()
         self._last_stamp = 0
         self._wake_ups = WakeUps(nodes.subscribe)
         self._purge = Purge(nodes, self._damage, self._tidy)
@@ -85,9 +76,9 @@ class NodeBackend(StepBackend):
         keys = sorted({name.key for name in step.names() if not is_index(name)})
         is_divisible = len(step.batches) + len(step.reads) > 1
         if len(keys) <= self._nodes.most_writes // 3 or not is_divisible:
-            with suppress(_TooLarge), ExitStack() as turns:
+            with suppress(_TooLarge), ExitStack() as stack:
                 for key in keys if step.batches and not urgent else ():
-                    self._wait_for_turn(key, turns)
+                    self._wait_for_other_threads(key, stack)
                 return self._repeat(partial(self._try, step), keys, urgent=urgent)
         if not is_divisible:
             raise ConfigurationError(
@@ -121,30 +112,20 @@ class NodeBackend(StepBackend):
             if node and (old := record_in(self._nodes, self._damage, node, now, name)):
                 raise old
 
-    def _wait_for_turn(self, key: str, turns: ExitStack) -> None:
+    def _wait_for_other_threads(self, key: str, stack: ExitStack) -> None:
         """The threads of a process would only make each other try again."""
-        turn = self._turns.setdefault((sharer(), key), threading.Semaphore())
-        if turn.acquire(timeout=self.timeout):
-            turns.callback(turn.release)
+        mutex = self._in_use.setdefault((sharer(), key), threading.Semaphore())
+        if mutex.acquire(timeout=self.timeout):
+            stack.callback(mutex.release)
 
-    def _repeat(self, once: Callable[[], T], keys: Sequence[str], *, urgent: bool = False) -> T:
-        deadline, pause = time.monotonic() + _PATIENCE * self.timeout, 1
-        while True:
-            started = time.monotonic()
-            try:
-                return once()
-            except _Unfinished:
-                deadline = time.monotonic() + _PATIENCE * self.timeout
-            except Conflict:
-                if (now := time.monotonic()) > deadline:
-                    raise self.unavailable(f"other clients kept changing {keys[:3]}") from None
-                pause = 0 if urgent else min(pause * 2, _LONGEST_PAUSE)
-                time.sleep(random.uniform(0, min((now - started) * pause, self.timeout / 2)))
+    def _repeat(self, once: Callable[[Turn], T], keys: Sequence[str], *, urgent: bool = False) -> T:
+        return Turn(self, self._nodes, keys, urgent).repeat(once)
 
-    def _try(self, step: Step) -> Reply:
+    def _try(self, step: Step, turn: Turn) -> Reply:
         parts = [each for batch in step.batches for each in (*batch.guards, *batch.changes)]
         named = [each for each in (*parts, *step.reads) if not isinstance(each, Notify)]
-        attempt = self._begin([(each.name, getattr(each, "id", "")) for each in named])
+        wanted = [(each.name, getattr(each, "id", "")) for each in named]
+        attempt = self._begin(wanted, turn, writes=bool(step.batches))
         for old in attempt.old_records():
             raise old
         attempt.gather()
@@ -169,13 +150,19 @@ class NodeBackend(StepBackend):
         """Stamps of different keys rise too, even while a clock of whole seconds stands still."""
         return self._last_stamp + 1 if self._last_stamp < attempt.now + 1_000_000 else 0
 
-    def _begin(self, wanted: Sequence[tuple[Name, str]]) -> Attempt:
-        return Attempt(self._nodes, self._damage, self._pages, dict.fromkeys(wanted))
+    def _begin(
+        self, wanted: Sequence[tuple[Name, str]], turn: Turn, *, writes: bool = True
+    ) -> Attempt:
+        attempt = Attempt(self._nodes, self._damage, self._pages, dict.fromkeys(wanted), turn.paths)
+        turn.heed(attempt.claims, attempt.clock, writes=writes)
+        if attempt.is_torn:
+            raise Conflict
+        return attempt
 
     def _finish_tidying(self, attempt: Attempt, most_writes: int) -> None:
         if not attempt.tidy(most_writes):
             self._commit(attempt.writes())
-            raise _Unfinished
+            raise Unfinished
 
     def _commit(self, writes: Sequence[Write]) -> None:
         if not self._nodes.fits(writes):
@@ -184,15 +171,15 @@ class NodeBackend(StepBackend):
             raise Conflict
 
     def _tidy(self, keys: Sequence[str]) -> None:
-        def once() -> None:
-            attempt = self._begin([(Name(key), "") for key in keys])
+        def once(turn: Turn) -> None:
+            attempt = self._begin([(Name(key), "") for key in keys], turn)
             attempt.review()
             self._finish_tidying(attempt, _PURGING)
             self._commit(attempt.writes(keys))
 
         try:
-            self._repeat(once, keys) if len(keys) == 1 else once()
-        except (Conflict, UnreadableRecord, _TooLarge, _Unfinished) as error:
+            self._repeat(once, keys)
+        except (UnreadableRecord, _TooLarge) as error:
             if len(keys) > 1:
                 for half in _halves(keys):
                     self._tidy(half)
@@ -203,8 +190,8 @@ class NodeBackend(StepBackend):
         name, node = record.name, record.version
         assert isinstance(node, Node)
 
-        def once() -> None:
-            attempt = self._begin([(name, "")])
+        def once(turn: Turn) -> None:
+            attempt = self._begin([(name, "")], turn)
             if [old.version for old in attempt.old_records()] != [node]:
                 return
             for row in rows:

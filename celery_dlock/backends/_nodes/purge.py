@@ -9,6 +9,7 @@ from celery_dlock.backends._damage import Damage
 from celery_dlock.backends._nodes.attempt import floor_of
 from celery_dlock.backends._nodes.key import Root
 from celery_dlock.backends._nodes.store import Node, Nodes, Write, pack, parent_of, unpack
+from celery_dlock.backends._nodes.turns import CLAIMS
 
 #: A purge ends after this many keys with nothing to delete, or this many seconds. The next one
 #: goes on from there.
@@ -24,6 +25,8 @@ class Purge:
         self._next = random.randrange(len(_DIGITS))
 
     def run(self) -> None:
+        for path in self._nodes.children([CLAIMS])[0]:  # Its client may have died.
+            self._nodes.commit([Write("delete", path)])
         in_use, deadline = 0, time.monotonic() + _LONGEST
         for _ in _DIGITS:
             self._next = (self._next + 1) % len(_DIGITS)
