@@ -72,6 +72,7 @@ class Attempt:
     def gather(self) -> None:
         """Read the pages that the step will need, with one request for each level."""
         wanted = [(name, id) for name, id in self._wanted if not is_index(name)]
+        lookups: list[tuple[Name, Callable[[], object]]]
         lookups = [(name, partial(self.rows_of(name).get, id)) for name, id in wanted if id]
         lookups += [(name, partial(self.rows_of(name).front, 1, 0)) for name in dict(wanted)]
         self._gathering = True

@@ -1,7 +1,7 @@
 """Lets the step that has tried longest go first. A slow step would otherwise lose every race.
 
-A step that keeps meeting conflicts *claims* its keys for a moment, and later steps stand back. That only
-decides who goes first: a claim that is lost, ignored or damaged makes no step wrong.
+A step that keeps meeting conflicts *claims* its keys for a moment, and later steps stand back. That
+only decides who goes first: a claim that is lost, ignored or damaged makes no step wrong.
 """
 
 import random
