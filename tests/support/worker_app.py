@@ -5,11 +5,8 @@ import os
 import signal
 from pathlib import Path
 
-from celery_dlock._celery.app import runtime_of
+from celery_dlock._admission.gate import Gate
 from celery_dlock._celery.broker.publisher import Publisher
-from celery_dlock._celery.calls import marking
-from celery_dlock._celery.worker.direct.sender import Sender
-from celery_dlock._waitlist.dispatch import Dispatcher
 from tests.support import redelivery
 from tests.support.tasks import make_app
 
@@ -17,7 +14,7 @@ settings = json.loads(os.environ["LAB"])
 app = make_app(**settings)
 redelivery.look_every_second()
 if os.environ.get("LAB_WAKES_BY_BROKER"):  # As a worker does that reads other queues.
-    Sender.send = lambda *_: False
+    app.conf.dlock_direct_start = False
 
 
 def set_trap(owner, method, point):
@@ -41,9 +38,8 @@ def set_trap(owner, method, point):
 
 
 if os.environ.get("LAB_TRAPS"):
-    backend = runtime_of(app).store().backend
-    set_trap(backend.waitlist, "park", "parking")
-    set_trap(backend, "release", "releasing")
+    set_trap(Gate, "park", "parking")
+    set_trap(Gate, "release", "releasing")
     set_trap(Publisher, "publish", "publishing")
-    set_trap(Dispatcher, "send", "removing")
-    set_trap(marking, "set_done", "marking")
+    set_trap(Gate, "begin", "beginning")
+    set_trap(Gate, "leave", "marking")

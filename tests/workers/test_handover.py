@@ -7,6 +7,7 @@ import pytest
 
 from celery_dlock import Lock
 from tests.support.lab import Lab, outcome, stores_revocations, value
+from tests.support.lines import waiting
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.server

@@ -8,6 +8,7 @@ from celery import chord
 
 from celery_dlock.backends import Name
 from tests.support.lab import outcome, stores_revocations, value
+from tests.support.lines import waiting
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.server

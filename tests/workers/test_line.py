@@ -9,6 +9,7 @@ import pytest
 from celery_dlock import Lock
 from celery_dlock.backends import Name
 from tests.support.lab import value
+from tests.support.lines import waiting
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.server
@@ -20,7 +21,7 @@ def broker():
 
 
 def in_line(lab, name):
-    return lab.backend.waitlist.length(Name(f"res:{name}"))
+    return len(waiting(lab.backend, f"res:{name}"))
 
 
 def test_a_call_with_two_keys_is_not_overtaken_on_either(lab, name):

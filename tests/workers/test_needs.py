@@ -10,6 +10,7 @@ from celery_dlock import Lock, pause, resume
 from celery_dlock._core.needs import Need
 from celery_dlock.backends import Name
 from tests.support.lab import value
+from tests.support.lines import waiting
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.server
@@ -21,9 +22,9 @@ def broker():
 
 
 def send_to_wait(lab, need, task, *args, **kwargs):
-    before = lab.backend.waitlist.length(need.name)
+    before = len(waiting(lab.backend, need.key))
     result = task.delay(*args, **kwargs)
-    until(lambda: lab.backend.waitlist.length(need.name) > before, what=lab.logs)
+    until(lambda: len(waiting(lab.backend, need.key)) > before, what=lab.logs)
     return result
 
 
@@ -95,7 +96,7 @@ def test_one_tenant_s_backlog_delays_no_other(lab, name):
     with Lock(slots.key):
         for n in range(60):
             lab.t.tenant.delay(a, n, other=name)
-        until(lambda: lab.backend.waitlist.length(slots.name) == 60)
+        until(lambda: len(waiting(lab.backend, slots.key)) == 60)
         other = send_to_wait(lab, slots, lab.t.tenant, b, "b", other=name)
         send_to_wait(lab, slots, lab.t.tenant, a, "last", other=name)
     assert value(other) == "b"
@@ -135,6 +136,6 @@ def test_a_pause_loses_nothing_through_a_restart(redis_lab, name):
     first.teardown()
     lab.start(slots=1)
     assert value(lab.t.echo.delay("up")) == "up"
-    assert (lab.history(name), lab.backend.waitlist.length(Name(f"res:{name}"))) == ([], 3)
+    assert (lab.history(name), len(waiting(lab.backend, f"res:{name}"))) == ([], 3)
     resume(f"res:{name}")
     assert [value(result) for result in results] == lab.labels(name) == [0, 1, 2]

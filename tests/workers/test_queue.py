@@ -6,9 +6,9 @@ import pytest
 from celery import chain, chord
 
 from celery_dlock import Lock, TaskSkipped
-from celery_dlock._waitlist.line import LARGEST_MESSAGE
 from celery_dlock.backends import Name
 from tests.support.lab import outcome, value
+from tests.support.lines import waiting
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.server
