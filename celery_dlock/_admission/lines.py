@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from functools import partial
 
-from celery_dlock._admission import rules, state
+from celery_dlock._admission import changes, rules, state
 from celery_dlock._admission.couriers import (
     BrokerUnavailable,
     Courier,
@@ -17,9 +17,9 @@ from celery_dlock._admission.state import View
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.events import Event, logger
 from celery_dlock._core.ids import digest
-from celery_dlock._core.needs import UNLIMITED
+from celery_dlock._core.needs import UNLIMITED, Need
 from celery_dlock.backends import Name
-from celery_dlock.backends._step import Batch, Put, Read, micros
+from celery_dlock.backends._step import Batch, Load, Put, Read, micros
 from celery_dlock.errors import BackendUnavailable
 
 #: A timer is set for a wait that ends this soon. For a longer one, a later sweep sets it.
@@ -61,6 +61,13 @@ class Lines:
                 self.advance(lines, view)
         except (BackendUnavailable, BrokerUnavailable) as error:
             self.report(lines[0], error)
+
+    def reconsider(self, key: str) -> None:
+        """Once a pause or an override has changed. What this process can't wake, the sweep does."""
+        lines = [x.line for x in (Need(key), Need.rate(key), Need.quota(key), Need.unpaused(key))]
+        waiting = [Batch([Load(line, 1, UNLIMITED)], [changes.scheduled(line)]) for line in lines]
+        stamps, _ = self.link.ask(waiting)
+        self.try_to_advance([line for line, stamp in zip(lines, stamps, strict=True) if stamp])
 
     def report(self, line: Name, error: Exception) -> None:
         reason = f"a hand-over is left to the sweep: {error}"

@@ -1,12 +1,14 @@
-"""`Shared`, `Slots` and `Rate`: what a task lists in ``lock_needs``."""
+"""`Shared`, `Slots`, `Rate` and `Quota`: what a task lists in ``lock_needs``."""
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
 from inspect import Signature
 
-from celery_dlock._core.needs import Need
+from celery_dlock._core.ids import digest
+from celery_dlock._core.needs import MOST_UNITS, Need
 from celery_dlock._keys.limits import LARGEST_LIMIT, check_key
 from celery_dlock._keys.maker import MOST_KEYS, NO_HEADERS, Args, Headers, Inputs, KeyMaker, Kwargs
 from celery_dlock._values import LONGEST, count, number, seconds, wrong
@@ -38,17 +40,20 @@ class Shared(_Declared):
 
 @dataclass(frozen=True)
 class Slots(_Declared):
-    """At most ``n`` calls hold the key at once."""
+    """The calls that hold the key at once take at most ``n`` slots. Each takes ``cost``."""
 
     n: int
+    _: KW_ONLY
+    cost: int = 1
 
     def __post_init__(self) -> None:
-        self._set(Need(self.key, limit=count("Slots: n", self.n, least=1, most=LARGEST_LIMIT)))
+        slots = count("Slots: n", self.n, least=0, most=LARGEST_LIMIT)
+        self._set(Need(self.key, limit=slots, cost=_cost(self, self.cost, slots)))
 
 
 @dataclass(frozen=True)
 class Rate(_Declared):
-    """Starts are evenly spaced, over all workers.
+    """Starts are evenly spaced, over all workers. A call counts as ``cost`` starts.
 
     ``rate`` is written as Celery's ``rate_limit`` is, or is a number of starts in ``per``.
     After an idle time, ``burst`` calls may start together.
@@ -58,30 +63,76 @@ class Rate(_Declared):
     _: KW_ONLY
     per: float | timedelta | None = None
     burst: int = 1
+    cost: int = 1
 
     def __post_init__(self) -> None:
         burst = count("Rate: burst", self.burst, least=1, most=1_000_000)
-        interval = self._interval()
-        if not _SHORTEST_INTERVAL <= interval <= LONGEST / burst:
-            remedy = "give at most 10,000 starts a second, and at least one burst in 366 days"
-            raise wrong("Rate: rate", self.rate, remedy)
-        self._set(Need.rate(self.key, interval, burst))
+        starts, period = read_rate("Rate: rate", self.rate, self.per)
+        cost, interval = _cost(self, self.cost), period / starts if starts else 0.0
+        if starts and not interval * max(cost, 1) >= _SHORTEST_INTERVAL:
+            raise wrong("Rate: rate", self.rate, "give at most 10,000 starts a second")
+        if interval * burst > LONGEST:
+            raise wrong("Rate: rate", self.rate, "give at least one burst in 366 days")
+        if interval * cost > LONGEST:
+            raise wrong("Rate: cost", self.cost, f"at {self.rate!r}, that takes over 366 days")
+        need = Need.rate(self.key, interval, burst if starts else 0)
+        self._set(need._replace(cost=cost, per=period))
 
-    def _interval(self) -> float:
-        starts, unit = _RATE.findall(str(self.rate))[0]
-        if not number(starts) > 0:
-            raise wrong("Rate: rate", self.rate, 'give a number above zero, as in "5/s"')
-        if "/" not in str(self.rate):
-            per = 1 if self.per is None else seconds("Rate: per", self.per, least=0.001)
-            return per / number(starts)
-        if self.per is not None:
-            raise wrong(
-                "Rate: per", self.per, f"{self.rate!r} has a unit already. Give one of them"
-            )
-        if (unit := unit.strip().lower()) not in _UNITS:
-            remedy = "the unit is s, m or h. For another, give a number and per=timedelta(...)"
-            raise wrong("Rate: rate", self.rate, remedy)
-        return _UNITS[unit] / number(starts)
+
+@dataclass(frozen=True)
+class Quota(_Declared):
+    """Calls start at once, until ``n`` has been spent in the last ``per``. Each spends ``cost``."""
+
+    n: int
+    _: KW_ONLY
+    per: float | timedelta
+    cost: int = 1
+
+    def __post_init__(self) -> None:
+        units = count("Quota: n", self.n, least=0, most=MOST_UNITS)
+        need = Need.quota(self.key, units, seconds("Quota: per", self.per, least=0.01))
+        self._set(need._replace(cost=_cost(self, self.cost, units)))
+
+
+def read_rate(option: str, rate: object, per: object = None) -> tuple[float, float]:
+    """So many starts, in so many seconds."""
+    text, unit = _RATE.findall(str(rate))[0]
+    if not 0 <= (starts := number(text)) < math.inf:
+        raise wrong(option, rate, 'give a number that is not below zero, as in "5/s"')
+    if "/" not in str(rate):
+        return starts, 1.0 if per is None else seconds("Rate: per", per, least=0.001)
+    if per is not None:
+        raise wrong("Rate: per", per, f"{rate!r} has a unit already. Give one of them")
+    if (unit := unit.strip().lower()) not in _UNITS:
+        remedy = "the unit is s, m or h. For another, give a number and per=timedelta(...)"
+        raise wrong(option, rate, remedy)
+    return starts, float(_UNITS[unit])
+
+
+def _cost(of: _Declared, given: object, limit: int = 0) -> int:
+    """A limit of 0 makes every call wait, until it is raised."""
+    option = f"{type(of).__name__}: cost"
+    if (cost := count(option, given, least=0, most=MOST_UNITS)) > limit > 0:
+        raise wrong(option, given, f"it can never fit, since {of.key!r} has only {limit}")
+    return cost
+
+
+class FairBy:
+    """A task's ``lock_fair_by``."""
+
+    def __init__(self, task_name: str, of: Signature, given: object, inputs: Inputs) -> None:
+        if not (callable(given) or (given and isinstance(given, str))):
+            raise wrong("lock_fair_by", given, 'give a template, as "{tenant}", or a function')
+        self._is_function = callable(given)
+        # A group's name may be empty, which a key may not.
+        named = given if callable(given) else f" {given}"
+        self._maker = KeyMaker(task_name, of, None, named, "lock_fair_by", inputs)
+
+    def of_call(self, args: Args, kwargs: Kwargs, headers: Headers) -> str:
+        """A digest of the name of the call's group."""
+        if self._is_function:
+            return digest(f" {self._maker.ask(args, kwargs, headers)}")
+        return digest(self._maker(args, kwargs, headers)[0])
 
 
 class DeclaredNeeds:
@@ -142,7 +193,7 @@ def _listed(declared: object) -> list[Need]:
     items = list(declared) if isinstance(declared, list | tuple | set) else [declared]
     needs = [item._need for item in items if isinstance(item, _Declared)]  # noqa: SLF001
     if len(needs) < len(items):
-        remedy = "give a list of Shared, Slots and Rate, or a function that returns one"
+        remedy = "give a list of Shared, Slots, Rate and Quota, or a function that returns one"
         raise wrong("lock_needs", declared, remedy)
     if len(needs) > MOST_KEYS:
         raise ConfigurationError(f"lock_needs has {len(needs)} items, and the limit is {MOST_KEYS}")

@@ -39,6 +39,8 @@ class Need(NamedTuple):
     cost: int = 1
     #: It comes from ``lock_needs``. Then an operator may override its number.
     declared: bool = False
+    #: For a rate, the period in which its number was given. An override is read in the same.
+    per: float = 1.0
 
     @classmethod
     def shared(cls, key: str) -> "Need":
@@ -114,9 +116,10 @@ def read_needs(stored: object) -> tuple[Need, ...] | None:
                 and facet.replace(".", "").isalnum()
                 and 0 <= limit <= MOST_UNITS
                 and 0 <= s <= LONGEST
-                and all(isinstance(x, int) and 0 <= x <= MOST_UNITS for x in more[:2])
+                and all(isinstance(x, int | float) and 0 <= x <= MOST_UNITS for x in more[:3])
+                and all(isinstance(x, int) for x in more[:2])
             ):
-                needs.append(Need(key, kind, facet, limit, s, stays, *more[:2]))
+                needs.append(Need(key, kind, facet, limit, s, stays, *more[:3]))
             case _:
                 return None
     return tuple(needs)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from celery_dlock._core.declared import DeclaredNeeds
+from celery_dlock._core.declared import DeclaredNeeds, FairBy
 from celery_dlock._core.policies import Policy, policy_named
 from celery_dlock._keys.maker import Args, Headers, Inputs, Kwargs
 from celery_dlock._values import wrong
@@ -43,6 +43,7 @@ class Options:
     ordered: bool = False
     stop_on_loss: bool = False
     needs: DeclaredNeeds | None = None
+    fair_by: FairBy | None = None
     debounce: float = 0.0
     debounce_max: float = math.inf
     inputs: Inputs = Inputs()  # noqa: RUF009 (it is immutable)

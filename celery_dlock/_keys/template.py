@@ -81,3 +81,10 @@ def names_in(template: str) -> set[str]:
 
 def fill(template: str, arguments: Mapping[str, Any]) -> str:
     return _formatter.vformat(template, (), arguments)
+
+
+def may_give(template: str, key: str) -> bool:
+    """Whether some arguments give this key. Not for a template that is nothing but fields."""
+    parts = [(re.escape(text), field) for text, field, _, _ in _formatter.parse(template)]
+    pattern = "".join(text + (".*" if field else "") for text, field in parts)
+    return any(text for text, _ in parts) and bool(re.fullmatch(pattern, key, re.DOTALL))

@@ -76,6 +76,10 @@ class Execution:
             for need in needs:
                 self.store.check_limit(need)
             self.call = self.call._replace(needs=needs)
+        if options.fair_by:
+            with as_in_the_body(self.task, self.request):
+                tenant = options.fair_by.of_call(args, kwargs, self.headers)
+            self.call = self.call._replace(tenant=tenant)
 
     def arrive(self) -> None:
         for condition in self.locking.conditions:

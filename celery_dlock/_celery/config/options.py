@@ -11,7 +11,7 @@ from celery import Task
 
 from celery_dlock._celery.config.headers import key_headers
 from celery_dlock._celery.internals.models import validator_of
-from celery_dlock._core.declared import DeclaredNeeds
+from celery_dlock._core.declared import DeclaredNeeds, FairBy
 from celery_dlock._core.options import DEFAULT_TTL, UNSET, Options
 from celery_dlock._core.policies import policy_named
 from celery_dlock._keys.limits import LARGEST_LIMIT
@@ -41,6 +41,7 @@ class Defaults:
     reservation_ttl: Any = 3600
     lock_ordered: Any = False
     lock_needs: Any = None
+    lock_fair_by: Any = None
     lock_debounce: Any = None
     lock_debounce_max: Any = None
 
@@ -126,7 +127,7 @@ def _read(task: Task | type[Task], values: Attributes) -> Options:
     else:
         setting = cast(Task, task).app.conf.get("dlock_ttl")
         ttl = DEFAULT_TTL if setting in (None, "") else seconds("dlock_ttl", setting, least=0.1)
-    signature, needs = _signature(task), values["lock_needs"]
+    signature, needs, fair_by = _signature(task), values["lock_needs"], values["lock_fair_by"]
     headers = tuple(key_headers(cast(Task, task).app))
     inputs = Inputs(headers, validator_of(task), pickles=task.serializer == "pickle")
     return Options(
@@ -136,6 +137,7 @@ def _read(task: Task | type[Task], values: Attributes) -> Options:
         if needs in (None, [], ())
         else DeclaredNeeds(task.name, signature, needs, inputs),
         keys=KeyMaker(task.name, signature, values["unique_on"], values["lock_key"], inputs=inputs),
+        fair_by=None if fair_by is None else FairBy(task.name, signature, fair_by, inputs),
         policy=policy_named(values["on_conflict"]),
         skip_result=values["skip_result"],
         ttl=ttl,
@@ -196,6 +198,11 @@ def _refuse_pairs(options: Options, values: Attributes, given: Attributes) -> No
         ("on_conflict", keyless and options.policy.coalesces, of_own_key),
         ("lock_needs", twice, f"{twice} is in lock_key too. A key is asked for in one way only"),
         ("lock_ordered", options.ordered and shared, "it needs lock_limit=1. Remove one of them"),
+        (
+            "lock_fair_by",
+            options.fair_by and not options.needs and (options.ordered or not options.policy.parks),
+            'there is no line to take turns in. Give lock_needs, or "queue" with no lock_ordered',
+        ),
         ("lock_key", keyed and undecided, decide),
         *_faults_of_join_and_debounce(options, keyed),
         ("lock_limit", shared and undecided, decide),
