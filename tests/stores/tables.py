@@ -20,6 +20,11 @@ KEY, PAUSE, LINE = Name("job"), Name("job", "pause"), Name("job", "@line")
 CLAIM = Claim("new", 600)
 #: The rows that each release has written under the prefix "old".
 SAMPLES = json.loads(Path(__file__).with_name("old_sql.json").read_text())
+OLD_LEASES = """
+CREATE TABLE dlock_leases (
+    digest VARCHAR(64) PRIMARY KEY, scope VARCHAR(64), name TEXT,
+    record TEXT, version VARCHAR(32), expires BIGINT
+)"""
 OLD_WAITERS = """
 CREATE TABLE dlock_waiters (
     digest VARCHAR(64), id VARCHAR(64), scope VARCHAR(64), name TEXT,
@@ -52,12 +57,12 @@ class Suite:
     @pytest.fixture(params=SAMPLES)
     def upgraded(self, request, url, run):
         """A backend on the tables of an earlier release."""
-        open_backend(url, PATIENT).inspect(KEY)
+        drops = [f"DROP TABLE IF EXISTS dlock_{x}" for x in ("leases", "rows", "waiters")]
         waiters = OLD_WAITERS.format("bytea" if url.startswith("postgresql") else "BLOB")
-        run("DROP TABLE dlock_rows", "DROP TABLE IF EXISTS dlock_waiters", waiters)
-        sample = SAMPLES[request.param].items()
-        run("DELETE FROM dlock_leases", *(insert(table, x) for table, its in sample for x in its))
-        return open_backend(url, PATIENT, "old")
+        inserts = (insert(table, x) for table, its in SAMPLES[request.param].items() for x in its)
+        run(*drops, OLD_LEASES, waiters, *inserts)
+        yield open_backend(url, PATIENT, "old")
+        run(*drops)
 
     def test_an_old_holder_and_a_new_one_exclude_each_other(self, upgraded, run):
         look = f"SELECT record FROM dlock_leases WHERE {of(upgraded, KEY)}"
@@ -118,7 +123,7 @@ class Suite:
         backend.purge()
         assert (list(backend.names()), list(backend.old.records())) == ([(KEY, 1)], [])
         scope = backend._layout.row_scope
-        assert run(f"SELECT id FROM dlock_rows WHERE scope = {scope}") == [("new",)]
+        assert run(f"SELECT COUNT(*) FROM dlock_rows WHERE scope = {scope}") == [(1,)]
 
     @pytest.mark.parametrize("table", ["dlock_leases", "dlock_rows"])
     def test_a_key_works_after_it_was_deleted_from_one_table(self, backend, run, table):

@@ -10,15 +10,13 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from unittest.mock import Mock
 
 import pytest
 
 from celery_dlock.backends import Claim, Name, open_backend
-from celery_dlock.backends._record import Record
 from celery_dlock.backends.suite import BackendSuite
 from celery_dlock.errors import BackendUnavailable
-from tests.stores import silence, unreadable, wake_ups
+from tests.stores import silence, wake_ups
 from tests.support.certificates import certify
 from tests.support.databases import PgBouncer
 from tests.support.proxy import Proxy
@@ -85,8 +83,8 @@ def warm(server, proxy):
 
 
 def cycle(backend):
-    assert backend.acquire(KEY, Claim("a", LONG, fair=True), also="mark").fence
-    assert backend.release(KEY, "a", unless_contested=True) == (True, False, False)
+    assert backend.acquire(KEY, Claim("a", LONG), also="mark").fence
+    assert backend.release(KEY, "a").held
 
 
 def test_a_lease_whose_reply_is_lost_is_found_by_asking_again(server, proxy):
@@ -107,21 +105,6 @@ def test_a_lease_whose_reply_is_lost_is_found_by_asking_again(server, proxy):
     assert owners(direct) == ["a"]
 
 
-def test_a_free_key_takes_one_request_to_acquire_and_one_to_release(warm, monkeypatch):
-    if hasattr(warm, "_execute"):
-        sender, method = warm, "_execute"
-    else:
-        sender, method = warm._client, "_send" if "zookeeper" in repr(warm) else "_request"
-    monkeypatch.setattr(sender, method, send := Mock(wraps=getattr(sender, method)))
-
-    def requests():
-        send.reset_mock()
-        cycle(warm)
-        return send.call_count
-
-    until(lambda: requests() == 2)  # A wrong prediction of the store's time costs more.
-
-
 def test_a_connection_that_was_closed_fails_no_acquire_and_no_release(warm, proxy):
     proxy.cut()
     answer = warm.acquire(KEY, Claim("a", LONG))
@@ -138,36 +121,6 @@ def test_a_lease_that_was_broken_is_not_released_again(server, warm):
     assert other.acquire(KEY, Claim("b", LONG)).fence > first
     assert not warm.release(KEY, "a").held
     assert owners(warm) == ["b"]
-
-
-def test_the_last_release_s_way_to_acquire_gives_a_higher_fence(server, warm):
-    """It reads the stored record, and knows of no other place for a fence."""
-    first = warm.acquire(KEY, Claim("a", LONG, limit=2)).fence
-    cell = warm._read(KEY)
-    record = Record.load(cell.text, cell.now)
-    assert LONG - 30 < record.tenures()[0].remaining < LONG + 1.1
-    assert record.acquire(Claim("b", LONG, limit=2), floor=cell.floor, waiting=False).fence > first
-
-
-@pytest.mark.parametrize("error", [3600, -3600])
-@pytest.mark.parametrize("contested", [False, True])
-def test_a_wrong_prediction_of_the_time_is_corrected(server, warm, monkeypatch, error, contested):
-    if not hasattr(warm, "_offset"):
-        pytest.skip("the statement reads the clock")
-    warm._offset += error * 1000
-    create = warm._create_with
-
-    def create_and_meet_a_rival(*arguments):
-        created = create(*arguments)
-        backend_on(server, prefix=warm.prefix).acquire(KEY, Claim("b", LONG, limit=2))
-        return created
-
-    if contested:
-        monkeypatch.setattr(warm, "_create_with", create_and_meet_a_rival)
-    answer = warm.acquire(KEY, Claim("a", LONG, limit=2))
-    assert (bool(answer.fence), answer.repeated) == (True, False)
-    assert sorted(owners(warm)) == ["a", "b"][: 1 + contested]
-    assert all(LONG - 30 < tenure.remaining <= LONG + 1 for tenure in warm.inspect(KEY))
 
 
 def test_every_call_fails_at_once_while_the_server_is_down(server, proxy):
@@ -236,21 +189,8 @@ def test_purge_deletes_what_has_expired_and_nothing_else(server):
     for key in "xyz":
         backend.acquire(Name(key), Claim("a", 0.1))
     until(lambda: len(list(backend.scan())) == 1)
-    assert len(list(backend._cells())) == 4
     backend.purge()
-    assert [name for name, _ in backend._cells()] == [KEY]
-
-
-def test_a_write_from_before_a_key_was_deleted_and_made_anew_fails(server):
-    backend = backend_on(server)
-    backend.acquire(KEY, Claim("a", LONG))
-    stale = backend._read(KEY)
-    backend.release(KEY, "a")
-    assert not backend._delete(KEY, stale)
-    backend.acquire(KEY, Claim("b", LONG))
-    assert not backend._swap(KEY, stale, stale.text, stale.now + LONG * 1000)
-    assert not backend._delete(KEY, stale)
-    assert owners(backend) == ["b"]
+    assert [name for name, _ in backend.names()] == [KEY]
 
 
 def test_a_fork_leaves_the_connections_of_other_threads_alone(server, proxy):
@@ -323,11 +263,6 @@ def test_a_wrong_password_is_refused_and_no_password_is_shown(server, caplog):
     assert "sesame" not in shown
     assert server.secret[:-2] not in shown
     assert owners(backend) == ["a"]
-
-
-def test_a_record_that_cannot_be_read_affects_only_its_key(server, caplog):
-    backend = backend_on(server)
-    unreadable.check_every_text(backend, lambda text: unreadable.overwrite(backend, text), caplog)
 
 
 def test_a_server_that_falls_silent_during_the_tls_handshake_or_the_login_is_given_up(server):

@@ -188,14 +188,18 @@ def test_a_step_reads_few_rows_of_tables_that_have_grown(server):
     assert 0 < reads() - before < 200
 
 
-def test_a_step_is_one_round_trip(server):
-    with Proxy(server.port) as proxy:
-        backend = backend_on(server, proxy, timeout=3, **either(server, {"sslmode": "disable"}, {}))
-        park(backend, LINE, "0")
-        proxy.replies_to_drop = 10**6
+def test_a_step_is_one_round_trip_and_is_not_sent_again(server):
+    direct = backend_on(server)
+    park(direct, LINE, "0")
+    with Proxy(server.port) as proxy, ThreadPoolExecutor(1) as thread:
+        backend = backend_on(server, proxy, direct.prefix)
+        backend.inspect(KEY)
+        proxy.replies_to_drop = 1  # It then passes no more replies on that connection.
+        unheard = thread.submit(hand_over, backend, 0)
+        until(lambda: rows(direct, KEY))
+        proxy.cut()
         with pytest.raises(BackendUnavailable):
-            hand_over(backend, 0)
-    assert [row.id for row in rows(backend_on(server, prefix=backend.prefix), KEY)] == ["0"]
+            unheard.result()
 
 
 def test_a_step_that_changes_nothing_writes_nothing(server):

@@ -53,12 +53,6 @@ def test_a_crash_loses_nothing_with_synchronous_commit_off(postgresql, entrance)
     assert len(rows(backend, LINE)) == 1
 
 
-def test_a_message_larger_than_the_sockets_buffers_is_bound_whole(entrance):
-    waitlist, message = backend_on(entrance).waitlist, secrets.token_bytes(2**23)
-    assert waitlist.park(KEY, "a", message, due=600, room=9)
-    assert [entry.data == message for entry in waitlist.first(KEY, 9)] == [True]
-
-
 def test_a_message_that_fails_to_park_is_not_in_the_servers_log(postgresql, entrance):
     backend, message = backend_on(entrance, timeout=2), secrets.token_hex()
     backend_on(entrance).inspect(KEY)

@@ -48,7 +48,7 @@ class PostgreSQLBackend(ServerBackend[Session]):
     _driver = "postgresql+psycopg"
     _schema = Path(__file__).with_name("postgresql.sql")
     _errors = (psycopg.Error, OSError)
-    _missing = ("42P01", "42883")
+    _missing = ("42P01", "42704", "42883")
     _denied = ("42501",)
     # The last is a duplicate key: an old worker has inserted a record during the step.
     _rolled_back = ("40001", "40P01", "23505")

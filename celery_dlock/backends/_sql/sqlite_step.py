@@ -87,16 +87,17 @@ class _Rows:
 
     def save_head(self, stamp: int) -> None:
         digest, text, shelf, *_ = self._place
-        if not (self._changed and shelf):
+        if self._is_empty or not shelf:
             return
-        if self._execute("SELECT 1 FROM dlock_rows WHERE digest = ? LIMIT 1", [digest]).fetchone():
+        if not self.front(1, 0):
+            self._execute("DELETE FROM dlock_leases WHERE digest = ?", [digest])
+            self.load = 0
+        elif self._changed:
             self._execute(
                 f"INSERT INTO {HEAD_COLUMNS} VALUES (?, ?, ?, ?, '', ?) "
                 "ON CONFLICT (digest) DO UPDATE SET record = excluded.record",
                 [digest, self._backend._layout.scope, text, dump_head(self.load, stamp), shelf],
             )
-        else:
-            self._execute("DELETE FROM dlock_leases WHERE digest = ?", [digest])
 
     def _rows(self, rest: str, *values: object) -> list[Row]:
         found = [] if self._is_empty else self._execute(f"{self.select} {rest}", values).fetchall()
