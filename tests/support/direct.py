@@ -7,9 +7,8 @@ from pathlib import Path
 
 from celery import signals
 
-from celery_dlock._celery.worker.direct.copies import Copies
-from celery_dlock._celery.worker.direct.inbox import Inbox
 from celery_dlock._celery.worker.direct.message import DirectMessage
+from celery_dlock._celery.worker.direct.sender import Sender
 from celery_dlock._celery.worker.direct.starter import Starter
 from celery_dlock._celery.worker.request import LockingRequest
 from tests.support.worker_app import set_trap, settings
@@ -33,8 +32,7 @@ def on_run(signal, task_id, **_):
 
 
 if os.environ.get("LAB_DIRECT_TRAPS"):
-    set_trap(Copies, "store", "copying")
-    set_trap(Inbox, "send", "passing")
+    set_trap(Sender, "send", "passing")
     set_trap(Starter, "_message", "receiving")
     set_trap(LockingRequest, "on_accepted", "accepting")
     set_trap(DirectMessage, "ack", "acknowledging")

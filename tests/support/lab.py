@@ -6,11 +6,14 @@ import secrets
 import signal
 import sys
 from contextlib import suppress
+from functools import partial
 
 import celery
 import pytest
 
+from celery_dlock._admission.state import messages_of
 from celery_dlock._celery.app import runtime_of
+from celery_dlock.backends._step import Batch, Put, Step
 from tests.support.lines import parked
 from tests.support.reaper import spawn
 from tests.support.servers import ROOT
@@ -143,7 +146,7 @@ class Lab:
         (self.folder / f"gate-{gate}").touch()
 
     def park(self, task, name, *args, **options):
-        """Send a call, and wait until it is on the waitlist."""
+        """Send a call, and wait until it is in line."""
         before = self.waiting(task, name)
         result = task.apply_async((name, *args), **options)
         until(lambda: self.waiting(task, name) > before, what=self.logs)
@@ -155,6 +158,18 @@ class Lab:
     @property
     def backend(self):
         return runtime_of(self.app).store().backend
+
+    def message_of(self, waiter):
+        return runtime_of(self.app).store().gate.message_of(waiter)
+
+    def copier_of(self, waiter):
+        """A function that publishes the waiter's message, as the sweep does if no one answers."""
+        return partial(
+            runtime_of(self.app).wake, waiter, self.message_of(waiter), None, redelivered=False
+        )
+
+    def replace_message(self, waiter, text):
+        self.backend.apply(Step([Batch((), [Put(messages_of(waiter), waiter.id, "", text, 0)])]))
 
     def take_message(self, queue=None):
         """Take the next message off a queue that no worker reads."""

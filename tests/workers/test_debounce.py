@@ -6,8 +6,10 @@ import time
 import pytest
 
 from celery_dlock import TaskSkipped
-from celery_dlock._waitlist.needs import UNTIL
+from celery_dlock._admission.changes import restated, scheduled
+from celery_dlock.backends._step import Batch, Step
 from tests.support.lab import outcome, value
+from tests.support.lines import stored
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.server
@@ -41,8 +43,7 @@ def test_a_stream_that_never_pauses_runs_by_the_maximum(lab, name):
     assert value(task.delay(name, "last")) == "last"
     starts = [began, *(line["at"] for line in lab.history(name, "start"))]
     assert min(b - a for a, b in itertools.pairwise(starts)) >= 2
-    key = task.keys_for(name)[0]
-    until(lambda: not any(n.key == key and "debounce" in n.facet for n, _ in lab.backend.scan()))
+    until(lambda: not stored(lab.backend))
 
 
 def test_a_call_during_a_run_gets_a_later_run(lab, name):
@@ -74,8 +75,9 @@ def test_no_slot_is_held_and_the_last_edit_outlives_its_worker(redis_lab, name):
     assert outcome(edits[1])[0] == "REVOKED"
     first.kill()
     assert lab.labels(name) == []
-    (timer,) = lab.backend.waitlist.names()
-    assert lab.backend.release(timer, UNTIL).held  # As if the ten minutes had passed.
+    (waiter,) = (x for x in stored(lab.backend) if x.task_id == edits[-1].id)
+    due = waiter._replace(not_before=0)  # As if the ten minutes had passed.
+    lab.backend.apply(Step([Batch((), [*restated(waiter, due), *map(scheduled, due.lines)])]))
     lab.start(slots=1)
     assert value(edits[-1]) == "c"
     assert lab.labels(name) == ["c"]

@@ -16,12 +16,10 @@ from celery.concurrency import gevent
 from celery.exceptions import TimeLimitExceeded
 from kombu import Exchange, Queue
 
-from celery_dlock._admin import checkup
-from celery_dlock._admin.survey import Survey
 from celery_dlock._celery.app import runtime_of
-from celery_dlock._celery.worker.direct.copies import UNACKNOWLEDGED
 from celery_dlock.backends import Claim, Name
 from tests.support.lab import Lab, outcome, value
+from tests.support.lines import stored, waiting
 from tests.support.servers import Redis
 from tests.support.sqs import SQS
 from tests.support.waiting import until
@@ -57,15 +55,11 @@ def lab(request, labs, name):
     lab = labs(getattr(request, "param", "prefork"), 4)
     yield lab
     lab.open(name)
-    until(lambda: not copies(lab), what=lab.logs)
+    until(lambda: not stored(lab.backend), what=lab.logs)
 
 
 def on(*pools):
     return pytest.mark.parametrize("lab", pools, indirect=True)
-
-
-def copies(lab):
-    return lab.backend.waitlist.length(UNACKNOWLEDGED)
 
 
 def ways(lab, result):
@@ -286,14 +280,11 @@ def test_a_requeued_call_comes_back_through_the_broker(lab, name):
     assert [x["seen"]["redelivered"] for x in lab.history(name, "start")[1:]] == [False, True]
 
 
-def test_an_unacknowledged_call_stays_with_its_worker_and_out_of_the_lists(lab, name):
+def test_an_unacknowledged_call_stays_in_the_store_and_with_its_worker(lab, name):
     result = behind_holder(lab, name, "long", None, 3, task=lab.t.queue_brief)
     lab.seen(name, count=2)
-    until(lambda: copies(lab) == 1)
-    survey = Survey(runtime_of(lab.app).store())
-    assert UNACKNOWLEDGED.key not in survey.in_use
-    assert survey.detail(UNACKNOWLEDGED.key).aside == []
-    assert not any("aside" in warning for warning in checkup.warnings(lab.app, lab.backend))
+    assert result.id in [waiter.task_id for waiter in stored(lab.backend)]
+    assert not waiting(lab.backend, f"res:{name}")
     assert (value(result), ways(lab, result)) == ("long", [False, True])
 
 
@@ -368,7 +359,8 @@ def test_a_warm_shutdown_leaves_nothing_behind(redis_lab, name, pool):
     until(lambda: "Warm shutdown" in worker.logs())
     lab.open(name)
     worker.process.wait(60)
-    assert (value(first), ways(lab, first)[-1], copies(lab)) == ("holder", True, 0)
+    assert (value(first), ways(lab, first)[-1]) == ("holder", True)
+    assert first.id not in [waiter.task_id for waiter in stored(lab.backend)]
     assert True not in ways(lab, second)
     left = [message.headers["id"] for message in iter(lab.take_message, None)]
     if pool == "gevent" and second.ready():  # There Celery fetches once more after the signal.
@@ -392,7 +384,7 @@ def test_direct_starts_go_on_after_the_broker_connection_is_lost(redis_lab, name
 def test_a_worker_killed_at_any_step_loses_nothing(redis_lab, name):
     lab = redis_lab(redeliver=True, **RECORDING)
     task, traps = lab.t.queue_brief, {"LAB_DIRECT_TRAPS": "1"}
-    points = ["after-copying", "after-passing", "after-receiving", "after-accepting", "body"]
+    points = ["before-passing", "after-passing", "after-receiving", "after-accepting", "body"]
     results = {}
     for point in [*points, "before-acknowledging"]:
         key, queue = f"{name}-{point}", f"{lab.queue}.{point}"
@@ -412,7 +404,7 @@ def test_a_worker_killed_at_any_step_loses_nothing(redis_lab, name):
     queues = [key.replace(f"{name}-", f"{lab.queue}.") for key in results]
     lab.start("-Q", ",".join(queues), pool="threads")
     assert [f"{name}-{value(result)}" for result in results.values()] == list(results)
-    until(lambda: lab.backend.waitlist.names() == [], what=lab.logs)
+    until(lambda: not stored(lab.backend), what=lab.logs)
     runs = [len(lab.labels(key)) - 1 for key in results]
     assert runs == [1, 1, 1, 1, 2, 1]
     assert lab.seen(f"{name}-body", count=3)["seen"]["redelivered"]

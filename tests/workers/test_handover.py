@@ -7,7 +7,7 @@ import pytest
 
 from celery_dlock import Lock
 from tests.support.lab import Lab, outcome, stores_revocations, value
-from tests.support.lines import waiting
+from tests.support.lines import stored
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.server
@@ -21,8 +21,7 @@ pytestmark = pytest.mark.server
         "before-releasing",
         "after-releasing",
         "before-publishing",
-        "after-publishing",  # Which is also before the entry is removed.
-        "after-removing",
+        "after-publishing",
         "before-marking",
     ],
 )
@@ -49,7 +48,7 @@ def test_a_worker_killed_at_any_step_loses_nothing(new_lab, name, point):
     lab.open("filler")
     lab.start(pool="threads", slots=2)
     assert [value(r) for r in results] == labels
-    until(lambda: lab.backend.waitlist.names() == [] and task.holders(name) == [])
+    until(lambda: not stored(lab.backend) and task.holders(name) == [])
     # Whatever the dead worker had begun and not acknowledged, Celery delivers again.
     survivor = [x["label"] for x in lab.history(name, "start") if x["pid"] != doomed.process.pid]
     assert len(survivor) == len(set(survivor))

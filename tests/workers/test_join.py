@@ -146,10 +146,11 @@ def test_what_the_holder_sends_runs(lab, name):
 def test_a_joiner_that_is_delivered_twice_goes_on_once(lab, name):
     lab.hold(lab.t.join, name)
     joiner = lab.park(lab.t.join, name, link=lab.t.note.s(name=name))
-    line, waitlist = Name(lab.t.join.keys_for(name)[0]), lab.backend.waitlist
-    (entry,) = waitlist.first(line, 1)
-    waitlist.park(line, entry.id[:24] + "0" * 24, entry.data, due=60, room=2)
+    (waiter,) = waiting(lab.backend, lab.t.join.keys_for(name)[0])
+    deliver_again = lab.copier_of(waiter)
     lab.open(name)
+    lab.seen(name, "end")
+    deliver_again()
     lab.logged(joiner, "dropped")
     lab.seen(name, "note")
     assert lab.logs().count(f"[{joiner.id}] joined") == 1

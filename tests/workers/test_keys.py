@@ -16,6 +16,7 @@ from celery_dlock.backends import Name, open_backend
 from tests.support import keyed
 from tests.support.keyed import Login, Order, as_tenant
 from tests.support.lab import Lab, Worker, outcome, value
+from tests.support.lines import stored
 from tests.support.servers import ROOT, Redis
 from tests.support.waiting import until
 from tests.workers.conftest import open_lab
@@ -229,4 +230,4 @@ def test_the_calls_that_0_2_0_parked_under_one_key_for_all_tenants_run(redis_lab
     command(lab, "flush", "*", "--yes")
     lab.start(slots=2)
     assert [value(result) for result in results] == ["a0", "b1", "a2", "b3"]
-    until(lambda: not lab.backend.waitlist.names())
+    until(lambda: not stored(lab.backend))

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from celery_dlock import Lock
-from celery_dlock.backends import Name
 from tests.support.lab import value
 from tests.support.lines import waiting
 from tests.support.waiting import until
@@ -31,14 +30,14 @@ def test_a_call_with_two_keys_is_not_overtaken_on_either(lab, name):
             transfer = lab.t.queue_both.delay(a, "transfer", other=b)
             until(lambda: in_line(lab, a))
             later = [lab.park(lab.t.queue, key, "later") for key in (a, b)]
-        until(lambda: in_line(lab, b) == 2)
+        assert (in_line(lab, a), in_line(lab, b)) == (2, 2)
         assert lab.t.queue.holders(a) == []  # It waits with no lease, and `a` is kept idle for it.
     for result in transfer, *later:
         value(result)
     first = lab.seen(a, "end")
     assert first["label"] == "transfer"
     assert lab.seen(b)["at"] > first["at"]
-    assert lab.backend.waitlist.lengths([Name(f"res:{a}"), Name(f"res:{b}")]) == [0, 0]
+    assert in_line(lab, a) == in_line(lab, b) == 0
 
 
 def test_transfers_between_busy_accounts_never_deadlock_or_overlap(lab, name):

@@ -8,7 +8,6 @@ import pytest
 
 from celery_dlock import Lock, pause, resume
 from celery_dlock._core.needs import Need
-from celery_dlock.backends import Name
 from tests.support.lab import value
 from tests.support.lines import waiting
 from tests.support.waiting import until

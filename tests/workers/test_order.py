@@ -8,10 +8,10 @@ import pytest
 from celery import chain
 
 from celery_dlock import BackendUnavailable, ConfigurationError, DlockError, Lock
+from celery_dlock._admission import gate
 from celery_dlock._conditions import order
-from celery_dlock._waitlist import line
-from celery_dlock.backends import Name
 from tests.support.lab import Lab, outcome, value
+from tests.support.lines import stored
 from tests.support.servers import free_port
 from tests.support.waiting import until
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.server
 
 
 def drained(lab, name):
-    until(lambda: not lab.backend.waitlist.length(Name(f"res:{name}")), what=lab.logs)
+    until(lambda: all(x.home.key != f"res:{name}" for x in stored(lab.backend)), what=lab.logs)
     return lab.labels(name)
 
 
@@ -57,11 +57,11 @@ def test_the_line_goes_on_after_a_hard_time_limit(lab, name):
 
 @pytest.mark.parametrize("task", ["no such task", "ordered"], ids=["unknown", "no key"])
 def test_the_line_goes_on_after_a_message_that_no_worker_can_run(lab, name, task, monkeypatch):
-    def damaged(call, delay, message, park=order._park):
-        stored = json.loads(message)
-        stored["headers"]["task"] = task
-        stored["body"] = "W1tdLCB7fSwge31d"  # No arguments.
-        return park(call, delay, json.dumps(stored).encode())
+    def damaged(call, delay, parcel, park=order._park):
+        message = json.loads(parcel.packed)
+        message["headers"]["task"] = task
+        message["body"] = "W1tdLCB7fSwge31d"  # No arguments.
+        return park(call, delay, parcel._replace(packed=json.dumps(message).encode()))
 
     with monkeypatch.context() as patch:
         patch.setattr(order, "_park", damaged)
@@ -71,8 +71,9 @@ def test_the_line_goes_on_after_a_message_that_no_worker_can_run(lab, name, task
 
 
 def test_a_call_whose_task_is_no_longer_locked_leaves_the_line(lab, name, monkeypatch):
-    def to_plain_task(call, delay, message, park=order._park):
-        return park(call, delay, message.replace(b'"task": "ordered"', b'"task": "echo"'))
+    def to_plain_task(call, delay, parcel, park=order._park):
+        packed = parcel.packed.replace(b'"task": "ordered"', b'"task": "echo"')
+        return park(call, delay, parcel._replace(packed=packed))
 
     monkeypatch.setattr(order, "_park", to_plain_task)
     assert value(lab.t.ordered.delay(name)) == name
@@ -133,13 +134,13 @@ def test_a_message_that_the_broker_loses_is_sent_again(new_lab, name):
 @pytest.mark.parametrize("options", [{}, {"countdown": 1}])
 def test_a_message_too_large_to_park_is_refused(lab, name, options):
     with pytest.raises(ConfigurationError, match="Pass an id instead"):
-        lab.t.ordered.apply_async((name, "x" * line.LARGEST_MESSAGE), **options)
-    too_large = lab.app.send_task("ordered", (name, "x" * line.LARGEST_MESSAGE))
-    assert "lock_ordered can't park" in str(outcome(too_large)[1])
+        lab.t.ordered.apply_async((name, "x" * lab.backend.largest_message), **options)
+    too_large = lab.app.send_task("ordered", (name, "x" * lab.backend.largest_message))
+    assert "Pass an id instead" in str(outcome(too_large)[1])
 
 
 def test_nothing_is_sent_if_the_line_is_full_or_the_store_is_away(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(line, "LONGEST_WAITLIST", 0)
+    monkeypatch.setattr(gate, "LONGEST_LINE", 0)
     away = f"redis://127.0.0.1:{free_port()}"
     for url, error, text in (
         ("memory://", DlockError, "is full"),

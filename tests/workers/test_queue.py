@@ -5,10 +5,12 @@ from urllib.parse import urlsplit
 import pytest
 from celery import chain, chord
 
-from celery_dlock import Lock, TaskSkipped
+from celery_dlock import ConfigurationError, Lock, TaskSkipped
+from celery_dlock._admission.state import ASIDE
 from celery_dlock.backends import Name
+from celery_dlock.backends._step import Batch, Put, Read, Step
 from tests.support.lab import outcome, value
-from tests.support.lines import waiting
+from tests.support.lines import stored, waiting
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.server
@@ -78,11 +80,10 @@ def test_a_woken_message_that_is_lost_delays_the_key_by_one_turn(lab, name):
 
 
 def test_a_woken_message_that_arrives_twice_runs_once(lab, name):
-    key = Name(f"res:{name}")
-    with Lock(key.key):
+    with Lock(key := f"res:{name}"):
         waiter = lab.park(lab.t.queue, name, "real")
-        (entry,) = lab.backend.waitlist.first(key, 1)
-        lab.backend.waitlist.park(key, "ab", entry.data, due=600, room=9)
+        deliver_again = lab.copier_of(waiting(lab.backend, key)[0])
+    deliver_again()
     lab.logged(waiter, "dropped")
     assert value(waiter) == "real"
     assert lab.labels(name) == ["real"]
@@ -103,33 +104,35 @@ def test_starts_are_a_minimum_hold_apart(lab, name):
     assert min(second - first, third - second) > 0.99e6  # On Redis a fence is in microseconds.
 
 
-def test_a_message_too_large_to_park_waits_as_retry_with_one_warning(lab, name):
+def test_a_message_too_large_to_park_fails_at_once(lab, name):
     with Lock(f"res:{name}"):
-        large = lab.t.queue.delay(name, "large", other="x" * LARGEST_MESSAGE)
-        lab.logged(large, "retrying", count=3)
-    assert value(large) == "large"
-    assert lab.logs().count(f'[{large.id}] waits as under "retry"') == 1
+        large = lab.t.queue.delay(name, "large", other="x" * lab.backend.largest_message)
+        state, error = outcome(large)
+    assert (state, type(error)) == ("FAILURE", ConfigurationError)
+    assert "Pass an id instead" in str(error)
 
 
-def test_a_damaged_entry_is_kept_and_blocks_no_one(lab, name):
-    key, waitlist = Name(f"res:{name}"), lab.backend.waitlist
-    with Lock(key.key):
-        lab.park(lab.t.queue, name, "first")
-        info = waitlist.first(key, 1)[0].data.partition(b"\n")[0]
-        waitlist.park(key, "aa", b"\x80 no info", due=600, room=9)
-        waitlist.park(key, "ab", info + b"\n{}", due=600, room=9)
-        last = lab.park(lab.t.queue, name, "last")
+def test_a_damaged_entry_is_kept_and_blocks_no_one(lab, name, caplog):
+    with Lock(key := f"res:{name}"):
+        damaged, last = (lab.park(lab.t.queue, name, label) for label in ("damaged", "last"))
+        waiter = waiting(lab.backend, key)[0]
+        lab.replace_message(waiter, "{}")
+        garbage = Put(waiter.lines[0], "aa", "", "no waiter", 0, "zero")
+        lab.backend.apply(Step([Batch((), [garbage])]))
     assert value(last) == "last"
-    assert [entry.id for entry in waitlist.first(Name(key.key, "aside"), 9)] == ["aa", "ab"]
-    assert lab.logs().count(f"on key {key.key!r} is kept aside") == 2
+    (aside,) = lab.backend.apply(Step(reads=[Read(Name(key, ASIDE), count=9)])).found
+    assert [row.data for row in aside.rows] == ["no waiter"]
+    assert damaged.id in [waiter.task_id for waiter in stored(lab.backend)]
+    until(lambda: (lab.logs() + caplog.text).count(f"on key {key!r} is kept aside") == 2)
 
 
 def test_a_parked_message_has_no_broker_password(lab, name):
-    with Lock(f"res:{name}"):
-        waiter = lab.park(lab.t.queue, name)
-        (entry,) = lab.backend.waitlist.first(Name(f"res:{name}"), 1)
-    assert urlsplit(lab.config["broker_url"]).password.encode() not in entry.data
-    value(waiter)
+    with Lock(key := f"res:{name}"):
+        result = lab.park(lab.t.queue, name)
+        (waiter,) = waiting(lab.backend, key)
+        data = waiter.dump() + lab.message_of(waiter).decode()
+    assert urlsplit(lab.config["broker_url"]).password not in data
+    value(result)
 
 
 def test_a_burst_during_a_run_gives_one_more_run_with_the_last_arguments(lab, name):

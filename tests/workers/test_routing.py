@@ -13,14 +13,13 @@ import pytest
 from kombu import Exchange, Queue
 
 from celery_dlock import Lock
+from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._celery.broker import publisher as publisher
 from celery_dlock._celery.broker import routing
 from celery_dlock._celery.broker.messages import StoredMessage
-from celery_dlock._waitlist.dispatch import ASIDE, BrokerUnavailable
-from celery_dlock._waitlist.waiter import read
-from celery_dlock.backends import Name
 from tests.support import routed
 from tests.support.lab import outcome, value
+from tests.support.lines import stored, waiting
 from tests.support.proxy import Proxy
 from tests.support.servers import free_port
 from tests.support.sqs import SQS
@@ -102,8 +101,9 @@ def runs(lab, name, count=1):
     return [line["seen"] for line in lab.history(name, "start") if line["label"] != "last"]
 
 
-def stored(lab, name, facet="lock"):
-    return lab.backend.waitlist.first(Name(f"res:{name}", facet), 10)
+def waiter_of(lab, name):
+    (waiter,) = waiting(lab.backend, f"res:{name}")
+    return waiter
 
 
 @both_policies
@@ -165,7 +165,7 @@ def test_a_queue_added_to_a_running_worker_gets_its_waiter_back(lab, name):
             | route
             | {"declare": [Queue(name, Exchange(name, "topic"), "a.*")]},
         )
-        assert StoredMessage.unpack(read(stored(lab, name)[0]).message).queue == name
+        assert StoredMessage.unpack(lab.message_of(waiter_of(lab, name))).queue == name
     assert value(result) == "added"
 
 
@@ -173,14 +173,10 @@ def test_a_queue_added_to_a_running_worker_gets_its_waiter_back(lab, name):
 def test_a_message_that_the_first_release_parked_finds_its_queue(lab, name):
     with Lock(f"res:{name}"):
         result = lab.park(lab.t.queue, name, "old", **by(lab, "topic", "media.video"))
-        (entry,) = stored(lab, name)
-        line, _, packed = entry.data.partition(b"\n")
-        old = json.loads(packed)
+        old = json.loads(lab.message_of(waiter := waiter_of(lab, name)))
         del old["queue"], old["dead_letters"]
         old["exchange"], old["routing_key"], _ = old["headers"]["dlock"].pop("route")
-        key, waitlist = Name(f"res:{name}"), lab.backend.waitlist
-        waitlist.remove(key, entry.id)
-        waitlist.park(key, entry.id, line + b"\n" + json.dumps(old).encode(), due=600, room=9)
+        lab.replace_message(waiter, json.dumps(old))
     assert value(result) == "old"
 
 
@@ -188,7 +184,7 @@ def test_a_message_that_the_first_release_parked_finds_its_queue(lab, name):
 def test_an_sqs_delay_passes_once(lab, name):
     with Lock(f"res:{name}"):
         result = lab.park(lab.t.queue, name, "late", DelaySeconds=1)
-        assert b"DelaySeconds" not in stored(lab, name)[0].data
+        assert b"DelaySeconds" not in lab.message_of(waiter_of(lab, name))
     assert value(result) == "late"
 
 
@@ -244,7 +240,7 @@ def test_a_waiter_that_its_queue_refuses_holds_up_no_other(lab, name, fault):
     answered = {"reply": True, "limit": 1, "timeout": 30}
     assert control.add_consumer(name, options={"queue_arguments": arguments}, **answered)
     with Lock(f"res:{name}"), declared(lab, queue) as bound:
-        lab.park(lab.t.queue, name, "refused", queue=queue)
+        refused = lab.park(lab.t.queue, name, "refused", queue=queue)
         behind = lab.park(lab.t.queue, name, "behind")
         assert control.cancel_consumer(name, **answered)
         if fault == "full":
@@ -253,7 +249,7 @@ def test_a_waiter_that_its_queue_refuses_holds_up_no_other(lab, name, fault):
         else:
             bound.delete()
     assert value(behind) == "behind"
-    assert len(stored(lab, name, ASIDE)) == 1
+    assert refused.id in [waiter.task_id for waiter in stored(lab.backend)]
     assert lab.labels(name) == ["behind"]
 
 
@@ -298,7 +294,7 @@ def test_waiters_are_woken_through_the_last_address_of_a_failover_list(rabbitmq,
         lab.start(pool="threads", slots=2, environment=BY_BROKER)
         lab.hold(lab.t.queue, name)
         waiter = lab.park(lab.t.queue, name, "woken")
-        assert read(stored(lab, name)[0]).info.broker == urls[0].removesuffix("/")
+        assert waiter_of(lab, name).broker == urls[0].removesuffix("/")
         lab.open(name)
         assert value(waiter) == "woken"
 
@@ -335,11 +331,11 @@ def test_an_unusual_message_waits_and_keeps_its_headers(lab, name, odd):
 
 
 @on("amqp")
-def test_a_header_that_can_not_be_stored_makes_the_call_wait_in_the_broker(lab, name):
+def test_a_call_that_has_to_wait_fails_if_a_header_can_not_be_stored(lab, name):
     with Lock(f"res:{name}"):
-        result = publish(lab, name, {"a": {"__type__": "unknown", "__value__": 1}})
-        lab.logged(result, 'waits as under "retry"')
-    assert value(result) == "odd"
+        state, error = outcome(publish(lab, name, {"a": {"__type__": "unknown", "__value__": 1}}))
+    assert state == "FAILURE"
+    assert "can't be stored" in str(error)
 
 
 @pytest.mark.parametrize("hybrid", [False, True])

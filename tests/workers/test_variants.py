@@ -15,6 +15,7 @@ from kombu.serialization import registry
 from celery_dlock import Lock, TaskSkipped, exclusive
 from celery_dlock.backends import Name
 from tests.support.lab import Lab, outcome, value
+from tests.support.lines import waiting
 from tests.support.servers import Redis, program
 from tests.support.valkey import Valkey
 from tests.support.waiting import until
@@ -109,7 +110,7 @@ def test_ordered_calls_keep_their_order_through_a_retry(lab, name):
 def test_a_reader_waits_for_a_writer(lab, name):
     with Lock(key := f"res:{name}"):
         reader = lab.t.reader.delay(name, "reader")
-        until(lambda: lab.backend.waitlist.length(Name(key)), what=lab.logs)
+        until(lambda: waiting(lab.backend, key), what=lab.logs)
         assert lab.history(name) == []
     assert value(reader) == "reader"
 
@@ -143,11 +144,10 @@ def test_a_header_removes_no_other_call_from_the_line(lab, name, task):
         for digit in "0123456789abcdef":
             forge(lab, task, name + digit, entry=digit, needs=[need, need])
         if task == "unknown":
-            for entry, result in zip(
-                lab.backend.waitlist.first(Name(key), 3), results, strict=True
-            ):
+            for entry, result in zip(waiting(lab.backend, key), results, strict=True):
                 forge(lab, task, name, entry=entry.id, needs=[need])
                 forge(lab, task, result.id, entry=entry.id, needs=[need])
+                forge(lab, task, result.id, entry=entry.id, waiter=entry.dump())
         value(lab.t.echo.delay("after them"))
     until(lambda: lab.labels(name) == [0, 1, 2], what=lab.logs)
 

@@ -15,6 +15,7 @@ from celery_dlock import ConfigurationError, DuplicateTask, Lock, LockLost, Task
 from celery_dlock.backends import Name
 from tests.support import workflow_tasks
 from tests.support.lab import Lab, outcome, value
+from tests.support.lines import waiting
 from tests.support.redis_sets import Redlock
 from tests.support.waiting import until
 from tests.support.workflow_tasks import INCLUDE
@@ -127,7 +128,7 @@ def test_workflows_tasks_and_locks_take_turns_in_one_line(flow):
         return flow.exclusive(steps, on_conflict="queue").delay()
 
     def in_line(count):
-        until(lambda: lab.backend.waitlist.length(Name(flow.key)) == count, what=lab.logs)
+        until(lambda: len(waiting(lab.backend, flow.key)) == count, what=lab.logs)
 
     results = [send("first")]
     flow.seen()
@@ -215,7 +216,7 @@ def test_a_step_that_waits_for_another_key_stays_in_its_workflow(flow):
     both = lab.t.queue_both.si(flow.name, "both", other=other)
     with Lock(f"res:{other}"):
         result = flow.exclusive(both | flow.s("b", how="lock")).delay()
-        until(lambda: lab.backend.waitlist.length(Name(f"res:{other}")), what=lab.logs)
+        until(lambda: waiting(lab.backend, f"res:{other}"), what=lab.logs)
         flow.stays_held(0.3)
     assert value(result) == ["both", "b"]
     assert not flow.is_held
