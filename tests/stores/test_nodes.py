@@ -217,6 +217,21 @@ def test_the_largest_message_fits_into_a_long_list(backend):
     assert reply.stamps[0]
 
 
+def test_a_batch_with_more_pages_than_a_transaction_holds_is_atomic(server, backend, monkeypatch):
+    def add(client, owner):
+        rows = [Put(LINE, str(x), owner, secrets.token_hex(8000), 0) for x in range(150)]
+        return client.apply(Step([Batch([Load(LINE, 0, 0)], rows)])).stamps[0]
+
+    other = backend_on(server, prefix=backend.prefix)
+    before_the_commit(backend, monkeypatch, lambda: add(other, "other"))
+    assert not add(backend, "late")
+    (found,) = backend.apply(Step(reads=[Read(LINE, count=UNLIMITED)])).found
+    assert [(row.owner, len(row.data)) for row in found.rows] == [("other", 16000)] * 150
+    backend.apply(Step([Batch((), [Delete(LINE, str(x)) for x in range(150)])]))
+    backend.purge()
+    assert stored(backend) == {}
+
+
 def add_entries(backend, number):
     for each in range(3):
         change(backend, entry(f"{number}.{each}"))

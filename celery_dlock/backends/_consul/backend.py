@@ -14,8 +14,8 @@ from celery_dlock.backends._step import Change, Extend, Put, Step, is_list
 
 class ConsulBackend(NodeBackend):
     _lag = LAG
-    #: A transaction may have 512 KiB after base64, and the key's pages need a part of that.
-    largest_message = 224 * 1024
+    #: A transaction may have 512 KiB after base64.
+    largest_message = 320 * 1024
 
     def __init__(
         self,

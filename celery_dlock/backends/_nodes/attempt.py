@@ -9,13 +9,12 @@ from celery_dlock.backends._damage import Damage
 from celery_dlock.backends._nodes.index import IndexRows, row_path
 from celery_dlock.backends._nodes.key import ELSEWHERE, NEVER, Key, KeyRows, root_path
 from celery_dlock.backends._nodes.old import REFUSED, record_in
-from celery_dlock.backends._nodes.pages import Link, Missing, Page
+from celery_dlock.backends._nodes.pages import Link, Missing, Page, page_path
 from celery_dlock.backends._nodes.store import (
     Conflict,
     Node,
     Nodes,
     Write,
-    in_bucket,
     parent_of,
     unpack,
 )
@@ -34,7 +33,7 @@ class Attempt:
         self,
         nodes: Nodes,
         damage: Damage,
-        pages: dict[tuple[str, str], bytes],
+        pages: dict[str, bytes],
         wanted: Collection[tuple[Name, str]],
         claims: Sequence[str],
     ) -> None:
@@ -191,23 +190,21 @@ class Attempt:
         self._load([(key, link) for link in links])
 
     def _load(self, wanted: Sequence[tuple[Key, Link]]) -> None:
-        by_id = {link.id: (key, link) for key, link in wanted}
-        values = {id: self._pages.get((id, link.tag)) for id, (_, link) in by_id.items()}
+        keys = {link.id: key for key, link in wanted}
+        values = {id: self._pages.get(id) for id in keys}
         ids = [id for id, value in values.items() if value is None]
-        nodes = self._nodes.read([in_bucket("pages", id) for id in ids])
+        nodes = self._nodes.read(list(map(page_path, ids)))
         values |= {id: node and node.stored for id, node in zip(ids, nodes, strict=True)}
-        for id, (key, link) in by_id.items():
-            with self._reading(self._blamed[key.key], in_bucket("pages", id)):
-                tag, *page = unpack(value := values[id] or self._gone(key).value)
-                if tag != link.tag:
-                    self._gone(key)
-                key.tree.loaded[id] = Page.load(*page)
+        for id, key in keys.items():
+            with self._reading(self._blamed[key.key], page_path(id)):
+                value = values[id] or self._gone(key).value
+                key.tree.loaded[id] = Page.load(*unpack(value))
             if len(self._pages) >= _REMEMBERED_PAGES:
                 self._pages.clear()
-            self._pages[id, tag] = value
+            self._pages[id] = value
 
     def _gone(self, key: Key) -> Node:
-        """Raises, for a node that is not as the key's root says."""
+        """Raises, for a node that the key's root leads to, and that is not there."""
         if self._nodes.read([key.path]) != [key.node]:
             raise Conflict
         raise ValueError("a part of it is missing")

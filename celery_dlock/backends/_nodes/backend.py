@@ -12,9 +12,10 @@ from celery_dlock.backends._connections import sharer
 from celery_dlock.backends._contract import Name
 from celery_dlock.backends._damage import UnreadableRecord
 from celery_dlock.backends._nodes.attempt import Attempt
+from celery_dlock.backends._nodes.commit import TooLarge, commit
 from celery_dlock.backends._nodes.old import REFUSED, record_in
 from celery_dlock.backends._nodes.purge import Purge
-from celery_dlock.backends._nodes.store import Conflict, Node, Nodes, Write, unpack
+from celery_dlock.backends._nodes.store import Conflict, Node, Nodes, unpack
 from celery_dlock.backends._nodes.turns import Turn, Unfinished
 from celery_dlock.backends._record import load_name
 from celery_dlock.backends._rows import carry_out, is_wanted, notified
@@ -31,11 +32,7 @@ T = TypeVar("T")
 #: a listener is sometimes woken for another.
 TOPICS = [f"{number:02x}" for number in range(64)]
 #: About how many writes of a transaction go to deleting ended rows: in a step, and in a purge.
-_TIDYING, _PURGING = 12, 36
-
-
-class _TooLarge(Exception):
-    pass
+_TIDYING, _PURGING = 24, 36
 
 
 class NodeBackend(StepBackend):
@@ -44,7 +41,7 @@ class NodeBackend(StepBackend):
     def _open(self, nodes: Nodes) -> None:
         """A subclass calls this once it has its client."""
         self._nodes = nodes
-        self._pages: dict[tuple[str, str], bytes] = {}
+        self._pages: dict[str, bytes] = {}
         self._in_use = WeakValueDictionary[tuple[object, str], threading.Semaphore]()
         self._last_stamp = 0
         self._wake_ups = WakeUps(nodes.subscribe)
@@ -76,7 +73,7 @@ class NodeBackend(StepBackend):
         keys = sorted({name.key for name in step.names() if not is_index(name)})
         is_divisible = len(step.batches) + len(step.reads) > 1
         if len(keys) <= self._nodes.most_writes // 3 or not is_divisible:
-            with suppress(_TooLarge), ExitStack() as stack:
+            with suppress(TooLarge), ExitStack() as stack:
                 for key in keys if step.batches and not urgent else ():
                     self._wait_for_other_threads(key, stack)
                 return self._repeat(partial(self._try, step), keys, urgent=urgent)
@@ -135,7 +132,8 @@ class NodeBackend(StepBackend):
         found = attempt.with_data([read.name for read in step.reads], reply.found)
         applied = Step([x for x, stamp in zip(step.batches, reply.stamps, strict=True) if stamp])
         attempt.stamp = max([attempt.stamp, *reply.stamps])
-        self._commit(attempt.writes({name.key for name in applied.names() if not is_index(name)}))
+        writes = attempt.writes({name.key for name in applied.names() if not is_index(name)})
+        commit(self._nodes, writes, can_be_cut=len(step.batches) > 1)
         self._last_stamp = attempt.stamp or self._last_stamp
         if topics := set(map(_topic_of, notified(step, reply))):
             with suppress(BackendUnavailable):  # The step was applied, and a sleep ends anyway.
@@ -161,25 +159,19 @@ class NodeBackend(StepBackend):
 
     def _finish_tidying(self, attempt: Attempt, most_writes: int) -> None:
         if not attempt.tidy(most_writes):
-            self._commit(attempt.writes())
+            commit(self._nodes, attempt.writes())
             raise Unfinished
-
-    def _commit(self, writes: Sequence[Write]) -> None:
-        if not self._nodes.fits(writes):
-            raise _TooLarge
-        if writes and not self._nodes.commit(writes):
-            raise Conflict
 
     def _tidy(self, keys: Sequence[str]) -> None:
         def once(turn: Turn) -> None:
             attempt = self._begin([(Name(key), "") for key in keys], turn)
             attempt.review()
             self._finish_tidying(attempt, _PURGING)
-            self._commit(attempt.writes(keys))
+            commit(self._nodes, attempt.writes(keys))
 
         try:
             self._repeat(once, keys)
-        except (UnreadableRecord, _TooLarge) as error:
+        except (UnreadableRecord, TooLarge) as error:
             if len(keys) > 1:
                 for half in _halves(keys):
                     self._tidy(half)
@@ -198,7 +190,7 @@ class NodeBackend(StepBackend):
                 attempt.rows_of(name).put(row)
             attempt.stamp = max([attempt.stamp, *(row.stamp for row in rows)])
             replaced = self._nodes.old_replaced(name, node, REFUSED if rows else None)
-            self._commit([*replaced, *attempt.writes(replaced=name)])
+            commit(self._nodes, [*replaced, *attempt.writes(replaced=name)])
 
         self._repeat(once, [name.key])
 

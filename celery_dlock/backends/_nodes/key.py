@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from celery_dlock.backends._contract import Name
-from celery_dlock.backends._nodes.pages import Link, Page, Tree
+from celery_dlock.backends._nodes.pages import Link, Page, Tree, page_path
 from celery_dlock.backends._nodes.store import Node, Write, in_bucket, pack, unpack
 from celery_dlock.backends._step import Row, family_of, is_list
 from celery_dlock.backends._swap import digest
@@ -58,7 +58,7 @@ class Key:
     def cost(self) -> int:
         """About how many writes its changes take."""
         pages = sum(page.changed for page in self.tree.loaded.values())
-        return self.tree.root.changed + pages + len(self.large) + 2 * len(self._had_rows)
+        return self.tree.root.changed + 2 * pages + len(self.large) + 2 * len(self._had_rows)
 
     def totals(self, name: Name) -> tuple[int, int]:
         """The name's load, and its number of rows."""
@@ -126,7 +126,7 @@ class KeyRows:
             self._take_out(old, keep_data=old.data == row.data)
         id, owner, data, weight, tier, at, *lasting = row
         if len(data) > _LONGEST_INLINE:
-            self._key.large[path := in_bucket("pages", secrets.token_hex(12))] = data
+            self._key.large[path := page_path(secrets.token_hex(12))] = data
             data = ELSEWHERE + path
         self._tree.set([self._facet, 0, tier, at, id], [owner, data, weight, *lasting])
         self._tree.set([self._facet, 1, id], [tier, at])

@@ -1,7 +1,7 @@
 """A B-tree whose pages are nodes. It is changed in memory, and then gives the writes to commit.
 
-Each write gives a page a new random *tag*, which the link to it repeats. So all pages that are
-reached from one root are of one moment, and a page that was read once can be remembered.
+A page's node is never changed, but replaced by one with a new id. So all pages that are reached from
+one root are of one moment, and a page that was read once can be remembered.
 """
 
 import json
@@ -22,11 +22,18 @@ Place = list[Any]
 _place = itemgetter(0)
 
 
+def page_path(id: str) -> str:
+    return in_bucket("pages", id)
+
+
+def is_page(path: str) -> bool:
+    return path.startswith("v2/pages/")
+
+
 class Link(NamedTuple):
     #: Places from here up to the next link's are in this page. The first link has all before, too.
     first: Place
     id: str
-    tag: str
     #: The number of entries below it.
     size: int
 
@@ -94,10 +101,10 @@ class Tree:
             self.root.entries.remove(used[0])
             self._settle(self.root, writes)
             self.root = self._page(used[0])
-            writes.append(Write("delete", in_bucket("pages", used[0].id)))
+            writes.append(Write("delete", page_path(used[0].id)))
         self._settle(self.root, writes)
         while len(_split(self.root.entries)) > 1:
-            self.root = Page(False, _store(self.root, "", writes))
+            self.root = Page(False, _store(self.root, writes))
         self.root.is_leaf |= not self.root.entries
         return writes
 
@@ -135,25 +142,19 @@ class Tree:
         for link in page.entries:
             if (child := self.loaded.get(link.id)) and child.changed:
                 self._settle(child, writes)
-                links += _store(child, link.id, writes)
+                links += _store(child, writes)
+                writes.append(Write("delete", page_path(link.id)))
             else:
                 links.append(link)
         page.entries = links
 
 
-def _store(page: Page, id: str, writes: list[Write]) -> list[Link]:
-    """The first part takes the place of the page with this id, if there is one."""
-    if not page.entries:
-        writes.append(Write("delete", in_bucket("pages", id)))
-        return []
+def _store(page: Page, writes: list[Write]) -> list[Link]:
     links = []
-    for entries in _split(page.entries):
-        tag, size = secrets.token_hex(8), Page(page.is_leaf, entries).size
-        link = Link(entries[0][0], id or secrets.token_hex(12), tag, size)
-        value = pack([tag, page.is_leaf, entries])
-        writes.append(Write("set" if id else "create", in_bucket("pages", link.id), value))
+    for entries in _split(page.entries) if page.entries else ():
+        link = Link(entries[0][0], secrets.token_hex(12), Page(page.is_leaf, entries).size)
+        writes.append(Write("create", page_path(link.id), pack([page.is_leaf, entries])))
         links.append(link)
-        id = ""
     return links
 
 

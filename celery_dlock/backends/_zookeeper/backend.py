@@ -9,8 +9,8 @@ from celery_dlock.backends._zookeeper.old import ZooKeeperOld
 
 
 class ZooKeeperBackend(NodeBackend):
-    #: A transaction may have a megabyte, and the key's pages need a part of that.
-    largest_message = 640 * 1024
+    #: A transaction may have a megabyte.
+    largest_message = 800 * 1024
 
     def __init__(self, url: str, prefix: str, *, timeout: object = 2.0, **options: object) -> None:
         super().__init__(url, prefix, timeout=timeout)
