@@ -23,6 +23,7 @@ from celery_dlock.backends.suite import StepSuite
 from celery_dlock.backends.suite._random_steps import compare_random_steps
 from celery_dlock.errors import BackendUnavailable, ConfigurationError
 from tests.stores import unreadable
+from tests.stores.commits import before_the_commit
 from tests.support.proxy import Proxy
 from tests.support.stores import PATIENT, STORES, backend_on
 from tests.support.waiting import until
@@ -83,19 +84,6 @@ def stored(backend):
     nodes = backend._nodes
     leaves = [path for x in ("keys", "pages", "rows") for path in nodes.leaves(f"v2/{x}", 2)]
     return Counter(path.split("/")[1] for path in [*leaves, *nodes.leaves("v2/names", 3)])
-
-
-def before_the_commit(backend, monkeypatch, action):
-    """Let something happen between the reads of the next step and its commit."""
-    commit, actions = backend._nodes.commit, [action]
-
-    def late_commit(writes):
-        while actions:
-            actions.pop()()
-        return commit(writes)
-
-    monkeypatch.setattr(backend._nodes, "commit", counted := Mock(wraps=late_commit))
-    return counted
 
 
 @pytest.mark.usefixtures("small_pages")
@@ -264,6 +252,28 @@ def test_a_distant_client_gets_through_beside_a_near_one_that_never_rests(server
             done.set()
         near.result()
     assert "distant" in ids(backend, LINE)
+
+
+def test_a_free_key_takes_two_requests_to_acquire_and_two_to_release(backend, monkeypatch):
+    def cycle():
+        assert backend.acquire(KEY, Claim("a", LONG), also="mark").fence
+        assert backend.release(KEY, "a").held
+
+    cycle()
+    client = backend._nodes._client
+    method = "_send" if "zookeeper" in repr(backend) else "_request"
+    monkeypatch.setattr(client, method, send := Mock(wraps=getattr(client, method)))
+    cycle()
+    assert send.call_count == 4
+
+
+def test_an_old_record_that_cannot_be_read_affects_only_its_key(backend, caplog):
+    def write(text):
+        path, value = nodes.old_path(unreadable.BAD), nodes.old_value(unreadable.BAD, text)
+        assert nodes.commit([Write("set", path, value)])
+
+    nodes = backend._nodes
+    unreadable.check_every_text(backend, write, caplog)
 
 
 def test_a_damaged_root_affects_only_its_key(backend):

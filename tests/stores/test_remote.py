@@ -17,6 +17,7 @@ from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.backends.suite import BackendSuite
 from celery_dlock.errors import BackendUnavailable
 from tests.stores import silence, wake_ups
+from tests.stores.commits import before_the_commit
 from tests.support.certificates import certify
 from tests.support.databases import PgBouncer
 from tests.support.proxy import Proxy
@@ -87,15 +88,21 @@ def cycle(backend):
     assert backend.release(KEY, "a").held
 
 
-def test_a_lease_whose_reply_is_lost_is_found_by_asking_again(server, proxy):
+def test_a_lease_whose_reply_is_lost_is_found_by_asking_again(server, proxy, monkeypatch):
     direct = backend_on(server)
     backend = backend_on(server, proxy, direct.prefix, timeout=0.5)
+
+    def drop_the_next_reply():
+        proxy.replies_to_drop = 1
 
     def acquire_unheard():
         proxy.heal()
         eventually(lambda: backend.acquire(KEY, Claim("a", LONG)))
         eventually(lambda: backend.release(KEY, "a"))
-        proxy.replies_to_drop = 1
+        if hasattr(backend, "_nodes"):  # Its first request only reads.
+            before_the_commit(backend, monkeypatch, drop_the_next_reply)
+        else:
+            drop_the_next_reply()
         with pytest.raises(BackendUnavailable):
             backend.acquire(KEY, Claim("a", LONG))
         return owners(direct) == ["a"]  # Unless the lost reply was to a new connection.

@@ -1,7 +1,7 @@
 """A B-tree whose pages are nodes. It is changed in memory, and then gives the writes to commit.
 
-A page's node is never changed, but replaced by one with a new id. So all pages that are reached from
-one root are of one moment, and a page that was read once can be remembered.
+A page's node is never changed, but replaced by one with a new id. So all pages that are reached
+from one root are of one moment, and a page that was read once can be remembered.
 """
 
 import json
