@@ -197,7 +197,7 @@ def test_purge_deletes_what_has_expired_and_nothing_else(server):
         backend.acquire(Name(key), Claim("a", 0.1))
     until(lambda: len(list(backend.scan())) == 1)
     backend.purge()
-    assert [name for name, _ in backend.names()] == [KEY]
+    assert [name for name, _ in backend.names(["lock"])] == [KEY]
 
 
 def test_a_fork_leaves_the_connections_of_other_threads_alone(server, proxy):
