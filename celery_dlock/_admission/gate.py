@@ -100,7 +100,7 @@ class Gate:
             if stamp := stamps[len(batches) - 1]:
                 place.waiter, place.view, place.turn = waiter.stamped(stamp), None, ""
                 lines = [*plan.stops, *_lines_to_advance(before, waiter, view)]
-                self.lines.try_to_advance(lines, view)
+                self._settle(place.waiter, lines, view)
                 return True
             place.look_up(waiter, view)
             if not (before or place.waiter):
@@ -223,6 +223,14 @@ class Gate:
     def runs(self, key: str, tenure: Tenure) -> bool:
         """A lease is acquired with all of its call's others, so the call does run."""
         return True
+
+    def _settle(self, parked: Waiter, lines: list[Name], view: View) -> None:
+        if (review := self.lines.plan(view, ()).review(parked)).moves:
+            try:
+                lines, (_, view) = [*lines, *review.stops], self.lines.carry_out(review)
+            except BackendUnavailable:  # It is parked all the same.
+                return
+        self.lines.try_to_advance(lines, view)
 
     def _take_handover(self, request: Request) -> Granted | None:
         place, waiter, claim = request.place, request.waiter, request.claim

@@ -21,7 +21,7 @@ from typing import Literal, NamedTuple
 
 from celery_dlock._admission import changes, limits, rates, state
 from celery_dlock._admission.state import START, WAKE, View
-from celery_dlock._admission.waiter import Waiter, waiter_in
+from celery_dlock._admission.waiter import UNSTAMPED, Waiter, waiter_in
 from celery_dlock._core.ids import token
 from celery_dlock._core.needs import PAUSE, PAUSED, UNTIL, Need
 from celery_dlock.backends import Name
@@ -258,6 +258,15 @@ class Plan:
                 pending |= dict.fromkeys(sorted(changed - {line}))
         return self
 
+    def review(self, waiter: Waiter) -> "Plan":
+        """A new waiter may have taken itself for the first of its group, as another did too."""
+        lacks, _ = check(waiter, self.view, Standing(self.lead))
+        is_behind = bool(lacks) and foremost(waiter, lacks).need.kind == "group"
+        if is_behind and isinstance(move := self._placing(waiter, waiter, lacks), Move):
+            self.moves.append(move)
+            self.stops |= dict.fromkeys(waiter.lines)
+        return self
+
     def _run(self, line: Name) -> Stop | None:
         seen, passed, first = self.view[line], 0, None
         while passed < len(seen.rows):
@@ -299,7 +308,10 @@ class Plan:
         is_sure = all(self.view[read.name].is_read for read in state.reads_of_waiter(waiter))
         if leaves and not (is_sure and self.view.is_fresh):
             return None  # No guard can say that it lacks something, so a guess must cost no place.
-        return change(stored, changes.renewed(stored, lines=lines, moved=stored.moved or leaves))
+        # Behind another of its group, it has no place yet among the groups that take turns.
+        joined = UNSTAMPED if foremost(waiter, lacks).need.kind == "group" else stored.joined
+        moved = stored.moved or leaves
+        return change(stored, changes.renewed(stored, lines=lines, joined=joined, moved=moved))
 
     def _waking(self, waiter: Waiter, guards: list[Guard]) -> Move | Stop:
         if not (reach := self.reach(waiter)):
