@@ -7,7 +7,7 @@ entries of a process that has died are removed as they come to the front.
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from celery_dlock._admission.arrival import Place, Request
 from celery_dlock._admission.changes import LONGEST_STAY
 from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._admission.gate import Gate
+from celery_dlock._admission.siblings import Families
 from celery_dlock._admission.sweep import Sweep
 from celery_dlock._admission.waiter import Waiter, waiter_in
 from celery_dlock._core.holders import Busy
@@ -27,6 +28,8 @@ from celery_dlock.backends._step import Batch, Put, micros
 #: How long its process's sign of life lasts, and its turn.
 TTL = 3.0
 LONGEST_SLEEP = TTL / 3
+#: The sweep removes an entry that has stayed for too long. Its waiter then takes its place again.
+_LONGEST_FOLLOWING = LONGEST_STAY / 10
 
 
 class Sleep(NamedTuple):
@@ -41,6 +44,12 @@ class Sleep(NamedTuple):
     #: Only time has to pass.
     timed: bool = False
     rank: int = 0
+    #: Equal for waiters that may follow one another. See `Sibling`.
+    wants: Hashable = None
+    #: If it follows another.
+    longest: float = 0.0
+    #: Where the threads of this process find their siblings.
+    families: Families | None = None
 
 
 @dataclass
@@ -50,6 +59,7 @@ class Presence:
     id: str = field(default_factory=token)
     shown: float = -math.inf
     sweep: Sweep | None = None
+    families: Families = field(default_factory=Families)
 
 
 class Listener:
@@ -74,15 +84,22 @@ class Listener:
         elif (view := place.view) and (is_overdue or _is_first(place.waiter, view)):
             self._gate.lines.try_to_advance(place.waiter.lines, view)
         seconds = min(seconds, busy.seconds + 0.001) if busy.timed else seconds
-        return self.sleep(seconds, busy.timed)
-
-    def sleep(self, seconds: float, timed: bool = False) -> Sleep:
-        if timed and not (self._listen or self._link.backend.capabilities.across_processes):
+        if busy.timed and not (self._listen or self._link.backend.capabilities.across_processes):
             poll = seconds  # A test's clock, which may have days to go.
         else:
             waited = self._link.clock.now() - self._began
             poll = min(seconds, max(waited / 20, 0.002), 0.1)
-        return Sleep(min(seconds, LONGEST_SLEEP), poll, self._listen, timed, self.waiter.rank)
+        waiter = self.waiter
+        return Sleep(
+            min(seconds, LONGEST_SLEEP),
+            poll,
+            self._listen,
+            busy.timed,
+            waiter.rank,
+            wants=(waiter.needs, waiter.tier, waiter.tenant),
+            longest=min(seconds, _LONGEST_FOLLOWING),
+            families=self._presence.families,
+        )
 
     def expect_turn(self) -> None:
         """If the guess is right, the next attempt needs no look at the store first."""

@@ -6,6 +6,7 @@ wait by the same rules.
 
 import math
 import random
+import threading
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from typing import NamedTuple, cast
@@ -13,12 +14,14 @@ from typing import NamedTuple, cast
 from celery_dlock._admission.arrival import Place
 from celery_dlock._admission.gate import Gate
 from celery_dlock._admission.listener import LONGEST_SLEEP, Listener, Sleep
+from celery_dlock._admission.siblings import Sibling
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._clock import Clock
 from celery_dlock._core.holders import Busy
 from celery_dlock._leases.lease import HeldLease
 from celery_dlock._leases.locker import AnyGate
 from celery_dlock._leases.scope import current_scope
+from celery_dlock.backends._connections import sharer
 from celery_dlock.errors import BackendUnavailable
 
 
@@ -37,8 +40,7 @@ Got = list[HeldLease] | Busy
 Attempt = Callable[[Try], Got]
 #: As what to wait in line after this refusal. ``None``, to poll instead.
 Awaited = Callable[[Busy], Waiter | None]
-#: After each sleep it is sent whether an older waiter of this process will tell it when to look.
-Steps = Generator[Sleep, bool | None, Got]
+Steps = Generator[Sleep, None, Got]
 
 
 class BlockingWait:
@@ -89,13 +91,14 @@ class BlockingWait:
     def _left(self) -> float:
         return max(self._deadline - self._clock.now(), 0)
 
-    def _wait(self, busy: Busy) -> Generator[Sleep, bool | None, bool]:
+    def _wait(self, busy: Busy) -> Generator[Sleep, None, bool]:
         """Returns whether the next attempt may pass the line."""
         clock = self._clock
         if not (isinstance(self._gate, Gate) and (waiter := self._awaited(busy))):
             self._leave()
             pause = min(max(clock.now() - self._began, 0.004), 0.1) * random.uniform(0.5, 1)
-            yield Sleep(min(self._left, LONGEST_SLEEP), poll=min(self._left, pause))
+            seconds, poll = min(self._left, LONGEST_SLEEP), min(self._left, pause)
+            yield Sleep(seconds, poll, wants=busy.need, longest=self._left)
             return False
         if self._listener and waiter.needs != self._listener.waiter.needs:
             self._leave()
@@ -103,10 +106,8 @@ class BlockingWait:
         # The key may be kept idle for a waiter that needs the very key that this thread holds.
         passes = self._nested and listener.is_held_up_for_another_key()
         outlasts, asked = busy.timed and self.outlasts_timers, clock.now()
-        follows = yield listener.wait(busy, math.inf if outlasts else self._left)
-        while follows and not self._nested and self._left:
-            listener.show_life()
-            follows = yield listener.sleep(self._left)
+        sleep = listener.wait(busy, math.inf if outlasts else self._left)
+        yield sleep._replace(wants=(sleep.wants, self._nested))  # Only a nested one may pass.
         if outlasts:
             self._deadline += clock.now() - asked
         listener.expect_turn()
@@ -120,18 +121,36 @@ class BlockingWait:
             self._place.waiter = None
 
 
-def next_step(steps: Steps, follows: bool | None = None) -> Sleep | Got:
+def next_step(steps: Steps) -> Sleep | Got:
     try:
-        return steps.send(follows)
+        return next(steps)
     except StopIteration as end:
         return cast(Got, end.value)
 
 
 def sleep_through(steps: Steps, clock: Clock) -> Got:
-    with closing(steps):
-        while isinstance(step := next_step(steps), Sleep):
-            if step.listen:
-                step.listen(step.seconds)
-            else:
-                clock.sleep(step.poll)
-        return step
+    woken = threading.Event()
+    sibling, is_real_time = Sibling(woken.set), type(clock) is Clock
+    try:
+        with closing(steps):
+            while isinstance(step := next_step(steps), Sleep):
+                woken.clear()
+                if step.families is None or not is_real_time:
+                    sibling.leave()
+                elif sibling.follows(step.families, (sharer(), step.wants), step.rank):
+                    woken.wait(step.longest)
+                    continue
+                if step.listen:
+                    step.listen(step.seconds)
+                else:
+                    clock.sleep(step.poll)
+    except BaseException as error:
+        sibling.leave(failed=isinstance(error, BackendUnavailable))
+        raise
+    sibling.leave(shares=is_shared(step))
+    return step
+
+
+def is_shared(got: Got) -> bool:
+    """Whether it has acquired keys that others may hold beside it."""
+    return not (isinstance(got, Busy) or any(held.need.is_exclusive for held in got))

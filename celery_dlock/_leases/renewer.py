@@ -60,6 +60,8 @@ class Renewer:
         self._guard = mutex()
         self._started = self._finished = False
         self._alarm = math.inf
+        #: No lease is due before then. And whether to go through them all the same.
+        self._soonest, self._must_look = math.inf, False
         #: The thread's last attempt to open a connection of its own, and when it was last needed.
         self._connecting: _Attempt | None = None
         self._needed = -math.inf
@@ -84,6 +86,9 @@ class Renewer:
 
     def add(self, held: HeldLease) -> None:
         self.leases.add(held)
+        if held.due < self._soonest:
+            with self._guard:
+                self._soonest = min(self._soonest, held.due)
         self._wake_by(held.due)
 
     def remove(self, held: HeldLease) -> None:
@@ -107,7 +112,7 @@ class Renewer:
 
     def look_now(self) -> None:
         """Have the thread look at its leases. Takes no mutex, so a finalizer may call it."""
-        self._alarm = -math.inf
+        self._must_look, self._alarm = True, -math.inf
         self._wake_up.send()
 
     def finish(self) -> None:
@@ -127,6 +132,14 @@ class Renewer:
 
     def tick(self) -> float:
         """Do what is due, and return when to come back."""
+        if self._must_look or self._now() >= self._soonest:
+            self._look_at_leases()
+        soonest = self._soonest
+        return min(soonest, self._repeat_requests(until=soonest))
+
+    def _look_at_leases(self) -> None:
+        with self._guard:
+            self._soonest, self._must_look = math.inf, False
         now = self._now()
         for held in self.leases.copy():
             if held.abandoned:
@@ -140,7 +153,8 @@ class Renewer:
         for held in due:
             self._long_holds.look_at(held, now)
         soonest = min((h.due for h in self.leases.copy() if not h.loss), default=math.inf)
-        return min(soonest, self._repeat_requests(until=soonest))
+        with self._guard:
+            self._soonest = min(self._soonest, soonest)
 
     def _repeat_requests(self, until: float) -> float:
         while self._requests and self._now() < until:
@@ -180,6 +194,6 @@ class Renewer:
             except Exception:
                 with suppress(Exception):  # This thread must outlive even a broken log handler.
                     logger.exception("Renewing leases failed")
-                soonest = self._now() + _REQUEST_PAUSE
+                soonest, self._must_look = self._now() + _REQUEST_PAUSE, True
             with self._guard:
                 self._alarm = min(self._alarm, soonest)

@@ -22,7 +22,7 @@ from celery_dlock._asyncio_scope import current_task, scope_of
 from celery_dlock._celery import internals
 from celery_dlock._core.holders import Busy
 from celery_dlock._holder import Holder
-from celery_dlock._leases.blocking import Got, Steps, Try, Unanswered, next_step
+from celery_dlock._leases.blocking import Got, Steps, Try, Unanswered, is_shared, next_step
 from celery_dlock._leases.lease import HeldLease, Lease, parts_of
 from celery_dlock._leases.scope import Acquisition, ReentryScope, current_scope
 from celery_dlock._lock.base import BaseLock, patience_of
@@ -192,10 +192,11 @@ class _Contender:
         return answer.result()
 
     async def wait(self, steps: Steps, sleeper: Sleeper) -> Got:
-        self._steps, follows = steps, None
+        self._steps = steps
         with sleeper:
-            while isinstance(step := await self.ask(partial(next_step, steps, follows)), Sleep):
-                follows = await sleeper.sleep(step)
+            while isinstance(step := await self.ask(partial(next_step, steps)), Sleep):
+                await sleeper.sleep(step)
+            sleeper.shares = is_shared(step)
         return step
 
     def withdraw(self) -> Future[None]:

@@ -1,21 +1,20 @@
-"""How coroutines sleep in a key's line.
-
-Each has its own place there. But of those in one loop, only the first watches for its turn. The
-others follow it: they keep their places, and look once it has left.
-"""
+"""How coroutines sleep in a key's line. Of those in one loop, only the first watches for its turn."""
 
 import asyncio
 import math
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 from celery_dlock._admission.listener import Sleep
+from celery_dlock._admission.siblings import Families, Sibling
 from celery_dlock._lock.requests import Requests, set_within, when_done
 from celery_dlock._runtime import runtime
 from celery_dlock._store import Store
 from celery_dlock.backends import Backend
+from celery_dlock.errors import BackendUnavailable
 
 #: The least time between two polls of one loop, on average, however many keys it waits for.
 _POLL_SPACING = 0.005
@@ -26,45 +25,40 @@ class Sleeper:
 
     def __init__(self, store: Store, key: str, requests: Requests, patience: float) -> None:
         self._store, self._key, self._requests, self._patience = store, key, requests, patience
-        self._peers = _sleepers().setdefault((store.backend, key), WeakSet())
+        self._families = _sleepers().setdefault((store.backend, key), Families())
         self._listening: Future[object] | None = None
-        self.woken = asyncio.Event()
-        #: Lower goes first. It has no rank until it has joined the line.
-        self.place = (math.inf, store.clock.now())
+        self._woken = asyncio.Event()
+        self._sibling = Sibling(self._woken.set)
+        #: It has acquired a key that others may hold too.
+        self.shares = False
 
     def __enter__(self) -> None:
-        self._peers.add(self)
+        pass
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        was_first = self._is_first
-        self._peers.discard(self)
-        if was_first and kind is not GeneratorExit:  # Then its loop may have been closed.
-            _wake(self._peers)
+    def __exit__(self, kind: type[BaseException] | None, error: object, _: object) -> None:
+        with suppress(RuntimeError):  # Its loop has been closed, and it is being collected.
+            self._sibling.leave(shares=self.shares, failed=isinstance(error, BackendUnavailable))
 
-    async def sleep(self, sleep: Sleep) -> bool:
-        """Returns whether it follows another coroutine."""
-        self.place = (sleep.rank, self.place[1])
+    async def sleep(self, sleep: Sleep) -> None:
+        follows = self._sibling.follows(self._families, sleep.wants, sleep.rank)
         if self._store.clock is not runtime.clock:
             await self._move_the_clock(sleep)
+        elif follows:
+            await set_within(self._woken, sleep.longest)
         else:
-            polls = self._is_first and not self._listen(sleep)
-            poll = max(sleep.poll, (len(_sleepers()) - 1) * _POLL_SPACING) if polls else math.inf
-            await set_within(self.woken, min(poll, sleep.seconds))
-        self.woken.clear()
+            poll = max(sleep.poll, (len(_sleepers()) - 1) * _POLL_SPACING)
+            seconds = sleep.seconds if self._listen(sleep) else min(poll, sleep.seconds)
+            await set_within(self._woken, seconds)
+        self._woken.clear()
         if self._listening and self._listening.done():
             listening, self._listening = self._listening, None
             listening.result()  # It raises if the store is away.
-        return not self._is_first
-
-    @property
-    def _is_first(self) -> bool:
-        return not any(other.place < self.place for other in self._peers)
 
     def _listen(self, sleep: Sleep) -> bool:
         if sleep.listen and not self._listening:
             self._listening = self._requests.listen(partial(sleep.listen, sleep.seconds))
             if self._listening:
-                when_done(self._listening, self.woken.set)
+                when_done(self._listening, self._woken.set)
         return bool(self._listening)
 
     async def _move_the_clock(self, sleep: Sleep) -> None:
@@ -73,7 +67,7 @@ class Sleeper:
         end = clock.now() + sleep.poll
         is_held_here = any(held.name.key == self._key for held in leases)
         if not sleep.timed and (is_held_here or self._patience == math.inf):
-            await set_within(self.woken, sleep.poll)
+            await set_within(self._woken, sleep.poll)
         else:
             await asyncio.sleep(0)
         clock.sleep(max(end - clock.now(), 0))
@@ -81,16 +75,11 @@ class Sleeper:
 
 def wake_first(backend: Backend, key: str, release: Future[Any]) -> None:
     """Once this release is done. That is sooner than a poll, and than the store's wake-up."""
-    if peers := _sleepers().get((backend, key)):
-        when_done(release, partial(_wake, peers))
+    for siblings in _sleepers().get((backend, key), Families()).values():
+        when_done(release, siblings.wake)
 
 
-def _wake(peers: WeakSet[Sleeper]) -> None:
-    if first := min(peers, key=lambda each: each.place, default=None):
-        first.woken.set()
-
-
-_Sleepers = WeakValueDictionary[tuple[Backend, str], WeakSet[Sleeper]]
+_Sleepers = WeakValueDictionary[tuple[Backend, str], Families]
 
 
 def _sleepers() -> _Sleepers:

@@ -22,6 +22,7 @@ _POLL = 0.05
 _READ = 5.0
 #: A connection can die in silence, and permissions can change. So subscribe anew this often.
 RESUBSCRIBE = 60.0
+_BUCKETS = 1024
 
 
 class Refused(Exception):
@@ -42,6 +43,8 @@ class Listeners:
 
     def __init__(self) -> None:
         self._topics: dict[threading.Event, str] = {}
+        #: The same by a hash of the topic, so that a notification does not go through them all.
+        self._buckets: dict[int, dict[threading.Event, str]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._topics)
@@ -54,18 +57,19 @@ class Listeners:
             if notified.wait(min(seconds, threading.TIMEOUT_MAX)):
                 notified.clear()
 
-        self._topics[notified] = topic
+        bucket = self._buckets.setdefault(hash(topic) % _BUCKETS, {})
+        self._topics[notified] = bucket[notified] = topic
         try:
             yield sleep
         finally:
-            del self._topics[notified]
+            del self._topics[notified], bucket[notified]
 
     def wake(self, topics: Iterable[str] | None = None) -> None:
         """Wake those who listen for these topics, or else all."""
-        wanted = None if topics is None else set(topics)
-        for notified, topic in self._topics.copy().items():
-            if wanted is None or topic in wanted:
-                notified.set()
+        for topic in set(self._topics.copy().values()) if topics is None else topics:
+            for notified, its in self._buckets.get(hash(topic) % _BUCKETS, {}).copy().items():
+                if its == topic:
+                    notified.set()
 
 
 class WakeUps:

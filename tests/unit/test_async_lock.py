@@ -22,6 +22,7 @@ from celery_dlock import (
 from celery_dlock._core.header import Header
 from celery_dlock._runtime import runtime
 from celery_dlock.backends import Name, open_backend
+from tests.support import lines
 from tests.support.proxy import Proxy
 from tests.support.waiting import until
 from tests.unit.helpers import define, held_elsewhere, is_free
@@ -47,7 +48,7 @@ async def use(key="k", act=lambda: None, **options):
 
 
 def waiting(backend, key="k"):
-    return backend.waitlist.length(Name(key))
+    return len(lines.waiting(backend, key))
 
 
 @pytest.fixture
@@ -156,7 +157,7 @@ async def test_many_waiters_need_few_threads(backend, keys):
     for lock in locks:
         await lock.acquire()
     tasks = asyncio.gather(*(add(str(n % keys)) for n in range(200)))
-    await soon(lambda: sum(waiting(backend, key) for key in counts) == 200)
+    await soon(lambda: len(lines.stored(backend)) == 200)
     assert threading.active_count() <= threads + 16
     for lock in locks:
         await lock.release()
@@ -165,13 +166,11 @@ async def test_many_waiters_need_few_threads(backend, keys):
 
 
 def before_each_request(backend, act):
-    def trapped(method, *args, **kwargs):
+    def trapped(apply, step):
         act()
-        return method(*args, **kwargs)
+        return apply(step)
 
-    for owner, names in (backend, "acquire release inspect"), (backend.waitlist, "park remove"):
-        for name in names.split():
-            setattr(owner, name, partial(trapped, getattr(owner, name)))
+    backend.apply = partial(trapped, backend.apply)
 
 
 async def cancel_in(request, contended):

@@ -53,8 +53,8 @@ JOINER = call("join")
 OWN_HOLD = held(lease("id", running=False, attempt=[0, 0]))
 
 TABLE = {
-    "a new call tries the key": (call(), NEW, 0, Acquire(H, fair=True)),
-    "a woken call uses its turn": (QUEUED, NEW, 1, Acquire(WOKEN, "turn")),
+    "a new call tries the key": (call(), NEW, 0, Acquire(H)),
+    "and so does a woken one": (QUEUED, NEW, 1, Acquire(WOKEN)),
     "a call past its wait does not try": (call("queue"), NEW, 61, Inspect(H)),
     "the key lets it run": (call(), Said.ACQUIRED, 0, Run(H)),
     # Policies.
@@ -76,7 +76,7 @@ TABLE = {
     "but not for ever": (JOINER, held(no_result=True), 60, Fail(H, "timed_out")),
     "it can't look in an outage": (JOINER, AWAY, 0, Wait(H)),
     "a copy of it does not look": (JOINER, same_message(), 0, Wait(DUPLICATE, quietly=True)),
-    "a retry passes its joiners": (call("join", attempt=(0, 1)), NEW, 0, Acquire(H)),
+    "a retry of a joined call tries the key": (call("join", attempt=(0, 1)), NEW, 0, Acquire(H)),
     "and joins no one": (call("join", attempt=(0, 1)), held(), 0, Wait(H, park=True)),
     # Calls that are never skipped.
     "a holder that may not run": (call(), held(holders_run=False), 0, Wait(H)),
@@ -103,6 +103,12 @@ TABLE = {
     ),
     "a younger turn": (QUEUED, held(lease(rank=6)), 0, Acquire(WOKEN, "owner", final=True)),
     "but not an older one": (QUEUED, held(lease(rank=4)), 0, Wait(WOKEN, park=True)),
+    "nor one that a worker has been handed": (
+        QUEUED,
+        held(lease(rank=6, handed=True)),
+        0,
+        Wait(WOKEN, park=True),
+    ),
     "and only once": (QUEUED, held(lease(rank=6), final=True), 0, Wait(WOKEN, park=True)),
 }
 

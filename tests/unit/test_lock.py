@@ -154,26 +154,25 @@ def test_a_holder_knows_of_its_loss_while_the_renewer_is_stuck(backend, monkeypa
 
 
 def test_a_lost_reply_is_not_a_refusal(backend, monkeypatch):
-    failing(backend, monkeypatch, "acquire", 1, after=True)
+    failing(backend, monkeypatch, "apply", 1, after=True)
     with Lock("k", backend=backend, wait=0):
         assert len(backend.inspect(Name("k"))) == 1
 
 
 def test_a_grant_that_was_never_heard_of_is_released(backend, monkeypatch):
-    failing(backend, monkeypatch, "acquire", 2, after=True)
+    failing(backend, monkeypatch, "apply", 2, after=True)
     with pytest.raises(BackendUnavailable):
         Lock("k", backend=backend, ttl=600).acquire()
     until(lambda: not backend.inspect(Name("k")))
 
 
 def test_a_failed_release_is_repeated_and_does_not_undo_the_block(backend, monkeypatch):
-    failing(backend, monkeypatch, "release", 4)
-    with Lock("k", backend=backend, ttl=600):
-        pass
     (lock := Lock("l", backend=backend, ttl=600)).acquire()
+    with Lock("k", backend=backend, ttl=600):
+        calls = failing(backend, monkeypatch, "apply", 4)
     with pytest.raises(BackendUnavailable):
         lock.release()
-    until(lambda: not list(backend.scan()))
+    until(lambda: len(calls) > 4 and not list(backend.scan()))
 
 
 def test_many_leases_share_their_renewals(backend, monkeypatch):

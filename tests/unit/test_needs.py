@@ -9,6 +9,7 @@ import pytest
 from celery_dlock import ConfigurationError, Lock, LockTimeout, Rate, Shared, Slots, pause, resume
 from celery_dlock.backends import Name, open_backend
 from celery_dlock.testing import dlock  # noqa: F401
+from tests.support import lines
 from tests.support.waiting import until
 from tests.unit.helpers import define, held_elsewhere, is_free
 
@@ -166,13 +167,13 @@ def test_locks_get_the_key_in_the_order_in_which_they_came(store, tmp_path):
     with ThreadPoolExecutor(5) as threads, Lock("k", backend=backend):
         for n in range(5):
             threads.submit(locked, n)
-            until(lambda n=n: backend.waitlist.length(Name("k")) > n)
+            until(lambda n=n: len(lines.waiting(backend, "k")) > n)
     assert order == list(range(5))
-    assert (backend.waitlist.names(), list(backend.scan())) == ([], [])
+    assert (lines.stored(backend), backend.inspect(Name("k"))) == ([], [])
 
 
 def test_a_lock_that_gives_up_leaves_the_line():
     backend = open_backend("memory://")
     with held_elsewhere("k", backend=backend):
         assert not Lock("k", backend=backend).acquire(timeout=0.05)
-        assert backend.waitlist.names() == []
+        assert lines.stored(backend) == []

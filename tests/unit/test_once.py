@@ -10,12 +10,7 @@ from celery.exceptions import Ignore
 from celery_dlock import ConfigurationError, LockTimeout
 from celery_dlock._celery.config.checks import check_app
 from celery_dlock._celery.locking import locking_of
-from celery_dlock._conditions.debounce import Debounce, timer_of
 from celery_dlock._conditions.join import Join
-from celery_dlock._core.call import Call
-from celery_dlock._core.header import Header
-from celery_dlock._core.holders import Caller
-from celery_dlock._waitlist.needs import time_left
 from celery_dlock.testing import dlock  # noqa: F401
 from tests.unit.helpers import define
 
@@ -135,18 +130,3 @@ def test_an_eager_call_is_not_debounced(app, dlock):  # noqa: F811
     began = store.clock.now()
     assert [task.apply((1,)).result, task(1)] == [1, 1]
     assert store.clock.now() == began
-
-
-def test_a_deadline_bounds_the_timer_and_is_forgotten_when_no_one_waits(app, dlock):  # noqa: F811
-    locking = locking_of(define(app, **DEBOUNCE, lock_debounce_max="3"))
-    call = Call(Caller("task", "id"), locking.options, ["k"], Header("id"))
-
-    def timer_after(seconds):
-        dlock.advance(seconds)
-        Debounce(locking.results).when_arrived(call, locking.store)
-        return round(time_left(locking.store.backend, timer_of(call)), 1)
-
-    assert [timer_after(0), timer_after(1.5)] == [2, 1.5]
-    with dlock.hold("k"):
-        assert timer_after(10) == 0
-    assert timer_after(0) == 2
