@@ -78,6 +78,15 @@ class Request(NamedTuple):
     #: A new call waits this long for a later one, and at most this long after the first of them.
     debounce: tuple[float, float] = (0.0, 0.0)
 
+    @property
+    def is_plain(self) -> bool:
+        """It is new, and needs one key for itself and nothing else."""
+        waiter, (need, *more) = self.waiter, self.waiter.needs
+        if more or self.place.waiter or self.claim.hold or self.claim.replacing:
+            return False
+        has_more_rules = need.declared or need.stays or waiter.order or waiter.tenant
+        return need.is_exclusive and not has_more_rules
+
 
 class Attempt:
     """One try to start, on what the view shows."""

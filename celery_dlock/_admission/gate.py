@@ -23,7 +23,7 @@ from celery_dlock._core.holders import Busy, info_of
 from celery_dlock._core.needs import CALLS, UNLIMITED, Need, line_of
 from celery_dlock.backends import Claim, Name, Tenure
 from celery_dlock.backends import _leases as leases
-from celery_dlock.backends._step import Batch, Delete, Has, Read, Row, Step
+from celery_dlock.backends._step import Alone, Batch, Delete, Has, Read, Row, Step, micros
 from celery_dlock.errors import BackendUnavailable
 
 LONGEST_LINE = 50_000
@@ -33,6 +33,7 @@ _TRIES = 8
 _HANDOVER = 0.1
 #: A start that is later than booked comes too close to the next. Past this it is booked again.
 _TOLERANCE = 0.01
+_RELEASED, _ENDED = View(), Ended((True,))
 
 
 class Beginning(NamedTuple):
@@ -50,11 +51,14 @@ class Gate:
 
     def acquire(self, request: Request) -> Granted | Busy:
         """All of the call's needs, or none. It may sleep for a moment, until a rate's start."""
-        if granted := self._take_handover(request):
+        place = request.place
+        if place.handover and (granted := self._take_handover(request)):
             return granted
         if request.waiter.id or not request.passes:
             migration.ensure(self._link)
-        place, view = request.place, View()
+        if request.is_plain and (got := self._acquire_alone(request)):
+            return got
+        view = View()
         if request.claim.replacing and place.view:
             view = place.view
         for _ in range(_TRIES):
@@ -135,9 +139,13 @@ class Gate:
         wakes: bool = True,
     ) -> Ended:
         """End leases, and with them what ``place`` has of the call. The next waiters are woken."""
+        seen = place.view if place else None
+        is_plain = len(taken) == 1 and keep_hold and not (seen or (place and place.waiter))
+        if is_plain and (seen := self._release_alone(taken[0], marker)) is _RELEASED:
+            return _ENDED
         batches: list[Batch] = []
         reads, held_at = list[Read](), []
-        guess = place.view.as_of(self._clock.now()) if wakes and place and place.view else None
+        guess = seen.as_of(self._clock.now()) if wakes and seen else None
         for name, owner, _ in taken:
             held_at.append(len(batches))
             batches += changes.lease_ended(name, owner, keep_hold=keep_hold)
@@ -151,8 +159,8 @@ class Gate:
             stamps, view = self._link.ask(batches, reads)
             lines = [line for line in lines if line in view]
         else:
-            assert place
-            place.view = None
+            if place:
+                place.view = None
             _foresee(guess, taken, batches)
             stamps, view = self.lines.carry_out(plan := self.lines.plan(guess, lines), batches)
             lines = list(plan.stops)
@@ -223,6 +231,31 @@ class Gate:
     def runs(self, key: str, tenure: Tenure) -> bool:
         """A lease is acquired with all of its call's others, so the call does run."""
         return True
+
+    def _acquire_alone(self, request: Request) -> Granted | Busy | None:
+        """``None`` if only a full attempt can tell."""
+        (need,), claim, started = request.waiter.needs, request.claim, self._clock.now()
+        name, owner = need.name, claim.owner
+        others = (line_of(name), request.marker) if request.marker else (line_of(name),)
+        alone = Alone(name, claim.tag or owner, owner, others, claim.info, micros(claim.ttl))
+        try:
+            got = self._link.ask_alone(alone)
+        except BackendUnavailable:
+            got = self._link.ask_alone(alone)  # Perhaps only the reply was lost.
+        if isinstance(got, int) or (fence := _own_fence(request, got)):
+            request.place.view = None
+            return Granted({name: got if isinstance(got, int) else fence}, started)
+        request.place.view = got
+        has_duplicate = claim.tag and got[name].get(claim.tag)
+        return None if has_duplicate else Attempt(request, got, 0).refusal
+
+    def _release_alone(self, lease: Taken, marker: Marker | None) -> View | None:
+        name, owner, _ = lease
+        if marker and not marker.if_contested:
+            return None
+        others = (line_of(name), arrival.contested(name)) if marker else (line_of(name),)
+        got = self._link.ask_alone(Alone(name, leases.id_of(owner), owner, others))
+        return _RELEASED if isinstance(got, int) else got
 
     def _settle(self, parked: Waiter, lines: list[Name], view: View) -> None:
         if (review := self.lines.plan(view, ()).review(parked)).moves:

@@ -10,7 +10,7 @@ from celery_dlock._admission.couriers import PassTimer
 from celery_dlock._admission.state import View
 from celery_dlock._core.environment import Environment
 from celery_dlock.backends import StepBackend
-from celery_dlock.backends._step import Batch, Read, Step
+from celery_dlock.backends._step import Alone, Batch, Read, Step
 
 #: A request that takes longer says more of an outage than of the distance.
 _SLOWEST = 0.25
@@ -56,6 +56,12 @@ class Link:
         now, stamps, found = self.backend.apply(Step(batches, reads))
         self._learn(sent, received := self.clock.now(), now / 1e6)
         return stamps, View.of(reads, found, now, received)
+
+    def ask_alone(self, alone: Alone) -> int | View:
+        """The stamp, or else what is in the way."""
+        if isinstance(reply := self.backend.apply_alone(alone), int):
+            return reply
+        return View.of(alone.step.reads, reply.found, reply.now, self.clock.now())
 
     def now(self) -> int:
         """The store's time."""

@@ -13,7 +13,7 @@ from functools import partial
 from typing import TypeVar, cast
 
 from celery_dlock.backends import Answer, Backend, Claim, Name, StepBackend
-from celery_dlock.backends._step import Put, Reply, Step
+from celery_dlock.backends._step import Alone, Put, Reply, Step
 from celery_dlock.errors import BackendUnavailable
 
 T = TypeVar("T")
@@ -46,6 +46,9 @@ class Hurried:
         finally:
             if self._overdue is not before and self._overdue:
                 self._overdue.add_done_callback(lambda _: self._undo_leases(step))
+
+    def apply_alone(self, alone: Alone) -> int | Reply:
+        return StepBackend.apply_alone(cast(StepBackend, self), alone)
 
     def acquire(self, name: Name, claim: Claim, also: str = "") -> Answer:
         before = self._overdue

@@ -180,6 +180,30 @@ class Step(NamedTuple):
         yield from (read.name for read in self.reads)
 
 
+class Alone(NamedTuple):
+    """The step of a holder that no one else is near. It is so common that a store may shorten it.
+
+    It puts a row of weight 1 into an empty record, or deletes a row that is there. In both cases,
+    some other names must be empty. If it is not applied, it reads the first rows of each name.
+    """
+
+    name: Name
+    id: str
+    owner: str
+    others: Sequence[Name]
+    data: str = ""
+    #: For how long the row lasts. With 0 it is deleted.
+    micros: int = 0
+
+    @property
+    def step(self) -> Step:
+        name, id, owner, others, data, micros = self
+        first: Guard = Load(name, 0, 0) if micros else Has(name, id, owner)
+        change = Put(name, id, owner, data, micros) if micros else Delete(name, id, owner)
+        batch = Batch([first, *(Load(other, 0, 0) for other in others)], [change])
+        return Step([batch], [Read(each, count=3, when=-1) for each in (name, *others)])
+
+
 class Found(NamedTuple):
     #: Always 0 for an index.
     load: int = 0

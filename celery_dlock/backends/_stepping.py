@@ -20,6 +20,7 @@ from celery_dlock.backends._contract import (
 from celery_dlock.backends._damage import Damage
 from celery_dlock.backends._old_records import OldRecords, StillOld
 from celery_dlock.backends._step import (
+    Alone,
     Batch,
     Extend,
     Guard,
@@ -85,6 +86,11 @@ class StepBackend(Backend):
             return self._apply(step)
         except OldRecord as record:
             return self._old_records.apply(step, record)
+
+    def apply_alone(self, alone: Alone) -> int | Reply:
+        """The stamp, or else the reply."""
+        reply = self.apply(alone.step)
+        return reply.stamps[0] or reply
 
     def acquire(self, name: Name, claim: Claim, also: str = "") -> Answer:
         owner = leases.as_stored(claim.owner)

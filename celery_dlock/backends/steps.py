@@ -2,6 +2,7 @@
 
 from celery_dlock.backends._rows import Rows, carry_out, notified
 from celery_dlock.backends._step import (
+    Alone,
     Batch,
     Delete,
     EndsWithin,
@@ -25,6 +26,7 @@ from celery_dlock.backends._step import (
 )
 
 __all__ = [
+    "Alone",
     "Batch",
     "Delete",
     "EndsWithin",

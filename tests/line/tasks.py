@@ -4,6 +4,7 @@ import json
 import os
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -67,7 +68,7 @@ def record(folder, event, name, **more):
         history.write(json.dumps(line) + "\n")
 
 
-_sweeping = threading.local()
+_quiet = threading.local()
 
 
 def record_requests(backend, folder, looks=True):
@@ -75,25 +76,30 @@ def record_requests(backend, folder, looks=True):
 
     The test's own process leaves out its ``looks``, with which it waits for the line to fill.
     """
-    apply = backend._apply
 
-    def recording(step):
-        if (looks or step.batches) and not getattr(_sweeping, "now", False):
+    def recording(apply, step):
+        is_left_out = getattr(_quiet, "now", False)
+        if (looks or getattr(step, "batches", True)) and not is_left_out:
             record(folder, "request", "store")
-        return apply(step)
+        _quiet.now = True  # One of the two may call the other.
+        try:
+            return apply(step)
+        finally:
+            _quiet.now = is_left_out
 
-    backend._apply = recording
+    backend._apply = partial(recording, backend._apply)
+    backend.apply_alone = partial(recording, backend.apply_alone)
 
 
 def _mark_sweeps():
     run = Sweep.run
 
     def marked(self):
-        _sweeping.now = True
+        _quiet.now = True
         try:
             return run(self)
         finally:
-            _sweeping.now = False
+            _quiet.now = False
 
     Sweep.run = marked
 

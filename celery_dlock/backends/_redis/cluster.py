@@ -11,7 +11,8 @@ from celery_dlock.backends._redis.old_slots import MaybeOld, OldSlots
 from celery_dlock.backends._redis.options import Options, bad_url, each_server
 from celery_dlock.backends._redis.single import RedisBackend
 from celery_dlock.backends._redis.slots import SlotRoute
-from celery_dlock.backends._step import Extend, Reply, Step
+from celery_dlock.backends._step import Alone, Extend, Reply, Step
+from celery_dlock.backends._stepping import StepBackend
 from celery_dlock.errors import BackendUnavailable
 
 
@@ -40,6 +41,10 @@ class ClusterBackend(RedisBackend):
         hurry = min(hurry, self.timeout)
         replies = [self._send(Step([batch]), hurry, b"alone", ()) for batch in step.batches]
         return Reply(replies[0].now, [reply.stamps[0] for reply in replies], ())
+
+    def apply_alone(self, alone: Alone) -> int | Reply:
+        """As any other step, since an old record may be in another slot."""
+        return StepBackend.apply_alone(self, alone)
 
     def _step(self, step: Step, hurry: float | None) -> Reply:
         if not self._old_slots.in_use:

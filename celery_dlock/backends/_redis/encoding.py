@@ -8,7 +8,7 @@ from celery_dlock.backends._redis import scripts
 from celery_dlock.backends._step import Found, Notify, Push, Put, Reply, Row, Step, is_index
 
 #: Longer data bypasses JSON, and is stored apart from its row.
-_SHORT = 512
+SHORT = 512
 _NOTHING = Found()
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -24,7 +24,7 @@ def encode(step: Step) -> tuple[list[Name], list[bytes]]:
             if isinstance(change, Notify):
                 writes.append(("Notify", 0, change.id))
                 continue
-            if isinstance(change, (Put, Push)) and len(change.data) > _SHORT:
+            if isinstance(change, (Put, Push)) and len(change.data) > SHORT:
                 args.append(change.data.encode())
                 change = change._replace(data=len(args) + 1)  # type: ignore[arg-type]
             writes.append((type(change).__name__, index(change[0], len(indexes) + 1), *change[1:]))

@@ -27,7 +27,7 @@ def _script(*names: str) -> Script:
     return Script(text, hashlib.sha1(text, usedforsecurity=False).hexdigest().encode())
 
 
-STEP = _script("rows.lua", "step.lua")
+STEP = _script("alone.lua", "rows.lua", "step.lua")
 UPKEEP = _script("rows.lua", "upkeep.lua")
 OLD = _script("old.lua")
 REDLOCK = _script("leases.lua", "redlock.lua")

@@ -1,7 +1,7 @@
 """One Redis server. Sentinel and Cluster build on it, and only find the server in another way."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import lru_cache, partial
 
 import redis
@@ -10,14 +10,14 @@ from celery_dlock.backends._contract import Name
 from celery_dlock.backends._redis import scripts
 from celery_dlock.backends._redis.base import RedisBase, read_info
 from celery_dlock.backends._redis.channel import subscribe
-from celery_dlock.backends._redis.encoding import decode, encode
+from celery_dlock.backends._redis.encoding import SHORT, decode, encode
 from celery_dlock.backends._redis.errors import FAILURES
 from celery_dlock.backends._redis.keys import ranges_of
 from celery_dlock.backends._redis.old import RedisOldData, old_record
 from celery_dlock.backends._redis.options import Options, address_of, one_server, pop_replicas
 from celery_dlock.backends._redis.scripts import STEP, UPKEEP, Call, Part
 from celery_dlock.backends._redis.server import Route, Server
-from celery_dlock.backends._step import Batch, Delete, Notify, Reply, Step, is_index, is_list
+from celery_dlock.backends._step import Alone, Batch, Delete, Notify, Reply, Step, is_index, is_list
 from celery_dlock.backends._stepping import StepBackend
 from celery_dlock.backends._urls import scheme_of
 from celery_dlock.backends._wake_ups import Sleep, WakeUps
@@ -94,6 +94,20 @@ class RedisBackend(RedisBase, StepBackend):
             return False  # INFO does not tell of snapshots, and hosted servers refuse CONFIG.
         return setting in ([b"save", b""], {b"save": b""})
 
+    def apply_alone(self, alone: Alone) -> int | Reply:
+        name, id, owner, others, data, micros = alone
+        if len(data) > SHORT or not others:
+            return super().apply_alone(alone)
+        keys = [self._key_of(name), *map(self._key_of, others), *self._shared_keys]
+        args = (b"Put", id, owner, data, micros) if micros else (b"Delete", id, owner)
+        reply = self._run(name, Call(STEP, keys, args, _always if micros else None))
+        if isinstance(reply, int):
+            return reply
+        with suppress(ValueError):
+            if reply[0][:1].isdigit():
+                return (decoded := decode(alone.step, reply)).stamps[0] or decoded
+        return super().apply_alone(alone)  # Nothing has changed, and this tells why.
+
     def _apply(self, step: Step) -> Reply:
         return self._step(step, None)
 
@@ -166,6 +180,10 @@ class RedisBackend(RedisBase, StepBackend):
             return self._route.each(command, keys, *args)
         except FAILURES as error:
             raise self._failure(error, about) from None
+
+
+def _always(reply: scripts.Reply) -> bool:
+    return True
 
 
 def _needs_replicas(step: Step, reply: scripts.Reply) -> bool:

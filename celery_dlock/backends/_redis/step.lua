@@ -6,7 +6,18 @@
 -- While a slot moves, a renewal comes with only its record's key, and may touch no other.
 if operation == 'alone' then root = nil end
 
-local batches, reads = unpack(cjson.decode(ARGV[2]))
+local function step_of_alone()
+  local _, id, owner, data, at = unpack(ARGV)
+  local is_put, guards, reads = operation == 'Put', {}, {}
+  for index = 1, #KEYS - 2 do
+    guards[index] = (is_put or index > 1) and {'Load', index, 0, 0} or {'Has', 1, id, owner}
+    reads[index] = {index, '', 3, 0, -1}
+  end
+  return {{{guards, {{operation, 1, id, owner, data, tonumber(at), 'now', 1, 0}}}}, reads}
+end
+
+local is_alone = operation == 'Put' or operation == 'Delete'
+local batches, reads = unpack(is_alone and step_of_alone() or cjson.decode(ARGV[2]))
 local names, notified = {}, {}
 local stamp = math.max(now - 1, last_stamp())
 local is_writing, refusal
@@ -123,7 +134,7 @@ for index = 1, root and #KEYS - 2 or 1 do
     if type(text) == 'string' then return {'text', index, text, now} end
     return {'damaged', index, reason}
   end
-  if #ARGV > 2 and type(redis.pcall('HGET', data_key(name), '')) == 'table' then
+  if #ARGV > 2 and not is_alone and type(redis.pcall('HGET', data_key(name), '')) == 'table' then
     return {'damaged', index, 'it has the wrong Redis type'}
   end
   names[index] = name
@@ -186,5 +197,5 @@ end
 reply[1] = table.concat(parts, '\255')
 
 -- Records that have ended go faster than new ones come, even where no worker calls purge.
-if created > 0 then pcall(purge, math.min(2 * created, 20)) end
+if created > 0 then pcall(purge, is_alone and 200 or math.min(2 * created, 20)) end
 return reply

@@ -8,6 +8,7 @@ import pytest
 
 from celery_dlock.backends._contract import UNLIMITED, Claim, Name
 from celery_dlock.backends._step import (
+    Alone,
     Batch,
     Change,
     Delete,
@@ -60,6 +61,27 @@ def _duration(sleep: Callable[[float], object], seconds: float) -> float:
 
 class StepSuite(Fixtures):
     """The contract of a `StepBackend`."""
+
+    def test_the_short_way_does_what_its_step_does(self, backend: StepBackend) -> None:
+        put = Alone(KEY, "id", "owner", [_LINE], "data", _LONG)
+        delete = Alone(KEY, "id", "owner", [_LINE])
+        assert isinstance(stamp := backend.apply_alone(put), int)
+        (row,) = _rows(backend, KEY)
+        assert (*row[:5], row.stamp, row.renewed) == ("id", "owner", "data", 1, 0, stamp, False)
+        assert row.at - row.since >= _LONG
+        assert list(backend.names()) == [(KEY, 1)]
+        for refused in put._replace(id="other"), delete._replace(owner="other"):
+            assert not isinstance(reply := backend.apply_alone(refused), int)
+            assert [list(each.rows) for each in reply.found if each] == [[row], []]
+        _change(backend, _entry(_LINE, "waiter"))
+        assert not isinstance(backend.apply_alone(delete), int)
+        _change(backend, Delete(_LINE, "waiter"))
+        assert isinstance(backend.apply_alone(delete), int)
+        assert (_rows(backend, KEY), _load(backend, KEY)) == ([], 0)
+        assert isinstance(later := backend.apply_alone(put._replace(micros=1000)), int)
+        assert later > stamp
+        until(lambda: not _rows(backend, KEY))
+        assert not isinstance(backend.apply_alone(delete), int)
 
     def test_random_steps_have_their_exact_meaning(self, backend: StepBackend) -> None:
         compare_random_steps(backend, seed=0, count=150)
