@@ -5,6 +5,7 @@ releases 0.1 and 0.2 kept the whole record. They can't read a head, and so they 
 a head are:
 
 * ``record``: JSON with the name's load, and the last stamp with which it was written.
+  PostgreSQL adds where its rows begin.
 * ``expires``: the name's *shelf*, a number so high that no old worker purges the head. The heads of
   one family have neighbouring shelves, so the table's only index lists them.
 
@@ -14,11 +15,13 @@ An index has no head. Times are Unix microseconds.
 import json
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from hashlib import sha256
+from json.encoder import encode_basestring_ascii as _quote
 from typing import NamedTuple
 
 from celery_dlock.backends._contract import Name
 from celery_dlock.backends._record import load_json
-from celery_dlock.backends._step import Step, family_of, is_index, is_list
+from celery_dlock.backends._step import Delete, Put, Step, family_of, is_index, is_list
 from celery_dlock.backends._swap import digest
 
 #: A row of ``dlock_leases`` whose ``expires`` is below this is an old record.
@@ -47,14 +50,13 @@ class Place(NamedTuple):
 
 class Layout:
     def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
+        self._prefix = _quote(prefix)
         #: For the column ``scope`` of a head.
         self.scope = digest(prefix)
         self.row_scope = _bits(self.scope, 63)
         # A release needs the same places as the acquire before it.
         self.place = lru_cache(maxsize=1024)(self._place)
         self.shelves = lru_cache(maxsize=256)(self._shelves)
-        self._lock = lru_cache(maxsize=256)(lambda *parts: _bits(digest(prefix, *parts), 63))
 
     def locks(self, step: Step, places: Iterable[Place]) -> list[int]:
         """What a step locks: its keys, and the rows of indexes that it may change.
@@ -63,19 +65,25 @@ class Layout:
         """
         locks = {place.lock for place in places}
         if None in locks:
-            for _, changes in step.batches:
-                for name, id, *_ in (change for change in changes if len(change) > 1):
-                    if isinstance(name, Name) and is_index(name):
-                        locks.add(self._lock(name.facet, id))
+            for batch in step.batches:
+                for each in batch.changes:
+                    if isinstance(each, (Put, Delete)) and is_index(each.name):
+                        locks.add(self._lock(f"{each.name.facet} {each.id}"))
         return sorted(lock for lock in locks if lock is not None)
 
     def _place(self, name: Name) -> Place:
-        its_digest, text = digest(self._prefix, *name), json.dumps(name)
+        key, facet = _quote(name.key), _quote(name.facet)
+        # The same as `digest`, without the cost of setting up a JSON encoder.
+        its_digest = sha256(f"[{self._prefix}, {key}, {facet}]".encode()).hexdigest()
+        text = f"[{key}, {facet}]"
         if is_index(name):
             return Place(its_digest, text, 0, None, None)
         shelf = self.shelves(family_of(name)).start + _bits(its_digest, _NAME_BITS)
         scope = None if is_list(name) else self.row_scope
-        return Place(its_digest, text, shelf, scope, self._lock(name.key))
+        return Place(its_digest, text, shelf, scope, self._lock(key))
+
+    def _lock(self, text: str) -> int:
+        return int.from_bytes(sha256(f"{self._prefix}{text}".encode()).digest()[:8], "big") >> 1
 
     def _shelves(self, family: str | None) -> range:
         """Those of one family, or of the whole prefix. Others may share them by chance."""
@@ -86,8 +94,8 @@ class Layout:
         return range(start, start + (1 << _NAME_BITS))
 
 
-def dump_head(load: int, stamp: int, **more: int) -> str:
-    return json.dumps({"v": 2, "load": load, "stamp": stamp, **more})
+def dump_head(load: int, stamp: int) -> str:
+    return json.dumps({"v": 2, "load": load, "stamp": stamp})
 
 
 def load_head(text: str) -> Sequence[int]:

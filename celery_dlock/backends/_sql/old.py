@@ -62,12 +62,31 @@ class OldTables(OldData):
         had_waiters, self._has_waiters = self._has_waiters, False
         if not (had_waiters or self._run(self._backend._finds_old_waiters).rows):
             return []
-        found = self._run("SELECT DISTINCT digest, name FROM dlock_waiters WHERE scope = :scope")
-        self._has_waiters, names = True, []
-        for row in found.rows:  # Each row has its list's name, so one intact row is enough.
+        names: list[Name] = []
+        after = ""
+        while found := self._run(
+            "SELECT digest, (SELECT name FROM dlock_waiters WHERE digest = lists.digest "
+            "ORDER BY id LIMIT 1) FROM (SELECT DISTINCT digest FROM dlock_waiters WHERE "
+            f"scope = :scope AND digest > :after ORDER BY digest LIMIT {BATCH}) AS lists",
+            after=after,
+        ).rows:
+            names += filter(None, (self._name_of_list(*row) for row in found))
+            after = max(row[0] for row in found)
+        self._has_waiters = True
+        return names
+
+    def _name_of_list(self, its_digest: str, text: str | None) -> Name | None:
+        """Each row has its list's name, so one intact row is enough."""
+
+        def texts() -> Iterator[str]:
+            yield from [text] if text else ()
+            statement = "SELECT DISTINCT name FROM dlock_waiters WHERE digest = :digest"
+            yield from (each for (each,) in self._run(statement, digest=its_digest).rows)
+
+        for each in texts():
             with self._backend._damage.skipping():
-                names.append(self._backend._name_of(row[0], row[1], "dlock_waiters"))
-        return list(dict.fromkeys(names))
+                return self._backend._name_of(its_digest, each, "dlock_waiters")
+        return None
 
     def entries(self, name: Name, count: int, skip: int = 0) -> list[OldEntry]:
         found = self._run(

@@ -4,6 +4,7 @@ All values are bound. The server logs the text of a statement that fails, but no
 """
 
 import re
+import select
 import selectors
 import time
 from collections.abc import Mapping, Sequence
@@ -45,17 +46,11 @@ class _Connection(psycopg.Connection[TupleRow]):
     def wait(self, gen: PQGen[T], *_: object, **__: object) -> T:
         """Give up on a silent server, which psycopg never does, and let other greenlets run."""
         deadline = time.monotonic() + self.timeout
-        # Unlike the default one, a PollSelector is made without a system call.
-        new_selector = selectors.DefaultSelector if is_green() else selectors.PollSelector
         try:
             events = next(gen)
-            while True:
-                with new_selector() as selector:
-                    selector.register(self.pgconn.socket, events)
-                    ready = selector.select(deadline - time.monotonic())
-                if not ready:
-                    raise TimeoutError(f"no reply within {self.timeout:g} s")
-                events = gen.send(ready[0][1])
+            while ready := _ready(self.pgconn.socket, events, deadline - time.monotonic()):
+                events = gen.send(ready)
+            raise TimeoutError(f"no reply within {self.timeout:g} s")
         except StopIteration as finished:
             return cast(T, finished.value)
 
@@ -145,6 +140,17 @@ class Session:
                     self.connection.rollback()
                 raise psycopg.errors.error_from_result(result)
         return results
+
+
+def _ready(socket: int, events: Wait, seconds: float) -> int:
+    """Those of the events that have come in time."""
+    if events is Wait.R and not is_green():  # A selector takes three more system calls.
+        poll = select.poll()
+        poll.register(socket, select.POLLIN)
+        return Ready.R if poll.poll(min(max(seconds * 1000, 0), _LONGEST)) else 0
+    with selectors.DefaultSelector() as selector:
+        selector.register(socket, events)
+        return next((ready for _, ready in selector.select(seconds)), 0)
 
 
 def _bind(statement: str, values: Mapping[str, Value]) -> _Bound:

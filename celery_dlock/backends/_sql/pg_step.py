@@ -62,7 +62,7 @@ class Call:
     def _encode(self, each: Guard | Change) -> tuple[object, ...]:
         if isinstance(each, Notify):
             return "Notify", 0, each.id
-        if isinstance(each, Put | Push) and ("\0" in each.data or "\1" in each.data):
+        if isinstance(each, (Put, Push)) and ("\0" in each.data or "\1" in each.data):
             each = each._replace(data=escape(each.data))
         return type(each).__name__, self._numbers[each.name], *each[1:]
 
