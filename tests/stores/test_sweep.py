@@ -1,17 +1,17 @@
-"""The sweep, on the stores that know when a waitlist needs a look."""
+"""The sweep looks only at the lines that need it."""
 
 import secrets
 from unittest.mock import Mock
 
 import pytest
 
+from celery_dlock._admission.arrival import Place, Request
+from celery_dlock._admission.sweep import Sweep
+from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
 from celery_dlock._runtime import runtime
-from celery_dlock._waitlist.sweep import Sweep
-from celery_dlock._waitlist.waiter import WaiterInfo
 from celery_dlock.backends import Claim, Name, open_backend
-from celery_dlock.backends._waitlist import SPOT_CHECKS
 
 
 @pytest.fixture(params=["sqlite", pytest.param("redis", marks=pytest.mark.server)])
@@ -23,22 +23,24 @@ def backend(request, tmp_path):
 
 
 def test_held_keys_are_skipped_until_their_holders_release_them_and_die(backend, monkeypatch):
-    published = []
-    store = runtime.store_on(backend, lambda _: lambda message, _: published.append(message))
-    keys = [str(number) for number in range(20)]
+    courier = Mock(**{"starts_here.return_value": False})
+    store = runtime.store_on(backend, lambda _: courier)
+    keys = [f"key{number}" for number in range(20)]
     for key in keys:
         backend.acquire(Name(key), Claim("a", 600))
-        info = WaiterInfo("broker", "task", key, 1, 600, id=token(), needs=(Need(key),))
-        store.line.park(info, key.encode())
-    monkeypatch.setattr(backend.waitlist, "due", looks := Mock(wraps=backend.waitlist.due))
+        waiter = Waiter(token(), Name(key), (Need(key),), 600, "task", key, broker="broker")
+        store.gate.park(Request(waiter, Claim("", 0), Place()), key, 600)
+    monkeypatch.setattr(backend, "apply", steps := Mock(wraps=backend.apply))
 
     def sweep():
-        looks.reset_mock()
-        Sweep(store.env, store.line, token()).run()
-        return looks.call_count
+        """Returns the keys that it has looked at."""
+        steps.reset_mock()
+        Sweep(store.gate.lines, token()).run()
+        return {name.key for call in steps.mock_calls for name in call.args[0].names()} & {*keys}
 
-    assert [sweep(), sweep()] == [len(keys), SPOT_CHECKS]
+    assert [sweep(), sweep()] == [set(keys), set()]
     for key in keys[:10]:
-        backend.release(Name(key), "a")
-    sweep()
-    assert sorted(published) == [key.encode() for key in keys[:10]]
+        store.locker.free(Name(key), "a")
+    assert sweep() == set(keys[:10])
+    sent = [call.args[1].decode() for call in courier.wake.mock_calls]
+    assert sorted(sent) == keys[:10]

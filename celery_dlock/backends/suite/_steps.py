@@ -77,7 +77,7 @@ class StepSuite(Fixtures):
         assert not isinstance(backend.apply_alone(delete), int)
         _change(backend, Delete(_LINE, "waiter"))
         assert isinstance(backend.apply_alone(delete), int)
-        assert (_rows(backend, KEY), _load(backend, KEY)) == ([], 0)
+        assert (len(_rows(backend, KEY)), _load(backend, KEY)) == (0, 0)
         assert isinstance(later := backend.apply_alone(put._replace(micros=1000)), int)
         assert later > stamp
         until(lambda: not _rows(backend, KEY))
