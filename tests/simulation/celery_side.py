@@ -1,65 +1,70 @@
-"""Stands in for Celery: its broker, its result backend, a worker's consumer and its tracer."""
+"""Stands in for Celery's broker, its result backend and its sending."""
 
-import math
 from collections import deque
-from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from celery import states
 from celery.backends.base import BaseBackend
-from celery.exceptions import Ignore, Retry
 from greenlet import getcurrent
 
-from celery_dlock._celery.broker.messages import RECEIVED, StoredMessage
-from celery_dlock._celery.calls import postrun, sending
-from celery_dlock._celery.calls.delivery import Delivery
-from celery_dlock._core.header import HEADER
-from celery_dlock._core.ids import token
 from celery_dlock._admission.couriers import BrokerUnavailable
-from celery_dlock._waitlist.sweep import Sweep
-from celery_dlock.errors import BackendUnavailable, DlockError
-from tests.simulation.history import Visit
-from tests.simulation.process import Process
-
-_RESTART = 0.5
+from celery_dlock._celery.broker.messages import StoredMessage
+from celery_dlock._celery.calls import sending
+from celery_dlock._conditions.base import Parcel
+from celery_dlock._core.header import HEADER
 
 
 class Failed(Exception):
     """What a body raises if its call is to fail."""
 
 
+class Trip(NamedTuple):
+    """A message on its way to a worker."""
+
+    message: StoredMessage
+    #: When the store was last asked before it was sent, if it has come out of the store.
+    woken: float | None = None
+    redelivered: bool = False
+    #: The package's `Woken`, if it passes no broker.
+    direct: object = None
+
+
 class Broker:
-    """It stands in for the package's `Publisher` too."""
+    """It stands in for the package's `Publisher` too. A higher priority is more urgent."""
 
     broker = "simulated://"
+    names = (broker,)
 
     def __init__(self, world):
-        self._world, self._ready = world, deque()
+        self._world, self.ready = world, deque()
+        #: How many messages were sent, through it or past it.
         self.published = 0
 
+    def tier(self, priority):
+        return -(priority or 0)
+
     def publish(self, message, countdown=0.0):
-        self._world.scheduler.process.step("publish", self._put, message, countdown)
+        trip = Trip(message, self._world.woken_at(message))
+        self._world.scheduler.process.step("publish", self._put, trip, countdown)
 
-    def wake(self, packed, wake):
-        self.publish(StoredMessage.unpack(packed).amended(**wake._asdict()))
-
-    def deliver_again(self, message):
-        self._put(message._replace(properties={"redelivered": True}), 0.0)
+    def deliver_again(self, trip):
+        self._put(trip._replace(redelivered=True), 0.0)
 
     def hand_out(self):
         """Give each ready message to a worker that has a free slot."""
         workers = self._world.workers
-        while self._ready and (worker := next((w for w in workers if w.has_room), None)):
+        while self.ready and (worker := next((w for w in workers if w.has_room), None)):
             workers.append(workers.pop(workers.index(worker)))
-            worker.take(self._ready.popleft())
+            worker.take(self.ready.popleft())
 
-    def _put(self, message, countdown):
+    def _put(self, trip, countdown):
         self.published += 1
-        delay = countdown + message.headers[HEADER].get("delay", 0) + self._world.transit()
-        self._world.later(partial(self._arrive, message), delay)
+        delay = countdown + trip.message.headers[HEADER].get("delay", 0) + self._world.transit()
+        self._world.later(partial(self._arrive, trip), delay)
 
-    def _arrive(self, message):
-        self._ready.append(message)
+    def _arrive(self, trip):
+        self.ready.append(trip)
         self.hand_out()
 
 
@@ -91,12 +96,16 @@ class Outgoing(sending.OutgoingCall):
     world = None
     is_eager = False
 
+    def submit(self):
+        return self.send(None, lambda: False)
+
     def _publish(self, _):
-        options = self.celery_options
-        headers = {"id": self.header.id, "retries": options.get("retries", 0)}
-        headers[HEADER] = self.header.as_stored()
-        message = StoredMessage(b"", "", "", headers, {}, "", "", "q", "q")
-        if not (self.intercept and self.intercept(message.pack())):
+        options, retries = self.celery_options, self.celery_options.get("retries", 0)
+        headers = {"id": self.header.id, "retries": retries, HEADER: self.header.as_stored()}
+        priority = self.world.calls[self.header.id].priority
+        properties = {"priority": priority} if priority else {}
+        message = StoredMessage(b"", "", "", headers, properties, "", "", "q", "q")
+        if not (self.intercept and self.intercept(Parcel(message.pack(), 0, "q", (0, retries)))):
             if countdown := options.get("countdown") or 0.0:
                 headers["eta"] = "later"
             try:
@@ -104,87 +113,3 @@ class Outgoing(sending.OutgoingCall):
             except BrokerUnavailable:  # Celery tries again, with the same message.
                 self.world.broker.publish(message, countdown)
         return self.header
-
-
-class Worker(Process):
-    def __init__(self, world, name):
-        super().__init__(world, name)
-        self._unacked, self._busy = [], 0
-        self._sweep = Sweep(self.store.env, self.store.line, Broker.broker)
-        self._is_sweeping = False
-
-    @property
-    def has_room(self):
-        return self._busy < self.world.case.slots and self.frozen_until <= self.scheduler.time
-
-    def take(self, message):
-        self._busy += 1
-        self._unacked.append(message)
-        self.scheduler.start(self, partial(self._work, message))
-
-    def sweep(self):
-        if not self._is_sweeping:
-            self._is_sweeping = True
-            with suppress(BackendUnavailable, BrokerUnavailable):
-                self._sweep.run()
-            self._is_sweeping = False
-
-    def die(self):
-        super().die()
-        self._busy = math.inf
-        for message in self._unacked:
-            self.world.broker.deliver_again(message)
-        self.world.later(partial(self.world.replace, self), _RESTART)
-
-    def _freeze(self):
-        super()._freeze()
-        self.world.broker.hand_out()
-
-    def _work(self, message):
-        headers, now = message.headers, self.scheduler.time
-        call = self.world.calls[headers["id"]]
-        task = self.world.tasks[call.kind_name]
-        visit = self.visits[getcurrent()] = Visit(call, self, now, message, headers["retries"])
-        call.visits.append(visit)
-        if not task.acks_late:
-            self._unacked.remove(message)
-        received = (token(), self.scheduler.unix_time(), headers, b"", "", "", ("q",))
-        task.push_request(
-            id=call.id,
-            args=(call.a, call.b),
-            kwargs={},
-            headers={},
-            retries=visit.attempt,
-            called_directly=False,
-            delivery_info={"exchange": "", "routing_key": "q", **message.properties},
-            properties={RECEIVED: received},
-        )
-        try:
-            if call.revoked_at <= now:
-                task.backend.store_result(call.id, None, states.REVOKED)
-                Delivery(task._dlock, task.request).discard()
-            else:
-                postrun.on_postrun(task, self._trace(task, call))
-        finally:
-            task.pop_request()
-        if task.acks_late:
-            self.step("local", self._ack, message)
-        visit.left = self.scheduler.time
-        del self.visits[getcurrent()]
-        self._busy -= 1
-        self.world.broker.hand_out()
-
-    def _trace(self, task, call):
-        try:
-            result, state = task(call.a, call.b), states.SUCCESS
-        except Retry:
-            return states.RETRY
-        except Ignore:
-            return states.IGNORED
-        except (Failed, DlockError, BrokerUnavailable) as error:
-            result, state = error.with_traceback(None), states.FAILURE
-        task.backend.store_result(call.id, result, state)
-        return state
-
-    def _ack(self, message):
-        self._unacked.remove(message)

@@ -5,20 +5,26 @@ A check makes an exception only for a fault that struck the call or the process 
 
 import math
 from collections import Counter, defaultdict
-from itertools import pairwise
+from itertools import combinations, pairwise
 
+from billiard.exceptions import WorkerLostError
 from celery import states
 
 from celery_dlock.errors import DuplicateTask, LockTimeout
 from tests.simulation.celery_side import Failed
-from tests.simulation.faults import STALL
+from tests.simulation.faults import JITTER, SLOW, STALL, Fault
 from tests.simulation.scheduler import Violation
-from tests.simulation.tasks import DEBOUNCE, HOLD, RATES, READER, TTL
+from tests.simulation.tasks import DEBOUNCE, HOLD, QUOTAS, RATES, READER, TTL
 
 #: How much later than booked a body may start. A step is held up for 30 ms at most.
 _RATE_SLACK = 0.1
 #: How many later calls may start before the oldest call, on the keys and rates that it needs.
 _MOST_OVERTAKES = 8
+#: For how long after it was woken a call may start in the worker that woke it, without asking.
+_HANDOVER = 0.1
+#: How long after its start a call's process tells the store of that.
+_BEGINNING = 0.01
+_CRASHES = (Fault.CRASH, Fault.CHILD_CRASH)
 
 
 class Record:
@@ -33,6 +39,27 @@ class Record:
         #: There was no fault, and no message took longer than a turn lasts.
         self.is_calm = not world.faults and self.case.transit[1] < TTL / 2
 
+    def admitted(self, run):
+        """The earliest time at which the store may have had its last word on this run."""
+        if run.trip and run.trip.direct and run.start - run.woken < _HANDOVER + self.way_back(run):
+            return min(run.asked, run.woken)
+        return run.asked
+
+    def way_back(self, run):
+        """The most time for a reply to the request that woke it, and for the step of its start."""
+        process = run.process.main
+        is_slow = any(0 <= run.woken - x < SLOW for p in process.family for x in p.mishaps)
+        return self.case.distance + JITTER + SLOW * is_slow
+
+    def numbers(self, run, key, own):
+        """Those that may have been in force as it was admitted."""
+        for override in (each for each in self.case.overrides if each.key == key):
+            if override.since < self.admitted(run) and run.start < override.until:
+                return {override.value}
+            if override.earliest <= run.start and self.admitted(run) <= override.latest:
+                return {override.value, own}
+        return {own}
+
 
 def exclusion(record):
     for key, holders in record.holders.items():
@@ -41,9 +68,10 @@ def exclusion(record):
             if run.was_stalled:
                 continue
             inside = [(other, its) for other, its in inside if other.end > run.start]
-            if len(inside) >= limit or any(its != limit for _, its in inside):
-                yield f"{run} holds {key!r} beside {inside[0][0]}"
             inside.append((run, limit))
+            taken = sum(other.call.kind.cost for other, _ in inside)
+            if taken > max(record.numbers(run, key, limit)) or any(x != limit for _, x in inside):
+                yield f"{run} holds {key!r} beside {[str(other) for other, _ in inside[:-1]]}"
 
 
 def fences(record):
@@ -57,19 +85,33 @@ def fences(record):
 def pauses(record):
     for pause in record.case.pauses:
         for run in record.runs:
-            is_inside = pause.since < run.asked and run.start < pause.until
-            if is_inside and pause.key in (*run.call.holds, *run.call.kind.rates):
+            is_inside = pause.since < record.admitted(run) and run.start < pause.until
+            if is_inside and pause.key in run.call.needs:
                 yield f"{run} started while {pause.key!r} was paused"
 
 
 def rates(record):
+    """Each rate that a key has had holds among the runs that had no faster one."""
     for key, (interval, burst) in RATES.items():
-        due = -math.inf
-        for run in record.runs:
-            if key in run.call.kind.rates and not run.was_stalled:
-                if run.start < due - (burst - 1) * interval - _RATE_SLACK:
+        runs = [run for run in record.runs if key in run.call.kind.rates and not run.was_stalled]
+        allowed = [max(record.numbers(run, key, 1 / interval)) for run in runs]
+        for rate in set(allowed):
+            due = -math.inf
+            for run in (run for run, its in zip(runs, allowed, strict=True) if its <= rate):
+                if not rate or run.start < due - (burst - 1) / rate - _RATE_SLACK:
                     yield f"{run} started too soon for the rate {key!r}"
-                due = max(due, run.start) + interval
+                due = max(due, run.start) + run.call.kind.cost / rate
+
+
+def quotas(record):
+    """Each run has spent its cost between its request and its start."""
+    for key, (units, period) in QUOTAS.items():
+        runs = [run for run in record.runs if key in run.call.kind.rates]
+        for last in runs:
+            within = [x for x in runs if last.start - period < x.asked and x.start <= last.start]
+            most = max(max(record.numbers(x, key, units)) for x in [last, *within])
+            if (spent := sum(run.call.kind.cost for run in within)) > most:
+                yield f"with {last}, {spent} of the quota {key!r} was spent in one period"
 
 
 def outcomes(record):
@@ -89,7 +131,13 @@ def _may_be_lost(call):
     """As in plain Celery, a crash loses a message that was acknowledged early."""
     if call.kind.is_local:
         return any(v.crashed or v.process.stalls for v in call.visits) or bool(call.faults)
-    return not call.kind.option("acks_late", True) and any(v.crashed for v in call.visits)
+    crashed = [visit for visit in call.visits if visit.crashed]
+    # The store keeps a woken call until it has its leases.
+    return not _acks_late(call) and any(v.woken is None or v.fences is not None for v in crashed)
+
+
+def _acks_late(call):
+    return call.kind.option("acks_late", True)
 
 
 def _was_overwritten(call):
@@ -130,9 +178,20 @@ def repeats(record):
         for attempt, count in Counter(run.attempt for run in call.runs).items():
             if count > 1:
                 visits = [visit for visit in call.visits if visit.attempt <= attempt]
-                allowed = sum(v.crashed or v.process.was_stalled(v.arrived, v.left) for v in visits)
-                if count > 1 + allowed + len(call.faults):
+                allowed = sum(_may_come_again(record, visit) for visit in visits)
+                if count > 1 + allowed + sum(fault not in _CRASHES for fault in call.faults):
                     yield f"attempt {attempt} of {call} ran {count} times"
+
+
+def _may_come_again(record, visit):
+    if visit.process.was_stalled(visit.arrived, visit.left):
+        return True
+    if not visit.crashed or _acks_late(visit.call):
+        return visit.crashed
+    # Its whole worker was killed before the store had heard of its start.
+    heard = (visit.start or math.inf) + _BEGINNING + 2 * (record.case.distance + JITTER)
+    heard += 2 * SLOW * sum(x > visit.arrived - SLOW for x in visit.process.mishaps)
+    return visit.woken is not None and visit.process.main.is_dead and visit.left < heard
 
 
 def rivals(record):
@@ -154,7 +213,8 @@ def rivals(record):
 
 def _gave_up(call):
     is_revoked = call.revoked_at < math.inf and call.state == states.REVOKED
-    return is_revoked or call.kind.is_local or isinstance(call.result, LockTimeout)
+    is_lost = isinstance(call.result, WorkerLostError)
+    return is_revoked or is_lost or call.kind.is_local or isinstance(call.result, LockTimeout)
 
 
 def _was_joined(other, call):
@@ -203,9 +263,6 @@ def order(record):
             earlier = (x for x in run.call.runs if x.attempt < run.attempt)
             if any(x.missed_the_store or x.process.was_stalled(x.asked, x.left) for x in earlier):
                 continue  # It may also send a retry late, or through the broker.
-            same = (x for x in run.call.runs if x.attempt == run.attempt and x.start < run.start)
-            if any(x.missed_the_store and x.crashed for x in same):
-                continue  # It may have ended and left the line, but with no done marker.
             if latest and run.call.sent < latest.call.sending:
                 yield f"{run} was sent before {latest}"
             if latest is None or run.call.sending > latest.call.sending:
@@ -222,12 +279,49 @@ def fairness(record):
             call = run.call
             if run.attempt or not _stands_in_line(call) or limit not in (1, READER):
                 continue
-            for its, other in latest.items():
-                is_simple = len(call.holds) + len(call.kind.rates) == 1
-                if is_simple and 1 in (limit, its) and call.parked < _came(other.call):
+            for (its, urgency), other in latest.items():
+                is_simple = len(call.needs) == 1 and not call.kind.option("lock_fair_by")
+                is_behind = urgency <= _urgency(call) and call.parked < _came(other.call)
+                if is_simple and 1 in (limit, its) and is_behind:
                     yield f"{other} overtook {run} on {key!r}"
-            if limit not in latest or _came(call) > _came(latest[limit].call):
-                latest[limit] = run
+            sort = limit, _urgency(call)
+            if sort not in latest or _came(call) > _came(latest[sort].call):
+                latest[sort] = run
+
+
+def _urgency(call):
+    return 0 if call.kind.option("lock_ordered") else call.priority
+
+
+def _woken_alike(record):
+    """Each set of waiters with the same task and needs, in the order in which they were woken."""
+    alike = defaultdict(list)
+    for call in record.calls if record.is_calm else ():
+        if call.woken < math.inf and _stands_in_line(call) and not call.kind.option("lock_max_wait"):
+            alike[call.kind_name, *call.holds].append(call)
+    return [sorted(calls, key=lambda call: call.woken) for calls in alike.values()]
+
+
+def priority(record):
+    """No call is woken while a more urgent one waits for the same things."""
+    for calls in _woken_alike(record) if any(call.priority for call in record.calls) else ():
+        for other, call in combinations(calls, 2):
+            if _urgency(call) > _urgency(other) and call.parked < other.woken < call.woken:
+                yield f"{other} was woken before the more urgent {call}"
+
+
+def turns(record):
+    """While a call is the first of its tenant, each other tenant has one turn at each need."""
+    for calls in _woken_alike(record):
+        for call in calls if calls[0].kind.option("lock_fair_by") else ():
+            earlier = [other for other in calls if other.woken < call.woken]
+            own = [other for other in earlier if other.a == call.a]
+            if any(x.parked > call.parked and x.priority <= call.priority for x in own):
+                yield f"{call} was overtaken by a later call of its tenant"
+            since = max([call.parked, *(other.woken for other in own)])
+            ahead = Counter(x.a for x in earlier if x.woken > since and x.priority <= call.priority)
+            if max(ahead.values(), default=0) > len(call.needs):
+                yield f"{call} was the first of its tenant while others had {dict(ahead)} turns"
 
 
 def _stands_in_line(call):
@@ -242,22 +336,23 @@ def _first_chance(record, call, now):
     """When the present holders of its exclusive keys have ended, and its rates allow a start."""
     keys = [key for key, limit in call.holds.items() if limit == 1]
     ends = [run.end for key in keys for run, _ in record.holders[key] if run.start <= now]
-    return max([now, *ends]) + max((RATES[rate][0] for rate in call.kind.rates), default=0)
+    intervals = (RATES[x][0] if x in RATES else QUOTAS[x][1] for x in call.kind.rates)
+    return max([now, *ends]) + max(intervals, default=0)
 
 
 def starvation(record):
-    """Once no older call waits, a call with several needs is soon served."""
-    if not record.is_calm or record.case.pauses:
+    """Once no older call waits, a call with several needs or a high cost is soon served."""
+    if not record.is_calm or record.case.pauses or record.case.overrides:
         return
     waiters = sorted((c for c in record.calls if c.parked < math.inf), key=lambda c: c.parked)
     oldest_since = 0.0
     for call in waiters:
-        needs = {*call.holds, *call.kind.rates}
-        if len(needs) > 1 and call.runs and _stands_in_line(call):
+        if len(call.needs) * call.kind.cost > 1 and call.runs and _stands_in_line(call):
             since = _first_chance(record, call, max(oldest_since, call.parked))
             until = call.runs[0].start
             others = [r.call for r in record.runs if since < r.start < until]
-            ahead = [c for c in others if _stands_in_line(c) and needs & {*c.holds, *c.kind.rates}]
+            ahead = [c for c in others if _stands_in_line(c) and call.needs & c.needs]
+            ahead = [other for other in ahead if _urgency(other) <= _urgency(call)]
             if len(ahead) > _MOST_OVERTAKES:
                 yield f"{call} was the oldest waiter, and {len(ahead)} calls overtook it"
         oldest_since = max([oldest_since, *(visit.left for visit in call.visits)])
@@ -269,12 +364,12 @@ def debounce(record):
         for other in calls:
             if other.a == run.call.a and other.visits and other.revoked_at == math.inf:
                 came = other.visits[0]
-                if run.start - DEBOUNCE + 0.002 < came.arrived and came.left < run.asked:
+                if run.start - DEBOUNCE + 0.002 < came.arrived and came.left < (run.woken or run.asked):
                     yield f"{run} started too soon after {came}"
 
 
 def draining(record):
-    if names := record.world.store.waitlist.names():
+    if names := record.world.store.lists():
         yield f"no one wakes {names}"
     for name, tenures in record.world.store.scan():
         if not record.world.faults and name.facet == "reservation":
@@ -284,14 +379,13 @@ def draining(record):
             yield f"a lease on {name.key!r} is left"
     # A turn expires if its call waits that long for a worker slot.
     has_free_slots = record.is_calm and all(call.seconds < TTL for call in record.calls)
-    for key, owner in record.world.expired if has_free_slots else ():
-        if owner != "pause" and not any(c.kind.option("lock_min_hold") for c in record.calls):
-            yield f"a lease on {key!r} was left to expire"
+    for key in record.world.expired if has_free_slots else ():
+        yield f"a lease on {key!r} was left to expire"
 
 
 CHECKS = (
-    *(exclusion, fences, pauses, rates, draining, outcomes),
-    *(repeats, rivals, order, fairness, starvation, debounce),
+    *(exclusion, fences, pauses, rates, quotas, draining, outcomes),
+    *(repeats, rivals, order, fairness, priority, turns, starvation, debounce),
 )
 
 

@@ -8,10 +8,14 @@ from tests.simulation.tasks import TTL
 class Fault(Enum):
     #: The process dies before the step.
     CRASH = "crash"
+    #: A pool's child dies before the step, and its worker lives on.
+    CHILD_CRASH = "child-crash"
     #: The process freezes before the step, until its leases have expired.
     FREEZE = "freeze"
     #: The same, between the step and its reply.
     LATE_REPLY = "late-reply"
+    #: The reply is slow, but no lease expires meanwhile.
+    SLOW_REPLY = "slow-reply"
     #: The request fails, and has no effect.
     LOST_REQUEST = "lost-request"
     #: The request takes effect, and then fails.
@@ -30,6 +34,9 @@ class Fault(Enum):
 DELAYS = {Fault.YIELD: 0.0001, Fault.LAG: 0.025}
 #: How long a freeze or an outage lasts. A `Lock` has lost its entry by then, too.
 STALL = max(1.5 * TTL, 3.5)
+SLOW = 0.3
+#: The longest that any other step is held up.
+JITTER = 0.03
 
 _ANYWHERE = (Fault.CRASH, Fault.FREEZE, *DELAYS)
 _WRITE = (*_ANYWHERE, Fault.LATE_REPLY, Fault.LOST_REQUEST, Fault.LOST_REPLY)
@@ -37,13 +44,13 @@ _WRITE = (*_ANYWHERE, Fault.LATE_REPLY, Fault.LOST_REQUEST, Fault.LOST_REPLY)
 _POSSIBLE = {
     "local": _ANYWHERE,
     "publish": _WRITE,
-    "write": (*_WRITE, Fault.OUTAGE),
-    "read": (*_ANYWHERE, Fault.LATE_REPLY, Fault.LOST_REQUEST, Fault.OUTAGE),
+    "write": (*_WRITE, Fault.OUTAGE, Fault.SLOW_REPLY),
+    "read": (*_ANYWHERE, Fault.LATE_REPLY, Fault.LOST_REQUEST, Fault.OUTAGE, Fault.SLOW_REPLY),
 }
 
 
-def possible(kind, has_message):
-    return (*_POSSIBLE[kind], Fault.DUPLICATE) if has_message else _POSSIBLE[kind]
+def possible(kind, from_broker, in_child):
+    return (*_POSSIBLE[kind], *[Fault.DUPLICATE] * from_broker, *[Fault.CHILD_CRASH] * in_child)
 
 
 class Seeded:
@@ -54,12 +61,12 @@ class Seeded:
 
     def delay(self):
         chance = self._random.random()
-        return chance * 0.0005 if chance > self._jitter else chance / self._jitter * 0.03
+        return chance * 0.0005 if chance > self._jitter else chance / self._jitter * JITTER
 
-    def fault(self, number, kind, has_message):
+    def fault(self, number, *step):
         if number not in self._numbers:
             return None
-        return self._random.choice([x for x in possible(kind, has_message) if x not in DELAYS])
+        return self._random.choice([x for x in possible(*step) if x not in DELAYS])
 
 
 class Planned:
@@ -73,6 +80,6 @@ class Planned:
     def delay(self):
         return 0.0
 
-    def fault(self, number, kind, has_message):
-        self.choices.append(possible(kind, has_message))
+    def fault(self, number, *step):
+        self.choices.append(possible(*step))
         return self._plan.get(number)

@@ -18,6 +18,7 @@ class Call:
     retries: tuple = ()
     fails: bool = False
     revoked_at: float = math.inf
+    priority: int = 0
     id: str = ""
 
     #: When `delay` was called, and when it returned. It never does if it fails.
@@ -25,8 +26,10 @@ class Call:
     sent: float = math.inf
     #: The id of the pending call that `delay` gave instead.
     stand_in: str = ""
-    #: When it first had an entry.
+    #: When the store first kept it as a waiter.
     parked: float = math.inf
+    #: When the store first let its message out again.
+    woken: float = math.inf
     state: str = "PENDING"
     #: An exception, or the id of the call that ran.
     result: object = None
@@ -44,6 +47,10 @@ class Call:
         return {names.get(key, key): limit for key, limit in self.kind.holds.items()}
 
     @property
+    def needs(self):
+        return {*self.holds, *self.kind.rates}
+
+    @property
     def runs(self):
         return [visit for visit in self.visits if visit.start is not None]
 
@@ -58,7 +65,8 @@ class Visit:
     call: Call
     process: object
     arrived: float
-    message: object = None
+    #: `None` for a local call.
+    trip: object = None
     attempt: int = 0
     left: float = math.inf
     #: The state that it stored.
@@ -67,7 +75,7 @@ class Visit:
     #: A request of its own to the store has failed.
     missed_the_store: bool = False
 
-    #: When it asked for the first of its leases, and when its body started and ended.
+    #: When it asked for its leases, or arrived with them. And when its body started and ended.
     asked: float = math.inf
     start: float | None = None
     end: float = math.inf
@@ -77,6 +85,11 @@ class Visit:
     def was_stalled(self):
         """Its process was frozen or cut off, so its leases may have expired."""
         return self.process.was_stalled(min(self.asked, self.left), min(self.end, self.left))
+
+    @property
+    def woken(self):
+        """When the store let its message out, if that has waited there."""
+        return self.trip and self.trip.woken
 
     def cut_short(self, now):
         self.crashed, self.left, self.end = True, now, min(self.end, now)
@@ -97,13 +110,35 @@ class Pause:
     until: float = math.inf
 
 
+@dataclass(slots=True)
+class Override:
+    """`set_limit`, and then its end. The value of a rate is in starts a second."""
+
+    key: str
+    at: float
+    value: float
+    seconds: float
+    #: The time for which it was certainly in force, and that for which it may have been.
+    since: float = math.inf
+    until: float = math.inf
+    earliest: float = math.inf
+    latest: float = math.inf
+
+
 @dataclass
 class Case:
     calls: list
     pauses: list = field(default_factory=list)
+    overrides: list = field(default_factory=list)
     workers: int = 2
     slots: int = 1
     sweeps: bool = True
     wake_ups: bool = True
+    #: Its workers have child processes, and not threads.
+    prefork: bool = False
+    #: A worker starts the calls that it wakes.
+    direct: bool = False
+    #: The seconds that a request to the store takes, there and back.
+    distance: float = 0.0
     #: The least and the most time that a message spends in the broker.
     transit: tuple = (0.0, 0.0)

@@ -10,7 +10,7 @@ from celery_dlock._runtime import runtime
 from celery_dlock._store import Store
 from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock.errors import BackendUnavailable
-from tests.simulation.faults import DELAYS, STALL, Fault
+from tests.simulation.faults import DELAYS, SLOW, STALL, Fault
 from tests.simulation.scheduler import Killed
 from tests.simulation.store import Connection
 
@@ -19,43 +19,52 @@ class Process:
     is_dead = False
     frozen_until = cut_off_until = 0.0
 
-    def __init__(self, world, name):
+    def __init__(self, world, name, main=None):
+        """A pool's child has a ``main`` process, and is frozen or cut off together with that."""
         self.world, self.name, self.scheduler = world, name, world.scheduler
+        self.main, self.family = main or self, main.family if main else []
+        self.family.append(self)
         #: When each freeze or outage began.
-        self.stalls = []
+        self.stalls = main.stalls if main else []
+        #: When a request failed or was slow, apart from those times.
+        self.mishaps = []
         #: What each of its threads works on, if that is a call.
         self.visits = {}
         self._timers = {}
-        backend = Connection(self, world.store, world.listeners)
+        backend = Connection(self, world.store, world.case.wake_ups)
         env = Environment(backend, self.scheduler, runtime.events, self._set_timer)
-        self.store = Store(env, _Renewer(self), lambda _: world.broker.wake)
+        self.store = Store(env, _Renewer(self), lambda _: world.courier)
 
     def enter(self):
         runtime.overrides[-1] = self.store
 
-    def step(self, kind, action, *args, **terms):
+    def step(self, kind, action, *args):
         """Do one thing that other processes can see. It is atomic."""
-        world = self.world
+        world, scheduler = self.world, self.scheduler
         if self.is_dead:
             raise Killed
-        visit = self.visits.get(getcurrent())
-        fault = world.next_step(kind, visit)
-        if visit and kind in ("read", "write") and fault in (Fault.LOST_REQUEST, Fault.LOST_REPLY):
-            visit.missed_the_store = True
-        if delay := DELAYS.get(fault) if fault else world.chooser.delay():
-            self.scheduler.sleep(delay)
-        elif fault:
+        visit, is_request = self.visits.get(getcurrent()), kind in ("read", "write")
+        fault = world.next_step(kind, visit, self.main is not self)
+        if is_request and fault in (Fault.LOST_REQUEST, Fault.LOST_REPLY, Fault.SLOW_REPLY):
+            self.mishaps.append(scheduler.time)
+            if visit and fault is not Fault.SLOW_REPLY:
+                visit.missed_the_store = True
+        there, back = world.legs() if is_request else (0.0, 0.0)
+        if fault and fault not in DELAYS:
             self._before(fault, kind, visit)
-        if self.cut_off_until > self.scheduler.time and kind in ("read", "write"):
-            self.scheduler.sleep(0.2)
+        if delay := there + (DELAYS.get(fault, 0.0) if fault else world.chooser.delay()):
+            scheduler.sleep(delay)
+        if is_request and self.main.cut_off_until > scheduler.time:
+            scheduler.sleep(0.2)
             raise BackendUnavailable("the store is away")
-        if world.tracer:
-            result = world.tracer.step(self, visit, action, args, terms)
-        else:
-            result = action(*args, **terms)
+        result = world.tracer.step(self, visit, action, args) if world.tracer else action(*args)
+        if is_request:
+            world.last_requests[getcurrent()] = scheduler.time
         if fault is Fault.LATE_REPLY:
             self._freeze()
-        elif fault is Fault.LOST_REPLY:
+        if back := back + (SLOW if fault is Fault.SLOW_REPLY else 0.0):
+            scheduler.sleep(back)
+        if fault is Fault.LOST_REPLY:
             raise _error(kind)
         return result
 
@@ -63,29 +72,42 @@ class Process:
         return any(began <= until and began + STALL >= since for began in self.stalls)
 
     def die(self):
-        self.is_dead = True
-        for visit in self.visits.values():
-            visit.cut_short(self.scheduler.time)
+        for process in self.family:
+            process.end()
+
+    def end(self):
+        if not self.is_dead:
+            self.is_dead = True
+            for visit in self.visits.values():
+                visit.cut_short(self.scheduler.time)
+
+    def thaw(self):
+        """Its freeze is over."""
 
     def _before(self, fault, kind, visit):
         self.world.note_fault(self, fault, visit)
         if fault is Fault.CRASH:
-            self.die()
+            self.main.die()
+            raise Killed
+        if fault is Fault.CHILD_CRASH:
+            self.die_alone()
             raise Killed
         if fault is Fault.FREEZE:
             self._freeze()
         elif fault is Fault.OUTAGE:
             self.stalls.append(self.scheduler.time)
-            self.cut_off_until = self.scheduler.time + STALL
+            self.main.cut_off_until = self.scheduler.time + STALL
         elif fault is Fault.DUPLICATE:
-            self.world.broker.deliver_again(visit.message)
+            self.world.broker.deliver_again(visit.trip)
         elif fault is Fault.LOST_REQUEST:
             raise _error(kind)
 
     def _freeze(self):
         self.stalls.append(self.scheduler.time)
-        self.frozen_until = self.scheduler.time + STALL
+        for process in self.family:
+            process.frozen_until = self.scheduler.time + STALL
         self.scheduler.sleep(STALL)
+        self.main.thaw()
 
     def _set_timer(self, name, seconds, function):
         """Of two timers with the same name, the earlier one stays."""

@@ -5,20 +5,24 @@ import random
 
 from tests.simulation.checks import check
 from tests.simulation.faults import Seeded
-from tests.simulation.history import Call, Case, Pause
+from tests.simulation.history import Call, Case, Override, Pause
 from tests.simulation.scheduler import Violation
 from tests.simulation.tasks import KINDS, TTL
 
 _EVERYDAY_KINDS = ("skip", "raise", "retry", "queue", "coalesce", "lock")
+#: By key: the numbers that an operator may give it.
+_OVERRIDES = {"db": (0, 1, 4), "gpu": (0, 2, 7), "api": (0, 5, 50), "tokens": (0, 3, 12)}
+#: Kinds that share a need.
+_RIVALS = [[name for name, x in KINDS.items() if key in (*x.holds, *x.rates)] for key in _OVERRIDES]
 
 
 def play(stage, seed, tracer=None, kinds=()):
     dice = random.Random(seed)
     faults = dice.choice([0, 0, 1, 2, 4])
     if seed % 25 == 24 and not kinds:
-        case, faults, steps = _everyday(dice), 10, 8
+        case, faults, steps = _everyday(dice), 10, 7
     else:
-        case, steps = _crowded(dice, kinds, is_faulty=faults > 0), 20
+        case, steps = _crowded(dice, kinds, is_faulty=faults > 0), 12
     numbers = {dice.randint(1, steps * len(case.calls)) for _ in range(faults)}
     # Faults that come close together strike the recovery from each other.
     numbers |= {number + dice.randint(1, 30) for number in sorted(numbers) if dice.random() < 0.3}
@@ -34,25 +38,35 @@ def _everyday(dice):
     """Many calls over many keys, of which few meet."""
     keys = [f"k{number}" for number in range(60)]
     calls = [_call(dice, dice.choice(_EVERYDAY_KINDS), n * 0.03, keys) for n in range(1000)]
-    return Case(calls, workers=3, slots=3, transit=(0.0, 0.001))
+    return Case(calls, workers=3, slots=3, direct=True, transit=(0.0, 0.001))
 
 
 def _crowded(dice, kinds, is_faulty):
     """A few calls of any kind, on so few keys that most of them meet."""
-    kinds = kinds or dice.sample(list(KINDS), dice.choice([1, 2, 2, 3, 4]))
+    among = dice.choice([list(KINDS), list(KINDS), dice.choice(_RIVALS)])
+    kinds = kinds or dice.sample(among, min(dice.choice([1, 2, 2, 3, 4]), len(among)))
     keys, gap = "xyzw"[: dice.randint(2, 4)], dice.choice([0.001, 0.01, 0.03, 0.1])
     calls, now = [], 0.0
     for _ in range(dice.choice([3, 5, 8, 15, 40])):
         now += dice.expovariate(1 / gap)
         calls.append(_call(dice, dice.choice(kinds), now, keys))
+    if dice.random() < 0.2:
+        for call in calls:
+            call.priority = 0 if call.kind.is_local else dice.choice([0, 0, 3, 9])
+    used = [key for key in _OVERRIDES if any(key in call.needs for call in calls)]
+    changed = [dice.choice(used)] if used and dice.random() < 0.3 else []
     is_slow = dice.random() < 0.03
     paused = dice.sample([*keys, "api", "db", "pool"], dice.choice([0, 0, 0, 2]))
     return Case(
         calls,
         [Pause(key, dice.uniform(0, now), 0.3, dice.choice([None, 0.05])) for key in paused],
+        [Override(x, dice.uniform(0, now), dice.choice(_OVERRIDES[x]), 0.6) for x in changed],
         workers=dice.randint(1, 3),
         slots=dice.randint(1, 3),
         sweeps=is_faulty or is_slow,
+        prefork=dice.random() < 0.5,
+        direct=dice.random() < 0.7,
+        distance=dice.choice([0.0, 0.0, 0.002, dice.uniform(0, 0.05), 0.05]),
         wake_ups=dice.random() < 0.8,
         transit=(0.0, 2.5 * TTL if is_slow else dice.choice([0.001, 0.001, 0.05])),
     )

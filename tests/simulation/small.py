@@ -69,6 +69,7 @@ def play(stage, name, plan, tracer=None):
         case,
         calls=[replace(call, visits=[], faults=[]) for call in case.calls],
         pauses=[replace(pause) for pause in case.pauses],
+        overrides=[replace(override) for override in case.overrides],
         sweeps=any(fault not in DELAYS for fault in plan.values()),
     )
     chooser = Planned(plan)

@@ -5,7 +5,6 @@ from functools import lru_cache
 
 from celery_dlock._core import holders, ids
 from celery_dlock._keys.maker import KeyMaker
-from celery_dlock._waitlist import waiter
 from celery_dlock.backends import Tenure
 
 _PACKAGES = ("celery_dlock", "tests.simulation")
@@ -17,10 +16,9 @@ def shortcuts():
     info_of, make_keys = holders.info_of, KeyMaker.__call__
     infos = _remembered(lambda text: info_of(Tenure("", text, "", 0, 0, True, False)))
     keys = _remembered(lambda maker, args: make_keys(maker, args, {}))
-    yield KeyMaker, "__call__", lambda maker, args, kwargs: keys(maker, args)
+    yield KeyMaker, "__call__", lambda maker, args, *_: keys(maker, args)
     quicker = {
         info_of: lambda tenure: infos(tenure.info),
-        waiter.read: _remembered(waiter.read),
         ids.digest: _remembered(ids.digest),
     }
     for name, module in list(sys.modules.items()):

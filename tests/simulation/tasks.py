@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from celery_dlock import Rate, Shared, Slots
+from celery_dlock import Quota, Rate, Shared, Slots
 
 TTL = 2.0
 HOLD = DEBOUNCE = 0.1
@@ -11,6 +11,8 @@ HOLD = DEBOUNCE = 0.1
 READER = math.inf
 #: By key: the seconds between two starts, and the burst.
 RATES = {"api": (0.05, 1), "mail": (0.25, 3), "sms": (0.2, 1), "feed": (0.01, 1)}
+#: By key: the units, and the period.
+QUOTAS = {"tokens": (6, 0.4)}
 
 
 class Kind(NamedTuple):
@@ -19,7 +21,10 @@ class Kind(NamedTuple):
     holds: dict
     #: ``None`` for a `Lock`.
     options: dict | None
+    #: The keys of its rates and its quotas.
     rates: tuple = ()
+    #: What it takes of each of those, and of the slots "gpu".
+    cost: int = 1
     #: It is called in the sender's own process.
     is_local: bool = False
 
@@ -31,9 +36,9 @@ class Kind(NamedTuple):
         return self.option("on_conflict", "queue")
 
 
-def _task(policy="queue", key="{a}", holds=None, rates=(), **options):
+def _task(policy="queue", key="{a}", holds=None, rates=(), cost=1, **options):
     options = {"on_conflict": policy, "lock_key": key, **options}
-    return Kind({"a": 1} if holds is None else holds, options, rates)
+    return Kind({"a": 1} if holds is None else holds, options, rates, cost)
 
 
 def _unique(policy, **options):
@@ -42,7 +47,15 @@ def _unique(policy, **options):
 
 _BOTH = {"key": ["{a}", "{b}"], "holds": {"a": 1, "b": 1}}
 _API, _MAIL, _SMS = Rate("api", "20/s"), Rate("mail", "4/s", burst=3), Rate("sms", "5/s")
-_DB = Slots("db", 2)
+_DB, _TOKENS = Slots("db", 2), Quota("tokens", 6, per=0.4)
+
+
+def _needing(*needs, cost=1, **options):
+    """A task with no key of its own."""
+    holds = {need.key: need.n for need in needs if isinstance(need, Slots)}
+    rates = tuple(need.key for need in needs if need.key not in holds)
+    return _task(key=[], holds=holds, rates=rates, cost=cost, lock_needs=list(needs), **options)
+
 
 KINDS = {
     **{policy: _task(policy) for policy in ("skip", "raise", "retry", "queue", "coalesce")},
@@ -71,6 +84,17 @@ KINDS = {
     "slow-rate": _task(key=[], holds={}, rates=("sms",), lock_needs=[_SMS]),
     "key-slow-rate": _task(rates=("sms",), lock_needs=[_SMS]),
     "two-rates": _task(key=[], holds={}, rates=("mail", "sms"), lock_needs=[_MAIL, _SMS]),
+    "light": _needing(Slots("gpu", 4)),
+    "heavy": _needing(Slots("gpu", 4, cost=3), cost=3),
+    "heavy-rate": _needing(Rate("api", "20/s", cost=4), cost=4),
+    "quota": _needing(_TOKENS),
+    "heavy-quota": _needing(Quota("tokens", 6, per=0.4, cost=4), cost=4),
+    "key-quota": _task(rates=("tokens",), lock_needs=[_TOKENS]),
+    "rate-quota": _needing(_API, _TOKENS),
+    "fair-key": _task(key="desk", holds={"desk": 1}, lock_fair_by="{a}"),
+    "fair-slots": _needing(_DB, lock_fair_by="{a}"),
+    "fair-rate": _needing(_API, lock_fair_by="{a}"),
+    "fair-slots-rate": _needing(_DB, _API, lock_fair_by="{a}"),
     "dedupe": _unique("queue", dedupe_on_send=True),
     "skip-dedupe": _unique("skip", dedupe_on_send=True),
     "join": _unique("join"),

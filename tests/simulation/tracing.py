@@ -2,28 +2,32 @@
 
 import re
 
-from celery_dlock._celery.broker.messages import StoredMessage
-from celery_dlock._core.holders import holder_of
-from celery_dlock._waitlist.waiter import read
-from celery_dlock.backends import Answer, Claim, Entry, Name, Released, Tenure
-from tests.simulation.store import Leases, Lists
+from celery_dlock._admission.waiter import load
+from celery_dlock.backends import Name
+from celery_dlock.backends._step import Delete, Push, Put, Spend, Step, is_index
+from tests.simulation.celery_side import Trip
+from tests.simulation.worker import Request
+
+_SIGNS = {Put: "+", Delete: "-", Push: ">", Spend: "$"}
 
 
 class Printer:
     def begin(self, world):
-        self._world = world
+        self._world, self._calls = world, {}
         case = world.case
         print(*(f"{k}={v}" for k, v in vars(case).items() if k != "calls"))
         for number, call in enumerate(case.calls):
             print(f"call{number}: {call.kind_name} {call.a} {call.b} at {call.at:.4f}", end=" ")
-            print(f"retries={call.retries} fails={call.fails} revoked_at={call.revoked_at:.4f}")
+            print(f"priority={call.priority} retries={call.retries} fails={call.fails} revoked_at={call.revoked_at:.4f}")
 
-    def step(self, process, visit, action, args, terms):
-        result = action(*args, **terms)
-        shown = [_show(x) for x in args if not isinstance(x, Leases | Lists)]
-        answer = "" if result is None else f"-> {_show(result)}"
+    def step(self, process, visit, action, args):
+        result = action(*args)
         who = f"{process.name} {visit.call.id if visit else '-'}"
-        self._print(who, action.__name__.strip("_"), *shown, answer)
+        if args and isinstance(args[0], Step):
+            batches = map(self._batch, args[0].batches, result.stamps)
+            self._print(who, "store", *filter(None, batches))
+        else:
+            self._print(who, action.__name__.strip("_"), *map(_show, args))
         return result
 
     def fault(self, process, fault):
@@ -32,32 +36,32 @@ class Printer:
     def expiry(self, name, owner):
         self._print("store", "expired", _show(name), owner)
 
+    def _batch(self, batch, stamp):
+        """Its changes, without the sweep's indexes and the counts."""
+        shown = []
+        for change in batch.changes:
+            if type(change) is Put and change.name.facet == "@waiters":
+                self._calls[change.id] = load(change.data).task_id or change.id
+        for change in batch.changes:
+            name = getattr(change, "name", None)
+            if name and not is_index(name) and name.facet not in ("@backlog", "@messages"):
+                id = getattr(change, "id", "")
+                shown.append(f"{_SIGNS.get(type(change), '~')}{_show(name)}:{self._calls.get(id, id)}")
+        return shown and f"{'' if stamp else 'NOT'}({' '.join(shown)})"
+
     def _print(self, *words):
-        text = re.sub(r"\b([0-9a-f]{4})[0-9a-f]{16,}([0-9a-f]{4})", r"\1\2", " ".join(words))
+        text = re.sub(r"\b([0-9a-f]{2})[0-9a-f]{18,}([0-9a-f]{3})", r"\1\2", " ".join(words))
         print(f"{self._world.scheduler.time:9.4f} {text}")
 
 
 def _show(value):
-    for kind, show in _SHOWN.items():
-        if isinstance(value, kind):
-            return show(value)
+    match value:
+        case Name(key, facet):
+            return key if facet == "lock" else f"{key}/{facet}"
+        case Trip(message):
+            header = message.headers["dlock"]
+            fields = (f"{x}={header[x]}" for x in ("reason", "turn", "twin") if header.get(x))
+            return " ".join([message.headers["id"], *fields])
+        case Request():
+            return ""
     return str(value)
-
-
-def _message(message):
-    header = message.headers["dlock"]
-    fields = (f"{name}={header[name]}" for name in ("reason", "turn", "twin") if name in header)
-    return " ".join([message.headers["id"], *fields])
-
-
-_SHOWN = {
-    Name: lambda name: name.key if name.facet == "lock" else f"{name.key}/{name.facet}",
-    Claim: lambda c: c.owner + " fair" * c.fair + f" replacing {c.replacing}" * bool(c.replacing),
-    Tenure: lambda t: f"{holder_of(t).task_id or t.owner}:{holder_of(t).state}",
-    Answer: lambda a: f"{'ok' if a.fence else 'refused'} {_show([*a.holders, *a.also])}",
-    Released: lambda r: " ".join(name for name in r._fields if getattr(r, name)),
-    Entry: lambda entry: f"{read(entry).info.task_id}:{entry.id}",
-    StoredMessage: _message,
-    bytes: lambda data: read(Entry("", 0, data)).info.task_id,
-    list: lambda items: f"[{', '.join(map(_show, items))}]",
-}

@@ -1,6 +1,7 @@
 """One run of one case."""
 
 import logging
+import math
 import random
 import time
 import traceback
@@ -14,24 +15,30 @@ from celery.exceptions import Retry
 from greenlet import getcurrent
 
 from celery_dlock import Lock, SingletonTask
+from celery_dlock._admission.couriers import BrokerUnavailable
+from celery_dlock._admission.sweep import SWEEP_INTERVAL
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls import sending
+from celery_dlock._celery.worker import children
+from celery_dlock._celery.worker.direct.sender import Sender
 from celery_dlock._core import ids
+from celery_dlock._core.header import HEADER
 from celery_dlock._leases.lease import parts_of
+from celery_dlock._limit import set_limit_in
 from celery_dlock._pause import pause_in, resume_in
 from celery_dlock._runtime import runtime
-from celery_dlock._admission.couriers import BrokerUnavailable
-from celery_dlock._waitlist.sweep import SWEEP_INTERVAL
-from celery_dlock._waitlist.waiter import read
 from celery_dlock.backends import Name
+from celery_dlock.backends._leases import is_hold
 from celery_dlock.errors import DlockError
-from tests.simulation.celery_side import Broker, Failed, Outgoing, Results, Worker
+from tests.simulation.celery_side import Broker, Failed, Outgoing, Results
+from tests.simulation.faults import Fault
 from tests.simulation.history import Visit
 from tests.simulation.process import Process
 from tests.simulation.scheduler import EPOCH, Scheduler, Violation
 from tests.simulation.speed import shortcuts
-from tests.simulation.store import Leases
-from tests.simulation.tasks import KINDS, READER, TTL
+from tests.simulation.store import Tables
+from tests.simulation.tasks import KINDS, RATES, READER, TTL
+from tests.simulation.worker import Inbox, Worker
 
 #: A run that goes on for this long after its last call was sent will never end.
 _PATIENCE = 600.0
@@ -48,12 +55,14 @@ class Stage:
         self.app.finalize()
         self.results, self.idle = Results(self.app), []
         self.tasks = {name: self._define(name) for name in KINDS if KINDS[name].options}
+        runtime_of(self.app).direct = Sender(self.app, Inbox())
 
     def _define(self, name):
         def body(task, a, b):
             return self.world.body(task)
 
         options = {"acks_late": True, "lock_ttl": TTL, **KINDS[name].options}
+        options["reject_on_worker_lost"] = options["acks_late"]
         task = self.app.task(
             body, name=name, base=SingletonTask, bind=True, shared=False, **options
         )
@@ -64,12 +73,19 @@ class Stage:
     def installed(self):
         """Everything that the package asks of the machine comes from the current run."""
         tokens = SimpleNamespace(urandom=lambda size: self.world.random.randbytes(size))
+        pool = SimpleNamespace(
+            running_requests=lambda: list(self.world.scheduler.process.running),
+            is_running=lambda request: request in self.world.scheduler.process.running,
+        )
         logger, state = logging.getLogger("celery_dlock"), random.getstate()
         with ExitStack() as stack:
             for owner, name, value in [
                 (time, "time", lambda: EPOCH + self.world.scheduler.time),
                 (ids, "os", tokens),
                 (sending, "uuid", lambda: self.world.next_id),
+                (children, "time", SimpleNamespace(monotonic=lambda: self.world.scheduler.time)),
+                (children, "internals", pool),
+                (children, "is_alive", lambda request: not request.worker_pid.is_dead),
                 (runtime, "overrides", [None]),
                 (runtime, "calls", {}),
                 (runtime, "started", EPOCH),
@@ -88,7 +104,8 @@ class Stage:
         random.seed(seed)
         runtime.calls.clear()
         self.world = self.results.world = world = World(self, case, chooser, seed, tracer)
-        Outgoing.world, runtime_of(self.app).publisher = world, world.broker
+        Outgoing.world = Inbox.world = world
+        world.courier.publisher = world.broker
         world.run()
         return world
 
@@ -97,10 +114,12 @@ class World:
     def __init__(self, stage, case, chooser, seed, tracer):
         self.tasks, self.case, self.chooser, self.tracer = stage.tasks, case, chooser, tracer
         self.random, self.scheduler = random.Random(seed), Scheduler(stage.idle)
-        self.store, self.broker = Leases(self.scheduler.unix_time), Broker(self)
-        self.listeners = {} if case.wake_ups else None
-        self.store.waitlist.on_park, self.store.on_expiry = self._on_park, self._on_expiry
-        self.workers = [Worker(self, f"worker{n}") for n in range(case.workers)]
+        self.store, self.broker = Tables(self.scheduler.unix_time), Broker(self)
+        self.store.on_new_entry, self.store.on_expiry = self._on_park, self._on_expiry
+        self.courier = runtime_of(stage.app)
+        #: By thread: when the store last carried out a request of it.
+        self.last_requests, self._woken = {}, {}
+        self.workers = []
         self.calls, self.shared_results, self.next_id = {}, {}, ""
         self.steps, self.faults, self.expired = 0, [], []
         self._most_steps = _MOST_STEPS_FOR_A_CALL * len(case.calls)
@@ -111,12 +130,15 @@ class World:
             tracer.begin(self)
 
     def run(self):
+        self.workers += [Worker(self, f"worker{n}") for n in range(self.case.workers)]
         for number, call in enumerate(self.case.calls):
             call.id = f"call{number}"
             self.calls[call.id] = call
             self.later(partial(self._as_client, self._make, call), call.at)
         for pause in self.case.pauses:
             self.later(partial(self._as_client, self._pause, pause), pause.at)
+        for override in self.case.overrides:
+            self.later(partial(self._as_client, self._override, override), override.at)
         try:
             self.scheduler.run()
         except Exception as error:
@@ -128,15 +150,16 @@ class World:
         """For what no fault can strike."""
         self.scheduler.start(self._outside, function, delay)
 
-    def next_step(self, kind, visit):
+    def next_step(self, kind, visit, in_child):
         self.steps += 1
         if self.steps > self._most_steps or self.scheduler.time > self._deadline:
-            raise Violation("draining", f"the run does not end: {self.store.waitlist.names()}")
-        return self.chooser.fault(self.steps, kind, bool(visit and visit.message))
+            raise Violation("draining", f"the run does not end: {self.store.lists()}")
+        from_broker = bool(visit and visit.trip and not visit.trip.direct)
+        return self.chooser.fault(self.steps, kind, from_broker, in_child)
 
     def note_fault(self, process, fault, visit):
         self.faults.append((self.scheduler.time, fault))
-        if visit:
+        if visit and fault is not Fault.SLOW_REPLY:
             visit.call.faults.append(fault)
         if self.tracer:
             self.tracer.fault(process, fault)
@@ -145,6 +168,20 @@ class World:
         least, most = self.case.transit
         return least + (most - least) * self.random.random()
 
+    def legs(self):
+        """How long a request takes to reach the store, and its reply to come back."""
+        there = (distance := self.case.distance) and distance * self.random.uniform(0.3, 0.7)
+        return there, distance - there
+
+    def woken_at(self, message):
+        """For a message that is about to be sent. See `Trip`."""
+        if not (waiter := message.headers[HEADER].get("waiter")):
+            return None
+        woken = self._woken.setdefault(waiter, self.last_requests.get(getcurrent()))
+        call = self.calls[message.headers["id"]]
+        call.woken = min(call.woken, woken)
+        return woken
+
     def replace(self, worker):
         self.workers[self.workers.index(worker)] = Worker(self, worker.name + "'")
         self.broker.hand_out()
@@ -152,9 +189,9 @@ class World:
     def body(self, task):
         visit = self._hold(task.lease)
         call = visit.call
-        if visit.message and visit.attempt < len(call.retries):
+        if visit.trip and visit.attempt < len(call.retries):
             options = {"retries": visit.attempt + 1, "countdown": call.retries[visit.attempt]}
-            Outgoing(task._dlock, (call.a, call.b), {}, call.id, None, options).send(None)
+            Outgoing(task._dlock, (call.a, call.b), {}, call.id, None, options).submit()
             raise Retry
         if call.fails:
             raise Failed(call.id)
@@ -163,7 +200,8 @@ class World:
     def _hold(self, lease):
         process, scheduler = self.scheduler.process, self.scheduler
         visit, parts = process.visits[getcurrent()], parts_of(lease)
-        visit.asked, visit.fences = min(held.started for held in parts), lease.fences
+        visit.asked = max(min(held.started for held in parts), visit.arrived)
+        visit.fences = lease.fences
         if "own" in visit.call.kind.holds:
             visit.fences = dict.fromkeys(visit.call.holds, lease.fence)
 
@@ -176,6 +214,8 @@ class World:
             return all(any(t.owner == parts[0].owner for t in each) for each in stored)
 
         process.step("local", start)
+        if visit.call.seconds > TTL and process.main is not process:  # As if it kept the GIL.
+            process.frozen_until = max(process.frozen_until, scheduler.time + visit.call.seconds)
         scheduler.sleep(visit.call.seconds)
         if not process.step("local", end) and not lease.lost:
             raise Violation("loss", f"{visit} has lost its lease, and is not told")
@@ -204,7 +244,7 @@ class World:
 
     def _send(self, call):
         self.next_id, task = call.id, self.tasks[call.kind_name]
-        result = Outgoing(task._dlock, (call.a, call.b), {}, None, None, {}).send(None)
+        result = Outgoing(task._dlock, (call.a, call.b), {}, None, None, {}).submit()
         call.sent, call.stand_in = self.scheduler.time, result.id if result.id != call.id else ""
 
     def _call_here(self, call):
@@ -225,27 +265,44 @@ class World:
                 pause.until = min(pause.until, self.scheduler.time)
                 resume_in(process.store, pause.key)
 
-    def _on_park(self, name, entry):
-        if task_id := read(entry, name.key).info.task_id:
-            call = self.calls[task_id]
-        else:
-            visit = self.scheduler.process.visits.get(getcurrent())
-            call = visit.call if visit and visit.call.kind.is_local else None
-        if call:
-            call.parked = min(call.parked, self.scheduler.time)
+    def _override(self, process, override):
+        override.earliest = self.scheduler.time
+        ending = partial(self._as_client, self._end_override, override)
+        try:
+            with suppress(DlockError):
+                value = f"{override.value}/s" if override.key in RATES else override.value
+                set_limit_in(process.store, override.key, value)
+                override.since = self.scheduler.time
+        finally:
+            self.later(ending, override.seconds)
+
+    def _end_override(self, process, override):
+        """The operator tries until it has worked."""
+        override.until = min(override.until, self.scheduler.time)
+        try:
+            with suppress(DlockError):
+                set_limit_in(process.store, override.key, None)
+                override.latest = self.scheduler.time
+        finally:
+            if override.latest == math.inf:
+                self.later(partial(self._as_client, self._end_override, override), 1.0)
+
+    def _on_park(self):
+        call = self.scheduler.process.visits[getcurrent()].call
+        call.parked = min(call.parked, self.scheduler.time)
         if self.case.sweeps and not self._is_sweeping:
             self._is_sweeping = True
             self.later(self._sweep, 0)
 
-    def _on_expiry(self, name, owner):
-        if name == Name(name.key):
-            self.expired.append((name.key, owner))
-        if self.tracer:
-            self.tracer.expiry(name, owner)
+    def _on_expiry(self, name, row):
+        if name == Name(name.key) and not is_hold(row) and row.owner != "pause":
+            self.expired.append(name.key)
+        if self.tracer and row.owner:
+            self.tracer.expiry(name, row.owner)
 
     def _sweep(self):
         """The workers take turns, as they do by the sweep's own lease."""
-        while self.store.waitlist.lists and self.scheduler.time < self._deadline:
+        while self.store.lists() and self.scheduler.time < self._deadline:
             self.scheduler.sleep(SWEEP_INTERVAL)
             worker = self.random.choice(self.workers)
             self.scheduler.start(worker, worker.sweep)
