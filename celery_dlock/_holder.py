@@ -21,6 +21,10 @@ class Holder:
     #: ``"shared"`` is a running reader. ``"hold"`` is the rest of a ``lock_min_hold``.
     #: ``"turn"`` keeps the key for a woken waiter. ``"pause"`` is what `pause` leaves.
     state: Literal["running", "shared", "hold", "turn", "pause"]
+    #: The name of the worker that runs the call, as in ``celery worker --hostname``.
+    worker: str | None = None
+    #: Its lease should have been renewed by now, so its process has probably died or hangs.
+    overdue: bool = False
 
     def __str__(self) -> str:
         who = self.task_name or ("a pause" if self.state == "pause" else "a Lock")

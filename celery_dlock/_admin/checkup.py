@@ -1,23 +1,23 @@
 """Tries an app's backend, and looks for settings that work today and will hurt one day."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from celery import Celery
 
 from celery_dlock._admin import templates, wording
+from celery_dlock._admin.lists import Lists
 from celery_dlock._admin.survey import Survey
+from celery_dlock._admission.state import ASIDE
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls.waiting import LONGEST_PAUSE
 from celery_dlock._celery.config.checks import check_app
 from celery_dlock._celery.config.settings import refuse_misspelt
 from celery_dlock._celery.locking import Locking, locked_tasks
-from celery_dlock._celery.worker.direct.copies import UNACKNOWLEDGED
 from celery_dlock._core.ids import token
 from celery_dlock._store import Store
-from celery_dlock._waitlist.dispatch import ASIDE
 from celery_dlock.backends import Backend, Claim, Name
 from celery_dlock.backends._registry import DEFAULT_PREFIX
 from celery_dlock.errors import BackendUnavailable, ConfigurationError
@@ -25,6 +25,7 @@ from celery_dlock.errors import BackendUnavailable, ConfigurationError
 IN_MEMORY = "locks in memory:// are seen by one process only. Set dlock_backend_url."
 #: Celery's defaults, for the brokers that deliver a message again after a time.
 _VISIBILITY = {"redis": 3600, "rediss": 3600, "sentinel": 3600, "sqs": 1800}
+_REMEDY = "See `dlock move` and `dlock flush`."
 
 
 def store_of(app: Celery) -> Store:
@@ -57,7 +58,8 @@ def try_backend(app: Celery) -> Backend:
 
 def warnings(app: Celery, backend: Backend) -> Iterator[str]:
     tasks = locked_tasks(app)
-    lists = backend.waitlist.names() if backend.waitlist else []
+    survey = Survey(app, store_of(app))
+    lists = survey.lists.lengths
     if not tasks:
         yield "this app has no exclusive task. Are its task modules in `include` or `imports`?"
     if not backend.capabilities.across_processes:
@@ -67,9 +69,31 @@ def warnings(app: Celery, backend: Backend) -> Iterator[str]:
     yield from _redeliveries(app, tasks)
     yield from _unequal_limits(tasks)
     yield from _unequal_rates(tasks)
+    yield from _stranded(survey)
+    for key in survey.in_use:
+        if override := survey.summary(key).override:
+            number = wording.override(override)
+            yield f"the limit of {key} is overridden: {number}. End that with `dlock limit --clear`."
     for name in sorted(lists):
-        if name.facet == ASIDE and name != UNACKNOWLEDGED:
+        if name.facet == ASIDE:
             yield f"key {name.key} has messages kept aside. See them with `dlock show`."
+
+
+def _stranded(survey: Survey) -> Iterator[str]:
+    brokers, problems = runtime_of(survey.app).publisher.names, Counter[tuple[str, str]]()
+    for who in map(survey.as_of_now, survey.lists.everyone):
+        closed = (need for need in who.needs if not need.limit)
+        if who.trouble:
+            problem = f"{wording.trouble(who)}. {_REMEDY}"
+        elif who.broker in brokers and who.task_name not in survey.app.tasks:
+            problem = f"this app has no task of that name. {_REMEDY}"
+        elif who.state == "parked" and (need := next(closed, None)):
+            problem = f"the limit of {need.key} is 0."
+        else:
+            continue
+        problems[f"{who.task_name} for queue {who.queue}", problem] += 1
+    for (calls, problem), count in sorted(problems.items()):
+        yield f"{count} waiting of {calls}: {problem}"
 
 
 def _left_behind(app: Celery, backend: Backend) -> Iterator[str]:
@@ -77,8 +101,7 @@ def _left_behind(app: Celery, backend: Backend) -> Iterator[str]:
     if app.conf.get("dlock_prefix") or backend.prefix == DEFAULT_PREFIX:
         return
     with suppress(BackendUnavailable):  # The user may be limited to its own prefix.
-        survey = Survey(runtime_of(app).store_elsewhere(None, DEFAULT_PREFIX))
-        waiters = (waiter for key in survey.lines if key for waiter in survey.waiters(key))
+        waiters = Lists(runtime_of(app).store_elsewhere(None, DEFAULT_PREFIX)).everyone
         if any(waiter.broker in runtime_of(app).publisher.names for waiter in waiters):
             yield (
                 f"calls of this app wait under the prefix {DEFAULT_PREFIX}, which its workers "
@@ -127,11 +150,16 @@ def _unequal_rates(tasks: Sequence[Locking]) -> Iterator[str]:
     for locking in tasks:
         for need in templates.need_shapes(locking):
             if need.kind == "rate":
-                sharing[need.key][locking.task.name] = wording.frequency(need.seconds, need.limit)
+                numbers = wording.frequency(need.seconds, need.limit)
+            elif need.kind == "quota":
+                numbers = f"{need.limit} in {wording.duration(need.seconds)}"
+            else:
+                continue
+            sharing[f"{need.kind} {need.key}"][locking.task.name] = numbers
     for key, rates in sharing.items():
         if len(set(rates.values())) > 1:
             yield (
-                f"tasks share rate {key} with different numbers ({_each(rates)}). "
+                f"tasks share {key} with different numbers ({_each(rates)}). "
                 "Together they can start more often than the lowest allows."
             )
 

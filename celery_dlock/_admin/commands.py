@@ -8,20 +8,21 @@ from celery_dlock._admin.facts import Detail, Kind
 _PAUSE_SECONDS = 300
 
 
-def for_key(celery: str, key: Detail, kind: Kind, *, can_pause: bool) -> dict[str, str]:
-    """By what each does. ``celery`` is the start of the command, up to ``dlock``."""
+def for_key(dlock: str, key: Detail, kind: Kind, *, can_pause: bool) -> dict[str, str]:
+    """By what each does. ``dlock`` is the start of the command, with its options."""
     if (word := _quoted(key.key)) is None:
         return {}
     word = f"-- {word}" if key.key.startswith("-") else word
     states = {holder.state for holder in key.holders}
     offered = {
         "Show": (True, f"show {word}"),
-        "Break": (kind == "lock" or states - {"pause", "turn"}, f"break {word}"),
+        "Break": (states - {"pause", "turn"}, f"break {word}"),
         "End the reservation": (key.reservation, f"break --reservation {word}"),
         "Pause for 5 minutes": (can_pause and kind != "beat", f"pause {word} {_PAUSE_SECONDS}"),
         "Resume": ("pause" in states, f"resume {word}"),
+        "Clear the override": (key.override, f"limit --clear {word}"),
     }
-    return {title: f"{celery} dlock {rest}" for title, (fits, rest) in offered.items() if fits}
+    return {title: f"{dlock} {rest}" for title, (fits, rest) in offered.items() if fits}
 
 
 def _quoted(text: str) -> str | None:

@@ -1,57 +1,65 @@
 """What an operator is told about a key. The fields are those of the command's JSON."""
 
 import json
+import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from celery_dlock._conditions import join
+from celery_dlock._admission.describing import JOINERS
+from celery_dlock._admission.waiter import ORDINARY, UNKNOWN_TASK, Waiter, waiter_in
 from celery_dlock._core.holders import info_of
-from celery_dlock._core.needs import Need
+from celery_dlock._core.needs import CALLS, Need
 from celery_dlock._holder import Holder
-from celery_dlock._waitlist.waiter import read
-from celery_dlock.backends import Entry, Name, Tenure
+from celery_dlock.backends import Tenure
+from celery_dlock.backends._step import Row
 
-#: ``blocking`` is a `Lock` or a direct call. Only an ordered call is in line while it runs.
-State = Literal["parked", "blocking", "retrying", "woken", "running", "unreadable"]
+#: ``blocking`` is a `Lock` or a direct call. ``away`` is in no line, and has no turn.
+State = Literal["parked", "blocking", "retrying", "woken", "running", "away", "unreadable"]
 #: What a key stands for. ``beat`` is an entry of the schedule, under `dedupe_beat`.
-Kind = Literal["lock", "rate", "beat"]
+Kind = Literal["lock", "rate", "quota", "beat"]
+#: Why a call is stranded: no worker knows its task, or none takes its message from the queue.
+Trouble = Literal["unknown_task", "not_picked_up"]
+#: For how many seconds a message may be in its queue before that is worth a word.
+_PICK_UP = 10.0
 
 
 @dataclass(frozen=True)
 class Waiting:
-    """A waiter, without its message. One that can't be read has only its place."""
+    """A waiter, without its message. One that can't be read has only its entry."""
 
     entry: str
     task_name: str | None = None
     task_id: str | None = None
     broker: str | None = None
+    queue: str | None = None
     state: State = "unreadable"
     #: Unix time of its first wait, if that is known.
     since: float | None = None
-    #: The same for all of its entries.
-    id: str = ""
-    rank: int = 0
-    #: The facet of the list that has this entry.
-    line: str = ""
     needs: tuple[Need, ...] = ()
+    priority: int = 0
+    #: Its group under ``lock_fair_by``.
+    tenant: str | None = None
+    trouble: Trouble | None = None
+    stored: Waiter | None = field(default=None, repr=False)
 
     @classmethod
-    def in_line(cls, name: Name, entry: Entry) -> "Waiting":
-        if not (waiter := read(entry, name.key)):
-            return cls(entry.id, id=entry.id, rank=entry.rank, line=name.facet)
-        info = waiter.info
+    def of(cls, row: Row) -> "Waiting":
+        if not (waiter := waiter_in(row)):
+            return cls(row.id)
+        in_line: State = "blocking" if waiter.listener else "parked"
         return cls(
-            entry.id,
-            info.task_name or None,
-            info.task_id or None,
-            info.broker,
-            "parked" if waiter.has_message else "blocking",
-            # Release 0.1.0 stored no time, but its ranks are the store's time in microseconds.
-            _moment(info.since) or _moment(entry.rank / 1e6),
-            info.id,
-            entry.rank,
-            name.facet,
-            info.needs,
+            row.id,
+            waiter.task_name or None,
+            waiter.task_id or None,
+            waiter.broker,
+            waiter.queue or None,
+            "woken" if waiter.turn else in_line if waiter.lines else "away",
+            _moment(waiter.since) or _moment(waiter.rank / 1e6),
+            tuple(need for need in waiter.needs if need.facet != CALLS),
+            abs(waiter.tier - ORDINARY),
+            waiter.tenant or None,
+            _trouble_of(waiter, changed=row.since / 1e6),
+            waiter,
         )
 
     @classmethod
@@ -73,7 +81,11 @@ class Waiting:
 
     @property
     def joins(self) -> bool:
-        return any(need.facet == join.RETRY for need in self.needs)
+        return bool(self.stored and self.stored.peers == JOINERS)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state not in ("woken", "running")
 
 
 @dataclass(frozen=True)
@@ -105,15 +117,39 @@ class Pace:
     burst: int | None = None
 
 
+@dataclass(frozen=True)
+class Usage:
+    """How much of a key's slots, or of a quota, is taken. The store has the limit as for `Pace`."""
+
+    taken: int
+    limit: int | None = None
+    #: A quota's period, in seconds.
+    per: float | None = None
+
+
+@dataclass(frozen=True)
+class Override:
+    """What `set_limit` has left."""
+
+    #: For a rate, in starts a second.
+    number: float
+    is_rate: bool
+    #: Unix time, on the store's clock.
+    since: float
+
+
 @dataclass
 class Summary:
     key: str
     holders: list[Holder]
-    #: In its lines, or kept aside.
+    #: In its lines, or out of line with no turn.
     waiting: int
     #: Waiting in the broker.
     retrying: int = 0
     kind: Kind = "lock"
+    #: Unix time since which its oldest waiter has waited.
+    since: float | None = None
+    override: Override | None = None
 
 
 @dataclass
@@ -125,6 +161,8 @@ class Detail:
     aside: list[Waiting] = field(default_factory=list)
     retrying: list[Waiting] = field(default_factory=list)
     rate: Pace | None = None
+    usage: Usage | None = None
+    override: Override | None = None
     broken: list[Break] = field(default_factory=list)
     #: Sentences about what else the store has on the key.
     notes: list[str] = field(default_factory=list)
@@ -141,6 +179,14 @@ def stored_with(tenure: Tenure) -> dict[str, object]:
     except (ValueError, RecursionError):
         return {}
     return stored if isinstance(stored, dict) else {}
+
+
+def _trouble_of(waiter: Waiter, changed: float) -> Trouble | None:
+    if waiter.reason == UNKNOWN_TASK:
+        return "unknown_task"
+    is_sent = not waiter.listener and (waiter.turn or not waiter.lines)
+    is_late = waiter.misses or time.time() - changed > _PICK_UP
+    return "not_picked_up" if is_sent and is_late else None
 
 
 def _moment(value: object) -> float | None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from itertools import chain
 
-from celery import Celery
 from kombu.utils import json
 
 from celery_dlock._admin import templates, whereabouts
@@ -22,6 +21,10 @@ from celery_dlock.errors import ConfigurationError, DlockError
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _MOST_NAMED = 5
+_NO_TRACE = (
+    "no call with this id holds a key or waits for one, and no result is stored. "
+    "It may be in the broker's queue, have no lock, or have ended without a result."
+)
 
 Arguments = tuple[list[object], dict[str, object]]
 
@@ -40,27 +43,30 @@ class Found:
 
 
 class Lookup:
-    def __init__(self, app: Celery, survey: Survey) -> None:
-        self._app, self._survey = app, survey
-        self._tasks = {each.task.name: each for each in locked_tasks(app)}
+    def __init__(self, survey: Survey) -> None:
+        self._app, self._survey = survey.app, survey
+        self._tasks = {each.task.name: each for each in locked_tasks(survey.app)}
 
     def by_name(self, name: str) -> Found:
-        self._survey.backend.inspect(
-            Name(name)
-        )  # It reports a damaged record, and a scan does not.
+        # This reports a damaged record, and a scan does not.
+        self._survey.backend.inspect(Name(name))
         key = self._survey.detail(name)
         if name in self._tasks and key.is_idle:
             return self._of_task(self._tasks[name])
         if key != Detail(name):
             return Found([key])
-        if call := whereabouts.find(self._survey, name):
-            return Found(call=call)
-        found = Found([key])
-        if ":" not in name:  # Most keys have one, and need not wait for the result backend.
-            self._ask_results(name, found)
-        if not found.call:
+        if not (found := self.by_id(name)).call:
             self._refuse_a_wrong_task(name)
-            found.hints += self._hints(name)
+            found.keys, found.hints = [key], found.hints + self._hints(name)
+        return found
+
+    def by_id(self, text: str, *, ask_results: bool = True) -> Found:
+        found, task_id = Found(call=whereabouts.find(self._survey, text)), whereabouts.id_in(text)
+        # Most keys have a colon, and need not wait for the result backend.
+        if ask_results and not found.call and ":" not in task_id:
+            is_uuid = _UUID.fullmatch(task_id.lower())
+            for each in dict.fromkeys((task_id, task_id.lower()) if is_uuid else (task_id,)):
+                found = found if found.call else self._ask_results(each)
         return found
 
     def by_call(
@@ -121,19 +127,14 @@ class Lookup:
             found.hints.append(f"no call of {name} holds a key or waits for one.")
         return found
 
-    def _ask_results(self, task_id: str, found: Found) -> None:
+    def _ask_results(self, task_id: str) -> Found:
         try:
             result = whereabouts.result_of(self._app, task_id)
         except Exception as error:  # Each result backend has errors of its own.
-            found.hints.append(f"the result backend was asked about {task_id}, but: {error!r}")
-            return
+            return Found(hints=[f"the result backend was asked about {task_id}, but: {error!r}"])
         if result:
-            found.keys, found.call = [], Whereabouts(task_id, result=result)
-        elif _UUID.fullmatch(task_id):
-            found.hints.append(
-                "no call with this id holds a key or waits for one, and no result is stored. "
-                "It may be in the broker's queue, have no lock, or have ended without a result."
-            )
+            return Found(call=Whereabouts(task_id, result=result))
+        return Found(hints=[_NO_TRACE] if _UUID.fullmatch(task_id) else [])
 
     def _refuse_a_wrong_task(self, name: str) -> None:
         if ":" in name or self._may_be_a_key(name) or self._tasks_ending_in(name):

@@ -1,24 +1,30 @@
 """Explains what beats, joins, debounces and workflows have stored on a key."""
 
+import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from celery import Celery
 
 from celery_dlock._admin import wording, workflows
 from celery_dlock._admin.facts import Waiting
 from celery_dlock._admin.wording import duration, moment
 from celery_dlock._celery.beat.record import Record
-from celery_dlock._conditions import debounce, join
+from celery_dlock._celery.locking import is_locked, locking_of
+from celery_dlock._conditions import join
 from celery_dlock._core.holders import holder_of, info_of
-from celery_dlock._waitlist.needs import UNTIL
 from celery_dlock.backends import Tenure
 from celery_dlock.backends._contract import LOCK
+from celery_dlock.errors import ConfigurationError
 
 _MOST_STEPS = 5
 
 Facets = Mapping[str, Sequence[Tenure]]
 
 
-def on_key(facets: Facets, waiters: Sequence[Waiting]) -> list[str]:
-    return [*_workflow(facets), *_debounces(facets, waiters), *_join(facets)]
+def on_key(app: Celery, facets: Facets, waiters: Sequence[Waiting]) -> list[str]:
+    return [*_workflow(facets), *_debounces(app, waiters), *_join(facets)]
 
 
 def on_tick(record: Record) -> str:
@@ -46,15 +52,22 @@ def _lists_messages(facet: str) -> bool:
     return facet.startswith("workflow.") and not facet.endswith(".end")
 
 
-def _debounces(facets: Facets, waiters: Sequence[Waiting]) -> Iterator[str]:
-    timers = {need.facet: x.task_name for x in waiters for need in x.needs if need.kind == "timer"}
-    for facet, task_name in timers.items():
-        left = {tenure.owner: tenure.remaining for tenure in facets.get(facet, ())}
-        if facet.startswith("debounce.") and UNTIL in left:
-            latest = left.get(debounce.DEADLINE, 0) - debounce.OVERDUE
-            bound = f", and in {duration(latest)} at the latest" if latest > 0 else ""
-            due = duration(left[UNTIL])
-            yield f"{task_name} is debounced. It is due in {due} unless another call comes{bound}."
+def _debounces(app: Celery, waiters: Sequence[Waiting]) -> Iterator[str]:
+    for waiter in (who.stored for who in waiters if who.stored and who.stored.order):
+        if (due := waiter.not_before / 1e6 - time.time()) > 0:
+            latest = waiter.first / 1e6 + _longest_debounce(app, waiter.task_name) - time.time()
+            bound = f", and in {duration(latest)} at the latest" if latest < math.inf else ""
+            yield (
+                f"{waiter.task_name} is debounced. "
+                f"It is due in {duration(due)} unless another call comes{bound}."
+            )
+
+
+def _longest_debounce(app: Celery, task_name: str) -> float:
+    with suppress(ConfigurationError):
+        if (task := app.tasks.get(task_name)) and is_locked(task):
+            return locking_of(task).options.debounce_max
+    return math.inf
 
 
 def _join(facets: Facets) -> Iterator[str]:

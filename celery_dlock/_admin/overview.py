@@ -9,25 +9,35 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from celery_dlock._admin import whereabouts
+from celery import Celery
+
+from celery_dlock._admin import backlog, whereabouts
 from celery_dlock._admin.facts import Detail, Summary
+from celery_dlock._admin.lists import FRONT
+from celery_dlock._admin.lookup import Found, Lookup
 from celery_dlock._admin.survey import Caller, Survey
-from celery_dlock._admin.whereabouts import Whereabouts
+from celery_dlock._admin.wording import escape
 from celery_dlock._store import Store
 from celery_dlock.errors import DlockError
 
 PAGE = 25
 #: How many waiters of a key are read: among other keys, and when it is alone on the page.
-_FEW, _MANY = 5, 500
+_FEW, _MANY = FRONT, 500
 #: A reading is used for this many times as long as it took, within these bounds in seconds.
 _REST, _SHORTEST, _LONGEST = 10, 1.0, 60.0
 
 VIEWS: dict[str, Callable[[Survey, str], bool]] = {
     "all": lambda survey, key: True,
     "held": lambda survey, key: any(x.state != "pause" for x in survey.holders(key)),
-    "waiting": lambda survey, key: key in survey.lines or key in survey.retrying,
+    "waiting": lambda survey, key: bool(_waiting(survey.summary(key))),
     "paused": lambda survey, key: any(x.state == "pause" for x in survey.holders(key)),
-    "rates": lambda survey, key: survey.kind(key) == "rate",
+    "rates": lambda survey, key: survey.kind(key) in ("rate", "quota"),
+}
+#: The first is the default.
+SORTS: dict[str, Callable[[Summary], float]] = {
+    "waiters": lambda key: -_waiting(key),
+    "wait": lambda key: key.since or math.inf,
+    "name": lambda key: 0,
 }
 
 
@@ -38,6 +48,7 @@ class Query(NamedTuple):
     page: int = 1
     #: Only this key.
     key: str = ""
+    sort: str = "waiters"
 
 
 @dataclass(frozen=True)
@@ -47,8 +58,9 @@ class Overview:
     counts: dict[str, int]
     page: int
     pages: int
-    #: The call whose id was searched for.
-    call: Whereabouts | None
+    #: About the call whose id was searched for.
+    answer: Found
+    backlog: list[backlog.Row]
     #: Unix time.
     read_at: float
 
@@ -56,8 +68,8 @@ class Overview:
 class Watch:
     """All viewers share one reading, so more of them cost the store little more."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, app: Celery) -> None:
+        self._app, self._lock = app, threading.Lock()
         self._survey: Survey | None = None
         self._answers: dict[Query, Overview] = {}
         self._failure: DlockError | None = None
@@ -82,40 +94,48 @@ class Watch:
         lifetime = self._spent + min(max(_REST * self._spent, _SHORTEST), _LONGEST)
         is_old = time.monotonic() - self._began > lifetime
         if self._survey is None or self._survey.store is not store or is_old:
-            self._survey, self._answers, self._failure = Survey(store), {}, None
+            self._survey, self._answers, self._failure = Survey(self._app, store), {}, None
             self._began, self._read_at, self._spent = time.monotonic(), time.time(), 0.0
         return self._survey
 
 
 def matcher(text: str) -> Callable[[str | None], bool]:
+    """A name also matches as the page shows it, with escapes."""
     glob, part = re.compile(fnmatch.translate(text), re.IGNORECASE), text.casefold()
-    return lambda name: bool(name and (part in name.casefold() or glob.match(name)))
+    task_id = whereabouts.id_in(part)
+
+    def matches(name: str) -> bool:
+        return part in name.casefold() or task_id == name.casefold() or bool(glob.match(name))
+
+    return lambda name: bool(name and (matches(name) or matches(escape(name))))
+
+
+def _waiting(key: Summary) -> int:
+    return key.waiting + key.retrying
 
 
 def _overview(survey: Survey, query: Query, read_at: float) -> Overview:
-    found, call = _search(survey, query)
+    found, answer = _search(survey, query)
     views = {view: [key for key in found if has(survey, key)] for view, has in VIEWS.items()}
-    # By name within each group, so that a key stays where it is while its line grows.
-    waited_for, paused = set(views["waiting"]), set(views["paused"])
+    worst, paused = SORTS[query.sort], set(views["paused"] if query.sort != "name" else ())
     keys = sorted(
-        views[query.view], key=lambda x: (x != query.text, x not in waited_for, x not in paused, x)
+        map(survey.summary, views[query.view]),
+        key=lambda x: (x.key != query.text, worst(x), x.key not in paused, x.key),
     )
     pages = max(math.ceil(len(keys) / PAGE), 1)
     page, most = min(max(query.page, 1), pages), _MANY if query.key else _FEW
-    shown = [
-        (survey.summary(x, most), survey.detail(x, most)) for x in keys[(page - 1) * PAGE :][:PAGE]
-    ]
+    shown = [(x, survey.detail(x.key, most)) for x in keys[(page - 1) * PAGE :][:PAGE]]
     counts = {view: len(each) for view, each in views.items()}
-    return Overview(shown, counts, page, pages, call, read_at)
+    return Overview(shown, counts, page, pages, answer, survey.backlog, read_at)
 
 
-def _search(survey: Survey, query: Query) -> tuple[list[str], Whereabouts | None]:
+def _search(survey: Survey, query: Query) -> tuple[list[str], Found]:
     if query.key or not query.text:
-        return [query.key] if query.key else survey.in_use, None
+        return [query.key] if query.key else survey.in_use, Found()
     matches = matcher(query.text)
 
     def is_wanted(who: Caller) -> bool:
         return matches(who.task_name) or matches(who.task_id)
 
     keys = {*filter(matches, survey.in_use), *survey.keys_with(is_wanted)}
-    return list(keys), whereabouts.find(survey, query.text)
+    return list(keys), Lookup(survey).by_id(query.text, ask_results=not keys)

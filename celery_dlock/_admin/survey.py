@@ -7,25 +7,28 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from celery_dlock._admin import breaking, notes, workflows
-from celery_dlock._admin.facts import Break, Detail, Kind, Pace, Summary, Waiting
-from celery_dlock._celery.beat import record as beat
-from celery_dlock._celery.worker.direct.copies import UNACKNOWLEDGED
-from celery_dlock._conditions import reservation, retrying
-from celery_dlock._core.holders import holder_of
-from celery_dlock._core.needs import Need
-from celery_dlock._holder import Holder
-from celery_dlock._leases import rates
-from celery_dlock._store import Store
-from celery_dlock._waitlist.dispatch import ASIDE, waitlist_of
-from celery_dlock.backends import Name, Tenure
-from celery_dlock.backends._contract import LOCK
+from celery import Celery
 
-_PAGE = 200
-#: The facets of a rate: its line with the turns, and the time of its next start.
-_RATE, _NEXT_START = Need.rate("").facet, "rate.next"
-#: The private lease of a call that has no key of its own.
-_PRIVATE = "call"
+from celery_dlock._admin import backlog, breaking, notes, workflows
+from celery_dlock._admin.facts import Break, Detail, Kind, Summary, Waiting
+from celery_dlock._admin.lists import Lists, keys_of
+from celery_dlock._admin.numbers import Numbers
+from celery_dlock._admission.waiter import Waiter
+from celery_dlock._celery.beat import record as beat
+from celery_dlock._conditions import join, reservation, retrying
+from celery_dlock._core.holders import holder_of
+from celery_dlock._core.needs import CALLS
+from celery_dlock._holder import Holder
+from celery_dlock._store import Store
+from celery_dlock.backends import Tenure
+from celery_dlock.backends._contract import LOCK
+from celery_dlock.backends._step import family_of
+
+#: Done markers and remembered runs are not among them, since there may be millions.
+_FAMILIES = (
+    *(LOCK, CALLS, reservation.FACET, retrying.FACET, breaking.FACET, beat.FACET),
+    *(join.POINTER, join.RETRY, "workflow"),
+)
 
 Caller = Holder | Waiting
 
@@ -33,29 +36,24 @@ Caller = Holder | Waiting
 class Survey:
     """One reading of the store. Each part is read when it is first needed, and then kept."""
 
-    def __init__(self, store: Store) -> None:
-        self.store, self.backend = store, store.backend
+    def __init__(self, app: Celery, store: Store) -> None:
+        self.app, self.store, self.backend = app, store, store.backend
+        self.lists, self._numbers = Lists(store), Numbers(store)
         self._holders: dict[str, list[Holder]] = {}
-        self._entries: dict[tuple[Name, int], list[Waiting]] = {}
+        self._summaries: dict[str, Summary] = {}
 
     @cached_property
     def leases(self) -> dict[str, dict[str, list[Tenure]]]:
-        """By key and facet. Done markers are many, and say nothing to an operator."""
+        """By key and facet."""
         found: dict[str, dict[str, list[Tenure]]] = defaultdict(dict)
-        for name, tenures in self.backend.scan():
-            if not name.facet.startswith("mark."):
+        for name, tenures in self.backend.scan(_FAMILIES):
+            if family_of(name) in _FAMILIES:
                 found[name.key][name.facet] = tenures
         return dict(found)
 
     @cached_property
-    def lines(self) -> dict[str, dict[Name, int]]:
-        """By key: its lists, and their lengths."""
-        found: dict[str, dict[Name, int]] = defaultdict(dict)
-        if waitlist := self.backend.waitlist:
-            names = sorted(waitlist.names())
-            for name, length in zip(names, waitlist.lengths(names), strict=True):
-                found[name.key][name] = length
-        return dict(found)
+    def backlog(self) -> list[backlog.Row]:
+        return backlog.read(self.store)
 
     @cached_property
     def retrying(self) -> dict[str, list[Waiting]]:
@@ -74,9 +72,10 @@ class Survey:
 
     @cached_property
     def in_use(self) -> list[str]:
-        """The keys that are held, paused or waited for, with the rates and the beat entries."""
-        held = (key for key in self.leases if self.holders(key) or self.kind(key) != "lock")
-        return sorted({*held, *self.lines, *self.retrying} - {UNACKNOWLEDGED.key})
+        """The keys that are held, paused or waited for, or have a number or a beat entry."""
+        held = [key for key in self.leases if self.holders(key) or self.kind(key) == "beat"]
+        sent = (key for key in self.lists.out_of_line if self._out_of_line(key))
+        return sorted({*held, *self.lists.lines, *sent, *self.retrying, *self._numbers.keys})
 
     def tenures(self, key: str, kind: str) -> list[Tenure]:
         """Of the facet ``kind``, and of each facet ``kind.*``."""
@@ -85,9 +84,7 @@ class Survey:
 
     def holders(self, key: str) -> list[Holder]:
         if key not in self._holders:
-            facets = self.leases.get(key, {})
-            tenures = [tenure for facet in (LOCK, _RATE) for tenure in facets.get(facet, ())]
-            self._holders[key] = [holder for _, holder in workflows.as_holders(tenures)]
+            self._holders[key] = [x for _, x in workflows.as_holders(self.tenures(key, LOCK))]
         return self._holders[key]
 
     def steps(self, key: str) -> list[Holder]:
@@ -96,7 +93,7 @@ class Survey:
 
     def keyless(self, task_name: str) -> list[Holder]:
         """The running calls of a task that has no key of its own."""
-        return [holder_of(tenure) for tenure in self.tenures(task_name, _PRIVATE)]
+        return [x for x in map(holder_of, self.tenures(task_name, CALLS)) if x.state != "turn"]
 
     def reservation(self, key: str) -> Holder | None:
         return next(map(holder_of, self.tenures(key, reservation.FACET)), None)
@@ -105,64 +102,81 @@ class Survey:
         return [Break.of(record) for record in self.tenures(key, breaking.FACET)]
 
     def kind(self, key: str) -> Kind:
-        facets = self.leases.get(key, {})
-        if _NEXT_START in facets or Name(key, _RATE) in self.lines.get(key, ()):
-            return "rate"
-        return "beat" if beat.FACET in facets else "lock"
-
-    def entries(self, name: Name, most: int | None = None) -> list[Waiting]:
-        """One list in order, or the front of it."""
-        length = self.lines.get(name.key, {}).get(name, 0)
-        count = length if most is None else min(most, length)
-        if (name, count) not in self._entries:
-            # From the back: as waiters leave, the others move towards the pages yet to be read.
-            found = (
-                Waiting.in_line(name, entry)
-                for skip in reversed(range(0, count, _PAGE))
-                for entry in waitlist_of(self.backend).first(name, min(_PAGE, count - skip), skip)
-            )
-            self._entries[name, count] = _once_each(found)
-        return self._entries[name, count]
+        if beat.FACET in self.leases.get(key, {}):
+            return "beat"
+        return self._numbers.kind(key, self.lists.lines.get(key, ()))
 
     def waiters(self, key: str, most: int | None = None) -> list[Waiting]:
-        """Those in any of the key's lines, oldest first."""
-        names = (name for name in self.lines.get(key, ()) if name.facet != ASIDE)
-        found = _once_each(waiter for name in names for waiter in self.entries(name, most))
-        return [self._as_of_now(waiter) for waiter in found[:most]]
+        """Those that are woken, and then those in the key's lines as they are likely to go."""
+        rounds: dict[str, int] = defaultdict(int)
+        found = {x.entry: x for x in self._out_of_line(key) if x.state == "woken"}
+        for line in self.lists.lines.get(key, ()):
+            for index, each in enumerate(self.lists.front(line, most)):
+                found[each.entry] = self.as_of_now(each)
+                rounds[each.entry] += index if family_of(line) == "@group" else 0
 
-    def summary(self, key: str, most: int | None = None) -> Summary:
-        """A waiter counts once, if its entries are among the first ``most`` of their lists."""
-        holders, lines = self.holders(key), self.lines.get(key, {})
-        waiting = sum(lines.values())
-        if len(lines) > 1:
-            entries = [x for name in lines for x in self.entries(name, most)]
-            waiting -= len(entries) - len(_once_each(entries))
-        if holders:
-            waiting -= sum(x.state in ("running", "woken") for x in self.waiters(key, most or 1))
-        return Summary(key, holders, waiting, len(self.retrying.get(key, ())), self.kind(key))
+        def order(who: Waiting) -> tuple[int, ...]:
+            return _order(who.stored, key, rounds[who.entry]) if who.stored else ()
+
+        return sorted(found.values(), key=order)[:most]
+
+    def aside(self, key: str) -> list[Waiting]:
+        return [each for each in self._out_of_line(key) if each.is_waiting]
+
+    def summary(self, key: str) -> Summary:
+        """It reads only the front of each line, which has all that stand in several of them."""
+        if key not in self._summaries:
+            lines, aside = set(self.lists.lines.get(key, ())), self.aside(key)
+            fronts = {x.entry: self.as_of_now(x) for y in lines for x in self.lists.front(y)}
+            waiting = len(aside) + sum(self.lists.lengths[line] for line in lines)
+            for each in fronts.values():
+                if each.stored:
+                    waiting -= max(len(lines.intersection(each.stored.lines)), 1) - each.is_waiting
+            others = self.retrying.get(key, [])
+            times = (x.since for x in (*fronts.values(), *aside, *others) if x.is_waiting)
+            self._summaries[key] = Summary(
+                key,
+                self.holders(key),
+                max(waiting, 0),
+                len(others),
+                self.kind(key),
+                min(filter(None, times), default=None),
+                self._numbers.override(key),
+            )
+        return self._summaries[key]
 
     def detail(self, key: str, most: int | None = None) -> Detail:
         """With at most so many waiters of each kind."""
-        waiters = self.waiters(key, most)
-        tick = beat.read(self.store, key) if self.kind(key) == "beat" else None
+        holders, waiters, kind = self.holders(key), self.waiters(key, most), self.kind(key)
+        tick = beat.read(self.store, key) if kind == "beat" else None
+        facets = self.leases.get(key, {})
         return Detail(
             key,
-            self.holders(key),
+            holders,
             self.reservation(key),
             waiters,
-            aside=self.entries(Name(key, ASIDE), most) if key else [],
+            aside=self.aside(key)[:most],
             retrying=self.retrying.get(key, [])[:most],
-            rate=self._pace(key, waiters) if self.kind(key) == "rate" else None,
+            rate=self._numbers.pace(key, waiters) if kind == "rate" else None,
+            usage=self._numbers.usage(key, kind, waiters),
+            override=self._numbers.override(key),
             broken=self.breaks(key),
-            notes=[notes.on_tick(tick)]
-            if tick
-            else notes.on_key(self.leases.get(key, {}), waiters),
+            notes=[notes.on_tick(tick)] if tick else notes.on_key(self.app, facets, waiters),
         )
 
     def keys_with(self, wanted: Callable[[Caller], bool]) -> list[str]:
-        """The keys that such a call holds, has reserved or waits for. It reads every line."""
-        keys = sorted({*self.in_use, *self.leases} - {UNACKNOWLEDGED.key})
-        return [key for key in keys if any(map(wanted, self._callers(key)))]
+        """The keys that such a call holds, has reserved or waits for. It reads every waiter."""
+        keys = {key for who in filter(wanted, self.lists.everyone) for key in keys_of(who)}
+        others = {*self.leases, *self.retrying}
+        return sorted(keys | {key for key in others if any(map(wanted, self._callers(key)))})
+
+    def as_of_now(self, who: Waiting) -> Waiting:
+        """An entry does not say that its call runs. The leases do."""
+        if not ((waiter := who.stored) and waiter.tag):
+            return who
+        leases = self.leases.get(waiter.home.key, {}).get(waiter.home.facet, ())
+        mine = (holder_of(x).state for x in leases if x.tag == waiter.tag)
+        return replace(who, state="running", trouble=None) if "running" in mine else who
 
     def _callers(self, key: str) -> Iterator[Caller]:
         yield from self.holders(key)
@@ -170,25 +184,10 @@ class Survey:
         yield from map(holder_of, self.tenures(key, beat.FACET))
         yield from filter(None, [self.reservation(key)])
         yield from self.retrying.get(key, ())
-        for name in self.lines.get(key, ()):
-            yield from self.entries(name)
 
-    def _as_of_now(self, waiter: Waiting) -> Waiting:
-        """An entry does not say that its call has been woken, or runs. The leases do."""
-        leases = (x for need in waiter.needs for x in self.tenures(need.key, need.facet))
-        for tenure in leases if waiter.is_ordered or waiter.state == "blocking" else ():
-            holder = holder_of(tenure)
-            if tenure.tag == waiter.id:
-                return replace(waiter, state="woken")
-            if waiter.is_ordered and (holder.state, holder.task_id) == ("running", waiter.task_id):
-                return replace(waiter, state="running")
-        return waiter
-
-    def _pace(self, key: str, waiters: list[Waiting]) -> Pace:
-        needs = (need for waiter in waiters for need in waiter.needs)
-        need = next((need for need in needs if need.name == Name(key, _RATE)), None)
-        wait = max(rates.read(self.backend, need or Need.rate(key)).wait, 0)
-        return Pace(wait, need.seconds, need.limit) if need else Pace(wait)
+    def _out_of_line(self, key: str) -> list[Waiting]:
+        found = map(self.as_of_now, self.lists.out_of_line.get(key, ()))
+        return [each for each in found if each.state != "running"]
 
 
 def matching(pattern: str, keys: Iterable[str]) -> list[str]:
@@ -197,7 +196,8 @@ def matching(pattern: str, keys: Iterable[str]) -> list[str]:
     return [key for key in keys if key == pattern or glob.match(key)]
 
 
-def _once_each(waiters: Iterable[Waiting]) -> list[Waiting]:
-    """In order. A waiter that is in the line of a timer or a pause too is shown as in that."""
-    unique = {x.id: x for x in sorted(waiters, key=lambda x: x.line != LOCK)}
-    return sorted(unique.values(), key=lambda waiter: (waiter.rank, waiter.id))
+def _order(waiter: Waiter, key: str, round: int) -> tuple[int, ...]:
+    """Where groups take turns, the second of one group follows the first of each other."""
+    takes_turns = any(x.key == key and waiter.takes_turns_at(x) for x in waiter.needs)
+    place = (round, waiter.joined) if takes_turns else (0, waiter.rank)
+    return not waiter.turn, waiter.tier, *place, waiter.rank

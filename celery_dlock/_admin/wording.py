@@ -3,7 +3,8 @@
 import time
 from datetime import datetime, timezone
 
-from celery_dlock._admin.facts import Break, Pace, Waiting
+from celery_dlock._admin.facts import Break, Override, Pace, Usage, Waiting
+from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.needs import Need
 from celery_dlock._holder import Holder
 
@@ -12,7 +13,9 @@ _STATES = {
     "retrying": "tries again from the broker",
     "woken": "woken, and not yet started",
     "running": "running, and keeps its place until it ends",
+    "away": "out of line",
 }
+OVERDUE = "Its lease is no longer being renewed"
 _TIMERS = {
     "countdown": "the countdown of its retry",
     "debounce": "the end of its debounce",
@@ -49,22 +52,30 @@ def call(who: Holder | Waiting | Break) -> str:
 
 
 def holder(who: Holder) -> str:
-    return f"{who}, for {age(who.since)}, {duration(who.expires_in)} left"
+    worker = f", worker {who.worker}" if who.worker else ""
+    overdue = f". {OVERDUE}" if who.overdue else ""
+    return f"{who}{worker}, for {age(who.since)}, {duration(who.expires_in)} left{overdue}"
 
 
 def waiter(who: Waiting, key: str) -> str:
     waited = [f"for {age(who.since)}"] if who.since and who.state != "running" else []
-    return ", ".join([call(who), *waited, *remarks(who, key)])
+    return ", ".join([call(who), *waited, *remarks(who, key), *filter(None, [trouble(who)])])
 
 
 def remarks(who: Waiting, key: str) -> list[str]:
     """What sets it apart from a parked call that needs only this key."""
     said = [_STATES[who.state]] if who.state in _STATES else ["ordered"] * who.is_ordered
     said += ["joins the running call"] * who.joins
-    for each in who.needs:
-        if each.key == key and each.kind == "shared":
+    said += [f"queue {who.queue}"] if who.queue else []
+    said += [f"priority {who.priority}"] if who.priority else []
+    said += [f"group {who.tenant}"] if who.tenant else []
+    if who.stored and who.stored.not_before > time.time() * 1e6:
+        said.append(f"waits for {need(timer_of(who.stored))}")
+    for each in (each for each in who.needs if each.key == key):
+        said += [f"cost {each.cost}"] if each.cost != 1 else []
+        if each.kind == "shared":
             said.append("as a reader")
-        elif each.name == (key, who.line) and each.kind in ("unpaused", "timer"):
+        elif each.kind == "unpaused":
             said.append(f"waits for {need(each)}")
     if others := [need(each) for each in who.needs if each.key != key and each.kind != "timer"]:
         more = f" and {len(others) - 3} more" if len(others) > 3 else ""
@@ -72,17 +83,34 @@ def remarks(who: Waiting, key: str) -> list[str]:
     return said
 
 
+def trouble(who: Waiting) -> str:
+    if who.trouble == "unknown_task":
+        return f"no worker of queue {who.queue} knows the task {who.task_name}"
+    return f"no worker is picking up the message from queue {who.queue}" if who.trouble else ""
+
+
+def timer_of(waiter: Waiter) -> Need:
+    """What its ``not_before`` stands for."""
+    return Need(waiter.home.key, "timer", "countdown" if waiter.is_ordered else "debounce")
+
+
 def need(what: Need) -> str:
     match what.kind:
         case "shared":
             return f"key {what.key} as a reader"
         case "rate":
-            return f"rate {what.key} ({frequency(what.seconds, what.limit)})"
+            starts = f"{what.cost} starts of " if what.cost != 1 else ""
+            numbers = frequency(what.seconds, what.limit) if what.limit else "0"
+            return f"{starts}rate {what.key} ({numbers})"
+        case "quota":
+            return f"{what.cost} of quota {what.key} ({what.limit} in {duration(what.seconds)})"
         case "unpaused":
             return f"the end of the pause of {what.key}"
         case "timer":
             return _TIMERS.get(what.facet.partition(".")[0], "a timer")
-    return f"key {what.key}" if what.limit == 1 else f"one of {what.limit} slots of {what.key}"
+    if what.limit == what.cost == 1:
+        return f"key {what.key}"
+    return f"{'one' if what.cost == 1 else what.cost} of {what.limit} slots of {what.key}"
 
 
 def frequency(interval: float, burst: int) -> str:
@@ -94,10 +122,24 @@ def frequency(interval: float, burst: int) -> str:
 
 
 def pace(rate: Pace) -> str:
+    if rate.burst == 0:
+        return "0, so no call starts"
     numbers = f"{frequency(rate.interval, rate.burst or 1)}, " if rate.interval else ""
     return numbers + (
         f"next start due in {duration(rate.next_in)}" if rate.next_in else "not used up"
     )
+
+
+def usage(of: Usage) -> str:
+    limit = "" if of.limit is None else f" of {of.limit:,}"
+    period = f" in the last {duration(of.per)}" if of.per else ""
+    closed = ", so no call starts" if of.limit == 0 else ""
+    return f"{of.taken:,}{limit} taken{period}{closed}"
+
+
+def override(set: Override) -> str:
+    number = frequency(1 / set.number, 1) if set.is_rate and set.number else f"{set.number:.12g}"
+    return f"{number}, set at {moment(set.since)}"
 
 
 def broken(record: Break) -> str:

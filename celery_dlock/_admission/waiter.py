@@ -19,6 +19,8 @@ _FORMAT = 2
 UNSTAMPED = 2**52
 #: The tier of a call with no priority. A lower one goes first.
 ORDINARY = 256
+#: The reason of a waiter that is away since a worker did not know its task.
+UNKNOWN_TASK = "unknown"
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 

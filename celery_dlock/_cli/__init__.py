@@ -6,14 +6,16 @@ import click
 from celery import Celery
 from celery.bin.base import JSON_ARRAY, JSON_OBJECT, CLIContext, handle_preload_options
 
-from celery_dlock._admin import checkup, wording, workflows
+from celery_dlock._admin import backlog, checkup, wording, workflows
 from celery_dlock._admin.breaking import break_lease
 from celery_dlock._admin.lookup import Lookup, Mistake
 from celery_dlock._admin.survey import Survey, matching
 from celery_dlock._admin.wording import duration, escape
 from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._cli import serving, terminal
+from celery_dlock._cli.choosing import Choice
 from celery_dlock._cli.flushing import Flush
+from celery_dlock._cli.moving import Moving
 from celery_dlock._cli.terminal import hint, say, warn
 from celery_dlock._conditions.reservation import FACET
 from celery_dlock._core.holders import pause_among
@@ -24,6 +26,8 @@ from celery_dlock.errors import DlockError
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+_queue_option = click.option("--queue", "-Q", help="Only the calls for this queue.")
+_task_option = click.option("--task", metavar="NAME", help="Only the calls of this task.")
 
 
 class _Group(click.Group):
@@ -54,7 +58,7 @@ def dlock(
 @click.pass_obj
 def list_(cli: CLIContext, pattern: str, as_json: bool) -> None:
     """List the keys that are held, paused or waited for. PATTERN is a glob."""
-    survey = Survey(_store(cli.app))
+    survey = Survey(cli.app, _store(cli.app))
     keys = [survey.summary(key) for key in matching(pattern, survey.in_use)]
     if as_json:
         terminal.print_json(keys)
@@ -71,7 +75,7 @@ def list_(cli: CLIContext, pattern: str, as_json: bool) -> None:
 @click.pass_obj
 def show(cli: CLIContext, name: str, args: Any, kwargs: Any, headers: Any, as_json: bool) -> None:
     """Show a key, the keys of a task or of one call, or where the call with an id is."""
-    lookup = Lookup(cli.app, Survey(_store(cli.app)))
+    lookup = Lookup(Survey(cli.app, _store(cli.app)))
     if args is None and kwargs is None and headers is None:
         found = lookup.by_name(name)
     else:
@@ -124,7 +128,7 @@ def break_(cli: CLIContext, key: str, reservation: bool, yes: bool) -> None:
 def pause(cli: CLIContext, key: str, seconds: str) -> None:
     """Let nothing new start on a key or a rate for so long."""
     store = _store(cli.app)
-    Lookup(cli.app, Survey(store)).refuse_a_task(key)
+    Lookup(Survey(cli.app, store)).refuse_a_task(key)
     pause_in(store, key, seconds)
     paused = pause_among(store.backend.inspect(Name(key)))
     say(f"Key {key} is {f'paused for {duration(paused.remaining)}' if paused else 'not paused'}.")
@@ -142,15 +146,32 @@ def resume(cli: CLIContext, key: str) -> None:
     return say(f"Key {key} was not paused.")
 
 
+@dlock.command("backlog")
+@_json_option
+@click.pass_obj
+def backlog_(cli: CLIContext, as_json: bool) -> None:
+    """Count the waiting calls of each queue and task."""
+    rows = backlog.read(_store(cli.app))
+    if as_json:
+        terminal.print_json(rows)
+    else:
+        terminal.print_backlog(rows)
+
+
 @dlock.command()
-@click.argument("pattern")
+@click.argument("pattern", required=False)
+@_queue_option
+@_task_option
 @click.option("--revoke", is_flag=True, help="End them as REVOKED instead.")
 @click.option("--any-broker", is_flag=True, help="Include those parked from another broker.")
 @_yes_option
 @click.pass_obj
-def flush(cli: CLIContext, pattern: str, revoke: bool, any_broker: bool, yes: bool) -> None:
-    """Send the waiters of the matching keys to the broker now."""
-    job = Flush(cli.app, _store(cli.app), pattern, revoke=revoke, any_broker=any_broker)
+def flush(cli: CLIContext, revoke: bool, any_broker: bool, yes: bool, **which: str | None) -> None:
+    """Send waiting calls to the broker now. PATTERN is a glob for their keys."""
+    if all(each is None for each in which.values()):
+        raise click.UsageError("Give a PATTERN such as '*', or --queue or --task.")
+    survey = Survey(cli.app, _store(cli.app))
+    job = Flush(survey, Choice(**which), revoke=revoke, any_broker=any_broker)
     job.preview()
     if job.chosen:
         if not yes:
@@ -158,6 +179,29 @@ def flush(cli: CLIContext, pattern: str, revoke: bool, any_broker: bool, yes: bo
         job.run()
     if job.left:
         raise click.ClickException(f"{job.left} could not be flushed, and are still parked.")
+
+
+@dlock.command()
+@_queue_option
+@_task_option
+@click.option("--to-queue", metavar="QUEUE", help="Their new queue.")
+@click.option("--to-task", metavar="NAME", help="Their task's new name.")
+@_yes_option
+@click.pass_obj
+def move(cli: CLIContext, to_queue: str, to_task: str, yes: bool, **which: str | None) -> None:
+    """Give waiting calls another queue or task name. They keep their order."""
+    if not (to_queue or to_task):
+        raise click.UsageError("Give --to-queue or --to-task.")
+    if to_task and which["task"] is None:
+        raise click.UsageError("--to-task needs --task, or the calls of every task would change.")
+    job = Moving(Survey(cli.app, _store(cli.app)), Choice(**which), to_queue, to_task)
+    job.preview()
+    if job.chosen:
+        if not yes:
+            click.confirm(f"Move {len(job.chosen)}?", abort=True)
+        job.run()
+    if job.left:
+        raise click.ClickException(f"{job.left} could not be moved, and wait as before.")
 
 
 @dlock.command()
@@ -186,7 +230,7 @@ def web(ctx: click.Context, port: int) -> None:
 
 
 def _explain(app: Celery, store: Store, key: str) -> None:
-    for line in Lookup(app, Survey(store)).why_not_held(key):
+    for line in Lookup(Survey(app, store)).why_not_held(key):
         hint(line)
 
 

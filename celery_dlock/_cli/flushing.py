@@ -1,60 +1,73 @@
-"""Empties waitlists. An entry is removed last, so an interruption loses nothing."""
+"""Takes waiting calls out of the store.
+
+Each first leaves its line, so that no worker wakes it, and is removed only once it has been sent or
+revoked. If the command is killed in between, the sweep sends it to a worker.
+"""
 
 import signal
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import contextmanager, suppress
 
 import click
-from celery import Celery
 
 from celery_dlock._admin.facts import Waiting
-from celery_dlock._admin.survey import Survey, matching
+from celery_dlock._admin.lists import keys_of
+from celery_dlock._admin.survey import Survey
+from celery_dlock._admission import changes, rules
+from celery_dlock._admission.couriers import Wake
+from celery_dlock._admission.waiter import Waiter
 from celery_dlock._celery.app import runtime_of
+from celery_dlock._celery.locking import is_locked, locking_of
 from celery_dlock._celery.results import Results
-from celery_dlock._cli import ordered, revoking
+from celery_dlock._cli import revoking
+from celery_dlock._cli.choosing import TRIES, Choice, Unstarted, read_again
 from celery_dlock._cli.terminal import say, warn
 from celery_dlock._conditions import reservation
-from celery_dlock._store import Store
-from celery_dlock._waitlist.dispatch import ASIDE, Dispatcher, Wake, waitlist_of
-from celery_dlock._waitlist.waiter import Waiter, read
-from celery_dlock.backends import Name
+from celery_dlock._core import markers
+from celery_dlock.backends import Claim, Name
+from celery_dlock.backends._step import Batch
+from celery_dlock.errors import BackendUnavailable
+
+#: How long the sweep leaves a waiter to this command.
+_PATIENCE = 30.0
 
 
 class Flush:
     """Works from a snapshot, since a waiter whose key is still held parks again."""
 
-    def __init__(
-        self, app: Celery, store: Store, pattern: str, *, revoke: bool, any_broker: bool
-    ) -> None:
-        self._app, self._store, self._revoke, self._any_broker = app, store, revoke, any_broker
-        self._publisher, self._survey = runtime_of(app).publisher, Survey(store)
-        #: No worker of the app reads this store, so even an ordered call has to leave it.
-        self._is_left_behind = not runtime_of(app).is_own(store)
-        self.chosen: list[tuple[Name, str]] = []
+    def __init__(self, survey: Survey, choice: Choice, *, revoke: bool, any_broker: bool) -> None:
+        self._app, self._store = survey.app, survey.store
+        self._revoke, self._publisher = revoke, runtime_of(survey.app).publisher
+        self.chosen: list[Waiter] = []
+        self._counts: Counter[str] = Counter()
         #: How many entries stay, by key and by the broker that they name, if they can be read.
         self._passed: Counter[tuple[str, str | None]] = Counter()
         #: How many have nothing to flush, by key and reason.
         self._spared: Counter[tuple[str, str]] = Counter()
         self._refused = 0
         self._flushed: list[str] = []
-        #: The lines that a waiter has left for good.
         self._changed: set[Name] = set()
-        seen = set()
-        for key in matching(pattern, filter(None, self._survey.lines)):
-            for waiter in (*self._survey.waiters(key), *self._survey.entries(Name(key, ASIDE))):
-                if waiter.id not in seen:
-                    seen.add(waiter.id)
-                    self._sort(key, waiter)
+        for who in choice.among(survey):
+            key = next(iter(choice.keys(keys_of(who))), str(who.task_name))
+            if reason := self._why_spared(who):
+                self._spared[key, reason] += 1
+            elif who.stored and (any_broker or who.broker in self._publisher.names):
+                self.chosen.append(who.stored)
+                self._counts[key] += 1
+            else:
+                self._passed[key, who.broker] += 1
+        for key in choice.keys(survey.in_use) if choice.queue is choice.task is None else ():
+            entries = (*survey.waiters(key), *survey.aside(key))
+            self._passed.update((key, None) for each in entries if not each.stored)
 
     @property
     def left(self) -> int:
         return self._passed.total() + self._refused
 
     def preview(self) -> None:
-        for key, count in Counter(name.key for name, _ in self.chosen).items():
+        for key, count in self._counts.items():
             say(f"Key {key}: {count} waiting")
         for (key, reason), count in self._spared.items():
             say(f"Key {key}: {count} left alone, as {reason}")
@@ -74,90 +87,84 @@ class Flush:
         chosen = self.chosen[::-1] if self._revoke else self.chosen
         try:
             with click.progressbar(chosen, label="Flushing", show_pos=True, file=sys.stderr) as bar:
-                for name, entry_id in bar:
+                for waiter in bar:
                     with _uninterrupted():
-                        self._flush(name, entry_id)
+                        self._flush(waiter)
         finally:
             verb = "Revoked" if self._revoke else "Sent"
             say(f"{verb} {len(self._flushed)} of {len(self.chosen)}.")
             if self._revoke and self._flushed:
                 revoking.tell_monitors(self._app, self._flushed)
-        for name in sorted(self._changed):
-            self._store.line.wake(name)
+        for line in sorted(self._changed):
+            self._store.gate.lines.try_to_advance([line])
 
-    @cached_property
-    def _reserved(self) -> dict[str | None, str]:
-        """Keys by task id. A call that waits for a need is not in the line of its own key."""
-        reservations = ((key, self._survey.reservation(key)) for key in self._survey.leases)
-        return {holder.task_id: key for key, holder in reservations if holder}
-
-    def _sort(self, key: str, waiter: Waiting) -> None:
-        if reason := self._why_spared(waiter):
-            self._spared[key, reason] += 1
-        elif waiter.broker and (self._any_broker or waiter.broker in self._publisher.names):
-            self.chosen.append((Name(key, waiter.line), waiter.entry))
-        else:
-            self._passed[key, waiter.broker] += 1
-
-    def _why_spared(self, waiter: Waiting) -> str:
-        if waiter.state == "blocking" or waiter.broker == "":
+    def _why_spared(self, who: Waiting) -> str:
+        if who.stored and who.stored.listener:
             return "a Lock or a direct call waits in its own process"
-        if waiter.state == "running":
-            return "an ordered call is in line while it runs"
-        keeps_place = (
-            waiter.is_ordered and not self._revoke and waiter.broker in self._publisher.names
+        if who.state == "running":
+            return "a call that has started runs to its end"
+        is_served = who.broker in self._publisher.names and runtime_of(self._app).is_own(
+            self._store
         )
-        if (
-            keeps_place
-            and not self._is_left_behind
-            and ordered.still_is(self._app, str(waiter.task_name))
-        ):
+        if self._revoke or not is_served or who.state == "away":
+            return ""
+        if who.is_ordered and self._is_still_ordered(str(who.task_name)):
             return "an ordered call starts only in its turn"
-        return ""
+        return "a woken call has been sent already" if who.state == "woken" else ""
 
-    def _flush(self, name: Name, entry_id: str) -> None:
-        # It is read again because it may have been woken since the snapshot.
-        for entry in waitlist_of(self._store.backend).find(name, entry_id)[:1]:
-            if not (waiter := read(entry, name.key)):
-                continue
-            if waiter.info.stays:
-                self._evict_ordered(name, waiter)
+    def _is_still_ordered(self, task_name: str) -> bool:
+        """A task that this app lacks is taken to be."""
+        task = self._app.tasks.get(task_name)
+        return task is None or (is_locked(task) and locking_of(task).options.ordered)
+
+    def _flush(self, known: Waiter) -> None:
+        try:
+            for _ in range(TRIES):
+                if not (call := read_again(self._store, known)):
+                    return
+                is_sent_meanwhile = call.waiter.turn and not (known.turn or self._revoke)
+                if is_sent_meanwhile or self._take_out(call):
+                    return
+            raise ValueError("workers kept changing it")
+        except ValueError as error:
+            self._refused += 1
+            warn(f"{known.task_name}[{known.task_id}] can't be flushed: {error}")
+
+    def _take_out(self, call: Unstarted) -> bool:
+        """Returns false if the waiter has changed since it was read."""
+        waiter, message, ask = call.waiter, call.message, self._store.gate.lines.link.ask
+        reason = (
+            "revoked" if self._revoke else "superseded" if waiter.reason == "superseded" else "due"
+        )
+        move = rules.dismissal(waiter, reason, call.guard, again_in=_PATIENCE)
+        (stamp,), _ = ask([self._marking(move.batch, call, markers.ending(_PATIENCE))])
+        if not (stamp and (away := move.after)):
+            return False
+        try:
+            if self._revoke:
+                revoking.revoke(self._app, waiter, message)
             else:
-                self._evict(name, waiter)
+                self._publisher.publish(
+                    message.amended(**Wake.of(away)._replace(waiter="")._asdict())
+                )
+        except BaseException:
+            back = rules.reversal(move, stamp).batch
+            with suppress(BackendUnavailable):
+                ask([self._marking(back, call, markers.withdrawn())])
+            raise
+        self._flushed.append(waiter.task_id)
+        done = markers.done(Results(self._app.Task()).marker_lifetime + changes.LONGEST_STAY)
+        ask([self._marking(Batch(), call, done), rules.removal(away).batch])
+        if self._revoke:
+            reservation.end(self._store.backend, waiter.home.key, waiter.task_id)
+            self._changed |= {*waiter.lines, *changes.lines_freed_by(waiter)}
+        return True
 
-    def _evict_ordered(self, name: Name, waiter: Waiter) -> None:
-        before = len(self._flushed)
-        with ordered.kept_from_starting(self._store, waiter.info) as is_kept:
-            if is_kept:
-                self._evict(name, waiter)
-            if len(self._flushed) > before:
-                ordered.remove(self._store, waiter.info)
-
-    def _evict(self, name: Name, waiter: Waiter) -> None:
-        info = waiter.info
-
-        def publish(message: bytes, wake: Wake) -> None:
-            try:
-                if self._revoke:
-                    self._end(waiter)
-                else:
-                    self._publisher.wake(message, wake)
-            except ValueError as error:
-                self._refused += 1
-                warn(f"{info.task_name}[{info.task_id}] can't be flushed: {error}")
-                raise
-            self._flushed.append(info.task_id)
-
-        Dispatcher(self._store.backend, lambda _: publish).evict(name, waiter.entry, "due")
-
-    def _end(self, waiter: Waiter) -> None:
-        info = waiter.info
-        revoking.revoke(self._app, waiter)
-        if info.stays:
-            ordered.mark_done(self._store, waiter, Results(self._app.Task()).marker_lifetime)
-        if key := self._reserved.get(info.task_id):
-            reservation.end(self._store.backend, key, info.task_id)
-        self._changed |= {need.name for need in info.needs}
+    def _marking(self, batch: Batch, call: Unstarted, marker: Claim) -> Batch:
+        """A revoked call's message may be in the broker. A worker drops it on seeing the marker."""
+        if not (self._revoke and call.is_sent):
+            return batch
+        return batch._replace(changes=[*batch.changes, *changes.marked(call.marker, marker)])
 
 
 @contextmanager

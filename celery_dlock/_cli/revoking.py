@@ -9,30 +9,29 @@ from celery.exceptions import TaskRevokedError
 from kombu import serialization
 from kombu.exceptions import ContentDisallowed, DecodeError
 
+from celery_dlock._admission.waiter import Waiter
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import StoredMessage
 from celery_dlock._celery.results import Results
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._cli.terminal import warn
-from celery_dlock._waitlist.waiter import Waiter
 
 #: Whoever can write to the backend must not be able to run code in an operator's shell.
 _PLAIN_DATA = {"application/json", "application/x-msgpack", "application/x-yaml"}
 _LONG_AGO = "2000-01-01T00:00:00+00:00"
 
 
-def revoke(app: Celery, waiter: Waiter) -> None:
+def revoke(app: Celery, waiter: Waiter, message: StoredMessage) -> None:
     """Raises `ValueError` if the message is at fault."""
-    results = Results(app.tasks.get(waiter.info.task_name) or app.Task())
-    if results.state(waiter.info.task_id) in (states.SUCCESS, states.FAILURE):
+    results = Results(app.tasks.get(waiter.task_name) or app.Task())
+    if results.state(waiter.task_id) in (states.SUCCESS, states.FAILURE):
         return  # This is a spare copy of a call that has ended.
-    message = StoredMessage.unpack(waiter.message)
     contents = _contents(message)
     if contents is None:
         runtime_of(app).publisher.publish(_spent(message))
     route = {"exchange": message.route.exchange, "routing_key": message.route.routing_key}
     request = TaskRequest({**message.properties, **message.headers, **(contents or {})})
-    request.update(id=waiter.info.task_id, delivery_info=route)
+    request.update(id=waiter.task_id, delivery_info=route)
     try:
         results.store_skipped(request, TaskRevokedError("revoked by celery dlock flush"))
     except Exception as error:  # Each result backend has errors of its own.

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 
 import click
 
-from celery_dlock._admin import wording
-from celery_dlock._admin.facts import Detail, Summary
-from celery_dlock._admin.whereabouts import STATES, Whereabouts
+from celery_dlock._admin import backlog, wording
+from celery_dlock._admin.facts import Detail, Summary, Waiting
+from celery_dlock._admin.whereabouts import Whereabouts, told
 from celery_dlock._admin.wording import age, duration, escape
 from celery_dlock._core.needs import Need
 from celery_dlock._holder import Holder
@@ -30,7 +30,7 @@ def hint(line: str) -> None:
     click.echo(f"Note: {escape(line)}", err=True)
 
 
-def print_json(found: Sequence[Summary | Detail | Whereabouts]) -> None:
+def print_json(found: Sequence[Summary | Detail | Whereabouts | backlog.Row]) -> None:
     click.echo(json.dumps(_plain(found)))
 
 
@@ -40,8 +40,11 @@ def print_summaries(keys: Sequence[Summary]) -> None:
     rows: list[tuple[str, ...]] = [_COLUMNS]
     for key in keys:
         rows += [_row(key, holder) for holder in key.holders] or [_row(key, None)]
-    widths = [min(max(map(len, column)), _WIDEST) for column in zip(*rows, strict=True)]
-    return click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    _table(rows)
+    for key in keys:
+        if key.override:
+            hint(f"the limit of {key.key} is overridden: {wording.override(key.override)}.")
+    return None
 
 
 def print_details(keys: Sequence[Detail]) -> None:
@@ -53,8 +56,10 @@ def print_details(keys: Sequence[Detail]) -> None:
         _section("Waiters", waiters)
         rest = {
             "Waiting in no order": [wording.waiter(x, key.key) for x in key.retrying],
-            "Kept aside": [f"{wording.call(x)}, from {x.broker or 'unknown'}" for x in key.aside],
+            "Kept aside": [_aside(x, key.key) for x in key.aside],
             "Rate": [wording.pace(key.rate)] if key.rate else [],
+            "Limit": [wording.usage(key.usage)] if key.usage else [],
+            "Override": [wording.override(key.override)] if key.override else [],
             "Broken": [wording.broken(record) for record in key.broken],
             "Notes": key.notes,
         }
@@ -64,24 +69,24 @@ def print_details(keys: Sequence[Detail]) -> None:
 
 
 def print_call(call: Whereabouts) -> None:
-    name = f"{call.task_name}[{call.task_id}]" if call.task_name else call.task_id
-    say(f"Call {name} {STATES[call.state]}.")
-    if call.since:
-        say(f"  Since {wording.moment(call.since)}, for {age(call.since)}")
-    for key, holder in call.holds.items():
-        say(f"  Key {key}: {wording.holder(holder)}")
-    for place in call.waits_for:
-        say(f"  Needs {wording.need(place.need)}: {place.position}")
-        if place.behind:
-            say(f"    Behind {wording.call(place.behind)}")
-        for holder in place.holders:
-            say(f"    Held by {wording.holder(holder)}")
-    for key, record in call.broken.items():
-        say(f"  Key {key} was broken {wording.broken(record)}")
-    for note in call.notes:
-        say(f"  {note}")
-    if call.result:
-        say(f"  The result backend says {call.result}")
+    for depth, line in told(call):
+        say("  " * depth + line)
+
+
+def print_backlog(rows: Sequence[backlog.Row]) -> None:
+    if not rows:
+        return say("No call is waiting.")
+    cells = [(escape(x.queue), escape(x.task), str(x.waiting), duration(x.oldest)) for x in rows]
+    return _table([("QUEUE", "TASK", "WAITING", "OLDEST"), *cells])
+
+
+def _table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [min(max(map(len, column)), _WIDEST) for column in zip(*rows, strict=True)]
+    click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
+def _aside(who: Waiting, key: str) -> str:
+    return wording.waiter(who, key) + (f", from {who.broker}" if who.broker else "")
 
 
 def _section(title: str, lines: Sequence[str]) -> None:
@@ -93,8 +98,9 @@ def _section(title: str, lines: Sequence[str]) -> None:
 def _row(key: Summary, holder: Holder | None) -> tuple[str, ...]:
     cells: tuple[object, ...] = ("free" if key.kind == "lock" else key.kind, *[None] * 6)
     if holder:
-        who = (holder.task_name, holder.task_id, holder.host, holder.pid)
-        cells = (holder.state, *who, age(holder.since), duration(holder.expires_in))
+        who = (holder.task_name, holder.task_id, holder.worker or holder.host, holder.pid)
+        state = "overdue" if holder.overdue else holder.state
+        cells = (state, *who, age(holder.since), duration(holder.expires_in))
     waiting = key.waiting + key.retrying
     return tuple("-" if x is None else escape(str(x)) for x in (key.key, *cells, waiting))
 
@@ -103,7 +109,7 @@ def _plain(value: object) -> object:
     if isinstance(value, Need):
         return value._asdict()
     if is_dataclass(value):
-        return _plain(vars(value))
+        return {x.name: _plain(getattr(value, x.name)) for x in fields(value) if x.repr}
     if isinstance(value, dict):
         return {name: _plain(x) for name, x in value.items()}
     return [_plain(x) for x in value] if isinstance(value, list | tuple) else value

@@ -38,6 +38,9 @@ class Info(TypedDict, total=False):
     id: str
     host: str
     pid: int
+    worker: str
+    #: The lease's TTL, in milliseconds.
+    ttl: int
     #: As in the call's header.
     sending: str
     #: How often the call was replaced, and how often it was retried.
@@ -85,6 +88,9 @@ def holder_of(tenure: Tenure) -> Holder:
         since=tenure.since,
         expires_in=tenure.remaining,
         state=_state(tenure, info),
+        worker=info.get("worker"),
+        # It is renewed when two thirds are left.
+        overdue=tenure.running and tenure.remaining < info.get("ttl", 0) / 2000,
     )
 
 

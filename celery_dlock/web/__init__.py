@@ -35,7 +35,7 @@ def create_app(app: Celery, *, command: str | None = None) -> Flask:
 
     ``command`` starts each command that the page offers, as ``"celery -A proj"`` does.
     """
-    page, watch = Flask(__name__), Watch()
+    page, watch = Flask(__name__), Watch(app)
     celery = command or f"celery -A {shlex.quote(app.main or 'proj')}"
     page.jinja_options = {"trim_blocks": True, "lstrip_blocks": True, "finalize": _printable}
 
@@ -84,7 +84,9 @@ def _render(app: Celery, watch: Watch, query: Query, celery: str) -> str:
         link=_link,
         digest=digest,
         matches=overview.matcher(query.text) if query.text else lambda name: False,
-        commands=partial(commands.for_key, celery, can_pause=store.capabilities.waitlist),
+        commands=partial(
+            commands.for_key, f"{celery} dlock", can_pause=store.capabilities.waitlist
+        ),
     )
 
 

@@ -119,6 +119,12 @@ class StoredMessage(NamedTuple):
             header[_ROUTE] = list(route)
         return self._replace(headers={**self.headers, HEADER: header})
 
+    def for_queue(self, queue: str) -> "StoredMessage":
+        """It forgets its first route too, or a retry would go back to the old queue."""
+        header = {name: value for name, value in self.headers[HEADER].items() if name != _ROUTE}
+        moved = self._replace(exchange="", exchange_type="", routing_key=queue, queue=queue)
+        return moved._replace(headers={**self.headers, HEADER: header})
+
     def amended(self, **fields: object) -> "StoredMessage":
         return self.with_header({**self.headers[HEADER], **fields})
 

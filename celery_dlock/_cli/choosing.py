@@ -1,0 +1,88 @@
+"""Picks the waiting calls that a command is to change, and reads each again just before."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from celery_dlock._admin.facts import Waiting
+from celery_dlock._admin.lists import keys_of
+from celery_dlock._admin.survey import Survey, matching
+from celery_dlock._admission import state
+from celery_dlock._admission.waiter import Waiter, waiter_in
+from celery_dlock._celery.broker.messages import StoredMessage
+from celery_dlock._core import markers
+from celery_dlock._core.header import Header
+from celery_dlock._store import Store
+from celery_dlock.backends import Name
+from celery_dlock.backends._step import Guard, Has, Lacks, Read
+
+#: A try fails only if a worker has changed the waiter since it was read.
+TRIES = 8
+
+
+class Choice(NamedTuple):
+    """``None`` stands for any."""
+
+    pattern: str | None = None
+    queue: str | None = None
+    task: str | None = None
+
+    def among(self, survey: Survey) -> list[Waiting]:
+        """Oldest first."""
+        found = [who for who in survey.lists.everyone if who.stored and self.fits(who.stored)]
+        keys = set(self.keys({key for who in found for key in keys_of(who)}))
+        found = [x for x in found if self.pattern is None or keys.intersection(keys_of(x))]
+        return sorted(map(survey.as_of_now, found), key=lambda x: x.stored.rank if x.stored else 0)
+
+    def fits(self, waiter: Waiter) -> bool:
+        return self.queue in (None, waiter.queue) and self.task in (None, waiter.task_name)
+
+    def keys(self, keys: Sequence[str] | set[str]) -> list[str]:
+        return matching("*" if self.pattern is None else self.pattern, keys)
+
+
+class Unstarted(NamedTuple):
+    """A waiter whose body has not started."""
+
+    waiter: Waiter
+    packed: bytes
+    #: Holds for as long as that is so.
+    guard: Guard
+
+    @property
+    def message(self) -> StoredMessage:
+        """Raises `ValueError` if it is damaged."""
+        return StoredMessage.unpack(self.packed)
+
+    @property
+    def is_sent(self) -> bool:
+        """Whether its message may be in the broker too."""
+        waiter = self.waiter
+        return bool(waiter.turn or waiter.reason or waiter.misses)
+
+    @property
+    def marker(self) -> Name:
+        header = Header.read(self.message.headers, self.waiter.task_id)
+        return markers.name_of(self.waiter.home.key, self.waiter.tag, header.sending)
+
+
+def read_again(store: Store, known: Waiter) -> Unstarted | None:
+    """``None`` if it has gone, or a worker has it."""
+    roster, messages, home, tag = (
+        state.roster_of(known),
+        state.messages_of(known),
+        known.home,
+        known.tag,
+    )
+    reads = [Read(roster, known.id), Read(messages, known.id), Read(home, tag)]
+    _, view = store.gate.lines.link.ask(reads=reads)
+    row, message, lease = (
+        view[roster].get(known.id),
+        view[messages].get(known.id),
+        view[home].get(tag),
+    )
+    if not (waiter := waiter_in(row) if row else None):
+        return None
+    if lease and (waiter.handed or lease.owner != waiter.turn):
+        return None
+    guard = Has(home, tag, waiter.turn) if lease else Lacks(home, tag)
+    return Unstarted(waiter, message.data.encode() if message else b"", guard)
