@@ -73,7 +73,7 @@ def warnings(app: Celery, backend: Backend) -> Iterator[str]:
     for key in survey.in_use:
         if override := survey.summary(key).override:
             number = wording.override(override)
-            yield f"the limit of {key} is overridden: {number}. End that with `dlock limit --clear`."
+            yield f"the limit of {key} is overridden: {number}. See `dlock limit`."
     for name in sorted(lists):
         if name.facet == ASIDE:
             yield f"key {name.key} has messages kept aside. See them with `dlock show`."

@@ -12,6 +12,7 @@ from celery_dlock._cli import dlock
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.ids import token
 from celery_dlock.backends import Claim, Name
+from celery_dlock.backends._step import Batch, Put, Step
 from tests.support.lab import Lab
 from tests.support.tasks import OPTIONS
 
@@ -56,6 +57,10 @@ class Desk(Lab):
         claim = Claim(token(), 600, Caller("their.task", task_id).info(), **terms)
         assert self.backend.acquire(Name(key), claim).fence
         return claim.owner
+
+    def plant(self, name, id, data):
+        """Store a row, as another program might have."""
+        self.backend.apply(Step([Batch((), [Put(name, id, "", data, 0)])]))
 
     def work(self, most=None):
         """Deliver every message that is in the broker, and return their ids."""

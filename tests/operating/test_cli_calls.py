@@ -7,9 +7,8 @@ import uuid
 
 import pytest
 
-from celery_dlock._celery.worker.direct.copies import UNACKNOWLEDGED
 from celery_dlock._core.holders import Caller
-from celery_dlock._waitlist.waiter import WaiterInfo
+from celery_dlock._core.needs import CALLS
 from celery_dlock.backends import Claim, Name
 
 
@@ -51,12 +50,9 @@ def test_a_skipped_call_says_why(desk):
     assert "their.task[holder-id]" in output
 
 
-def test_a_call_that_is_pending_handed_over_or_has_no_key(desk):
+def test_a_call_that_is_pending_or_has_no_key(desk):
     assert state_of(desk, desk.t.deduped.delay("a")) == "pending"
-    copy = WaiterInfo("memory://", "queue", "handed-id", 1, 30).wrap(b"{}")
-    desk.backend.waitlist.park(UNACKNOWLEDGED, "ab", copy, due=60, room=9)
-    assert "was handed to a worker" in desk.run("show", "handed-id")
-    desk.backend.acquire(Name("reader", "call.0"), Claim("o", 60, Caller("reader", "r-id").info()))
+    desk.backend.acquire(Name("reader", CALLS), Claim("o", 60, Caller("reader", "r-id").info()))
     assert "Call reader[r-id] is running" in desk.run("show", "r-id")
     assert "r-id" in desk.run("show", "reader")
     assert desk.json("list") == []

@@ -6,7 +6,7 @@ import pytest
 from celery import Celery
 
 from celery_dlock import Rate, SingletonTask, Slots
-from celery_dlock._waitlist.dispatch import ASIDE
+from celery_dlock._admission.state import ASIDE
 from celery_dlock.backends import Name
 from tests.operating.desk import invoke
 from tests.support.servers import Redis, free_port
@@ -85,7 +85,7 @@ def test_it_warns_of_a_visibility_timeout_that_does_not_fit(app, define, timeout
 
 
 def test_it_warns_of_messages_kept_aside(parking_desk):
-    parking_desk.backend.waitlist.park(Name("k", ASIDE), "ab", b"?", due=60, room=1)
+    parking_desk.plant(Name("k", ASIDE), "ab", "?")
     assert "key k has messages kept aside" in parking_desk.run("check")
 
 

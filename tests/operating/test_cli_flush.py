@@ -8,9 +8,12 @@ import pytest
 from celery import chain
 from kombu import serialization
 
+from celery_dlock._admission import rules, state
+from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._celery.app import runtime_of
-from celery_dlock._waitlist.dispatch import ASIDE, BrokerUnavailable
+from celery_dlock._core.needs import line_of
 from celery_dlock.backends import Name
+from tests.support import lines
 
 KEY = Name("res:a")
 
@@ -63,12 +66,33 @@ def test_it_ends_though_waiters_park_again_and_they_keep_their_order(desk, monke
     assert desk.labels("a") == []
 
 
-def test_a_waiter_that_was_woken_while_it_asked_is_left_alone(desk, monkeypatch):
-    first, second = desk.queue_up("a", 2)
+def test_a_waiter_that_was_woken_while_it_asked_is_not_sent_twice(desk, monkeypatch):
+    results = desk.queue_up("a", 2)
     monkeypatch.setattr(click, "confirm", lambda *_, **__: desk.run("break", KEY.key, "--yes"))
-    assert "Revoked 1 of 2" in desk.run("flush", "*", "--revoke")
+    assert "Sent 1 of 2" in desk.run("flush", "*")
+    assert desk.work() == ids(results)
+
+
+def test_a_woken_waiter_is_revoked_too_and_its_message_is_dropped(desk):
+    results = desk.queue_up("a", 2)
+    desk.run("break", KEY.key, "--yes")
+    assert "Revoked 2 of 2" in desk.run("flush", "*", "--revoke", "--yes")
+    assert desk.work() == ids(results[:1])
+    assert ([x.state for x in results], desk.labels("a")) == (["REVOKED"] * 2, [])
+    assert desk.json("list") == desk.json("backlog") == []
+
+
+def test_it_takes_only_the_calls_of_one_queue_or_task(desk):
+    desk.queue_up("a", 2)
+    other = desk.t.queue_both.delay("a", other="b")
     desk.work()
-    assert (first.state, second.state) == ("SUCCESS", "REVOKED")
+    assert "Give a PATTERN" in desk.run("flush", status=2)
+    assert "No such key" in desk.run("flush", "--queue", "another")
+    assert "No such key" in desk.run("flush", "res:b", "--task", "queue")
+    assert "Revoked 2 of 2" in desk.run("flush", "--task", "queue", "--revoke", "--yes")
+    assert parked(desk) == [other.id]
+    assert "Revoked 1 of 1" in desk.run("flush", "--queue", desk.queue, "--revoke", "--yes")
+    assert (other.state, lines.stored(desk.backend)) == ("REVOKED", [])
 
 
 def test_ctrl_c_leaves_each_waiter_either_sent_or_parked(desk, monkeypatch):
@@ -114,15 +138,14 @@ def test_waiters_from_another_broker_need_an_option(desk, monkeypatch, how):
 
 
 def test_it_sends_what_was_kept_aside_and_keeps_what_is_damaged(desk):
-    waitlist, (result,) = desk.backend.waitlist, desk.queue_up("a")
-    (entry,) = waitlist.first(KEY, 1)
-    waitlist.remove(KEY, entry.id)
-    waitlist.park(Name(KEY.key, ASIDE), entry.id, entry.data, due=60, room=9)
-    waitlist.park(KEY, "aa", b"no info", due=60, room=9)
-    waitlist.park(KEY, "bb", entry.data[:-20], due=60, room=9)
+    result, damaged = desk.queue_up("a", 2)
+    first, second = lines.stored(desk.backend)
+    runtime_of(desk.app).store().gate.lines.move([rules.dismissal(first, "due", again_in=60)])
+    desk.plant(line_of(KEY), "aa", "no waiter")
+    desk.plant(state.messages_of(second), second.id, '{"body":')
     assert "2 could not be flushed" in desk.run("flush", "*", "--yes", status=1)
     (shown,) = desk.json("show", KEY.key)
-    assert [parked["entry"] for parked in shown["waiters"] + shown["aside"]] == ["aa", "bb"]
+    assert [parked["task_id"] for parked in shown["waiters"] + shown["aside"]] == [None, damaged.id]
     assert desk.work() == [result.id]
 
 

@@ -8,8 +8,8 @@ import click
 import pytest
 
 from celery_dlock import Lock
-from celery_dlock._admin import survey
-from celery_dlock._waitlist.dispatch import ASIDE
+from celery_dlock._admin import lists
+from celery_dlock._admission.state import ASIDE
 from celery_dlock.backends import Claim, Name
 
 HOSTILE = "a\x1b[2J\r\n\x9b\u202eb"
@@ -67,13 +67,27 @@ def test_a_pattern_is_a_glob_or_the_key_itself(desk):
     assert keys(desk, "a") == []
 
 
-def test_the_list_does_not_ask_for_each_held_key(desk, monkeypatch):
-    for number in range(20):
-        desk.occupy(f"k{number}")
-    monkeypatch.setattr(desk.backend, "inspect", None)
-    if desk.backend.waitlist:
-        monkeypatch.setattr(desk.backend.waitlist, "length", None)
-    assert len(keys(desk)) == 20
+def test_the_list_asks_no_more_for_more_keys_and_reads_no_markers(desk, monkeypatch):
+    def add(numbers):
+        for number in numbers:
+            desk.occupy(f"res:{number}")
+            desk.queue_up(number)
+            for facet in "mark.0", "memory":
+                desk.backend.acquire(Name(f"k{number}", facet), Claim("finished", 600))
+
+    def steps():
+        keys(desk)  # The first look also searches for old records.
+        seen, apply = [], desk.backend.apply
+        with monkeypatch.context() as patch:
+            patch.setattr(desk.backend, "apply", lambda step: seen.append(step) or apply(step))
+            keys(desk)
+        assert not [name for step in seen for name in step.names() if name.key.startswith("k")]
+        return len(seen)
+
+    add([0])
+    few = steps()
+    add(range(1, 20))
+    assert (steps(), len(keys(desk))) == (few, 20)
 
 
 def test_a_key_with_only_waiters_is_listed_with_those_kept_aside(parking_desk):
@@ -81,7 +95,7 @@ def test_a_key_with_only_waiters_is_listed_with_those_kept_aside(parking_desk):
     owner = desk.occupy("res:a")
     desk.queue_up("a", 2)
     desk.backend.release(Name("res:a"), owner)
-    desk.backend.waitlist.park(Name("res:a", ASIDE), "ab", b"?", due=60, room=1)
+    desk.plant(Name("res:a", ASIDE), "ab", "?")
     (row,) = desk.json("list")
     assert (row["key"], row["holders"], row["waiting"]) == ("res:a", [], 3)
     assert desk.run("list").split()[-9:] == ["res:a", "free", *"------", "3"]
@@ -104,14 +118,14 @@ def test_json_keeps_a_key_as_it_is(desk):
 
 def test_show_gives_the_waiters_in_order(parking_desk, monkeypatch):
     desk = parking_desk
-    monkeypatch.setattr(survey, "_PAGE", 2)
+    monkeypatch.setattr(lists, "_PAGE", 2)
     desk.occupy("res:a")
-    ids = [result.id for result in desk.queue_up("a", 5)]
+    ids = [result.id for result in desk.queue_up("a", 7)]
     (shown,) = desk.json("show", "res:a")
     assert [waiter["task_id"] for waiter in shown["waiters"]] == ids
     output = desk.run("show", "res:a")
     assert "their.task[holder-id]" in output
-    assert re.search(rf"1\. queue\[{ids[0]}\], for [\d.]+s\n    2\. queue\[{ids[1]}\]", output)
+    assert re.search(rf"1\. queue\[{ids[0]}\], for [\d.]+s, queue \w+\n    2\. queue\[{ids[1]}\]", output)
 
 
 def test_show_finds_the_keys_of_a_call(desk):

@@ -71,7 +71,7 @@ def test_a_page_has_few_keys_and_all_viewers_share_one_reading(desk, get, monkey
     for number in range(60):
         desk.occupy(f"k{number:02}")
     asked, scan = Counter(), desk.backend.scan
-    monkeypatch.setattr(desk.backend, "scan", lambda: asked.update(["scan"]) or scan())
+    monkeypatch.setattr(desk.backend, "scan", lambda some: asked.update(["scan"]) or scan(some))
     monkeypatch.setattr(desk.backend, "inspect", None)
     monkeypatch.setattr(overview, "_SHORTEST", 600)
     monkeypatch.setattr(overview, "_LONGEST", 600)
