@@ -33,6 +33,7 @@ def parse(arguments):
     add("--tasks", type=int, default=1000, help="the least number of calls")
     add("--faults", type=int, default=14)
     add("--rate", type=int, default=50, help="calls a second")
+    add("--distance", type=float, default=50, metavar="MS", help="the longest round trip")
     add("--only", action="append", metavar="FAULT", help="a kind of fault to keep to")
     add("--sabotage", choices=sabotage.BUILDS, help="break the library in the workers")
     add("--mark-lifetime", type=float, default=30, metavar="SECONDS")
@@ -41,6 +42,8 @@ def parse(arguments):
     terms = parser.parse_args(arguments)
     if min(terms.tasks, terms.rate, terms.mark_lifetime) <= 0 or terms.faults < 0:
         parser.error("--tasks, --rate and --mark-lifetime must be above 0, and --faults 0 or more")
+    if not 0 <= terms.distance <= 200:
+        parser.error("--distance must be from 0 to 200")
     if terms.load != "mixed" and not STORES[terms.store].parking:
         parser.error(f"{terms.store} has no line, so it takes only the mixed load")
     kinds = [*faults.KINDS, STORES[terms.store].fault]

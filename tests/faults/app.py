@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import socket
 import time
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import redis
 from celery import Celery
 
 from celery_dlock import Rate, Shared, SingletonTask, Slots
+from celery_dlock._admission import arrival, limits
+from celery_dlock._celery.results import Results
 from tests.faults import taps
 from tests.faults.counter import Counters
 from tests.faults.journal import Journal
@@ -33,6 +36,8 @@ settings = json.loads(os.environ["FAULT_RUN"])
 journal = Journal(Path(settings["folder"]), settings["name"])
 counters = Counters(redis.Redis.from_url(settings["results"]))
 taps.install(journal)
+# Two hours otherwise, and the run is to see the store empty.
+Results.marker_lifetime = arrival._REMEMBERED = limits._ASKED_FOR = settings["mark_lifetime"]
 
 app = Celery("faults", broker=settings["broker_url"], backend=settings["results"])
 app.conf.update(
@@ -47,6 +52,12 @@ app.conf.update(
     worker_enable_remote_control=False,
     worker_enable_prefetch_count_reduction=False,  # See "RabbitMQ" in the manual's "Brokers".
 )
+
+
+@taps.around(socket, "getaddrinfo")
+def through_proxy(original, host, port, *rest, **options):
+    """For an address that is in no URL: a Sentinel names the primary."""
+    return original(host, settings["proxies"].get(str(port), port), *rest, **options)
 
 
 def work(name, keys, lease, delivery, seconds):

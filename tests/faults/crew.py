@@ -20,10 +20,23 @@ _STACK = "Current thread 0x"
 
 
 class _Member(Server):
-    def __init__(self, seat, journal, settings):
+    """It has its own proxy to each server of the store, which is ``distance`` seconds away."""
+
+    def __init__(self, seat, journal, settings, ports, distance):
         super().__init__()
-        self.seat, self._journal, self._settings = seat, journal, settings
-        self._starts = 0
+        self.seat, self._journal, self._settings = seat, journal, dict(settings)
+        self._starts, self._distance, self._closing = 0, distance, ExitStack()
+        self.proxies = [self._closing.enter_context(Proxy(port)) for port in ports]
+        self._settings["proxies"] = routes = {x.target_port: x.port for x in self.proxies}
+        address = json.dumps([settings["store"], settings["options"]])
+        address = re.sub(r"\d+", lambda x: str(routes.get(int(x[0]), x[0])), address)
+        self._settings["store"], self._settings["options"] = json.loads(address)
+        self.heal()
+
+    def heal(self):
+        for proxy in self.proxies:
+            proxy.heal()
+            proxy.delay = self._distance / 2
 
     @property
     def name(self):
@@ -52,22 +65,16 @@ class _Member(Server):
         with suppress(FileNotFoundError):
             shutil.copy(self.folder / "log", f"{self._settings['folder']}/{self.seat}.log")
         super().__exit__()
+        self._closing.close()
 
 
 class Worker(_Member):
-    """It has its own wall clock, and its own proxy to each server of the store."""
+    """It has its own wall clock."""
 
-    def __init__(self, seat, journal, settings, ports, pool):
-        super().__init__(seat, journal, dict(settings))
-        self.pool = pool
-        self._closing = ExitStack()
-        self.proxies = [self._closing.enter_context(Proxy(port)) for port in ports]
-        self.clock = Offset(self.folder / "clock")
-        routes = {proxy.target_port: proxy.port for proxy in self.proxies}
-        self._settings |= {"proxies": routes, "clock": str(self.folder / "clock")}
-        address = json.dumps([settings["store"], settings["options"]])
-        address = re.sub(r"\d+", lambda x: str(routes.get(int(x[0]), x[0])), address)
-        self._settings["store"], self._settings["options"] = json.loads(address)
+    def __init__(self, *member, pool):
+        super().__init__(*member)
+        self.pool, self.clock = pool, Offset(self.folder / "clock")
+        self._settings["clock"] = str(self.folder / "clock")
 
     def command(self):
         return [
@@ -92,16 +99,12 @@ class Worker(_Member):
                 os.killpg(self.process.pid, signal.SIGKILL)
         super().stop()
 
-    def __exit__(self, *_):
-        super().__exit__()
-        self._closing.close()
-
 
 class Sender(_Member):
     """It makes the calls with these numbers. A successor goes on after the last that was begun."""
 
-    def __init__(self, seat, journal, settings, numbers):
-        super().__init__(seat, journal, dict(settings))
+    def __init__(self, *member, numbers):
+        super().__init__(*member)
         self._numbers = numbers
 
     def command(self):

@@ -138,8 +138,7 @@ class Strike:
         for proxy in self._victim.proxies:
             vars(proxy).update(state)
         yield
-        for proxy in self._victim.proxies:
-            proxy.heal()
+        self._victim.heal()
 
 
 def slow_holder(journal, for_at_least=0):

@@ -27,13 +27,13 @@ def _hold(id, name, key, seconds):
         with suppress(BackendUnavailable), Lock(key, ttl=TTL) as lease:
             work(name, [key], lease, id, seconds)
             break
-        journal.write("wake", id=id)
+        journal.write("wake", id=id, wake=time.monotonic())
         time.sleep(0.1)
     app.backend.mark_as_done(id, id)
     journal.write("done", delivery=id)
 
 
-@around(Listener, "_park")
+@around(Listener, "_join")
 def note_place(original, *arguments, **options):
     began = time.monotonic()
     original(*arguments, **options)

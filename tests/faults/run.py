@@ -1,6 +1,7 @@
 """One run, from the start of its servers to the last line of its journal."""
 
 import json
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -57,13 +58,23 @@ class Run:
         self._journal.write("terms", parking=store.parking, **shown)
         store.await_ready()
         numbers = range(terms.tasks + terms.rate * _OVERTIME)
-        pools = islice(cycle(terms.pool), max(WORKERS, len(terms.pool)))
+        pools = list(islice(cycle(terms.pool), max(WORKERS, len(terms.pool))))
+        farthest = terms.distance / 1000
+        distances = [farthest * i / (len(pools) - 1) for i in range(len(pools))]
+        random.Random(f"{terms.seed} distances").shuffle(distances)
+
+        def member(seat, url, distance):
+            return seat, self._journal, settings | {"store": url}, store.ports, distance
+
         self._workers = self._hire(
-            Worker(f"{pool}{i}", self._journal, settings | {"store": url}, store.ports, pool)
+            Worker(*member(f"{pool}{i}", url, distances[i]), pool=pool)
             for i, (pool, url) in enumerate(zip(pools, cycle(store.urls)))
         )
         self._senders = self._hire(
-            Sender(f"sender{i}", self._journal, settings, numbers[i::SENDERS])
+            Sender(
+                *member(f"sender{i}", store.url, farthest * i / SENDERS),
+                numbers=numbers[i::SENDERS],
+            )
             for i in range(SENDERS)
         )
 
@@ -100,7 +111,9 @@ class Run:
         def is_over():
             time.sleep(0.25)
             # A call that is stuck may be woken again and again.
-            quiet = time.monotonic() - next(x["at"] for x in lines()[::-1] if x["event"] != "wake")
+            quiet = time.monotonic() - next(
+                x["at"] for x in lines()[::-1] if "wake" not in x["event"]
+            )
             # A message that was acknowledged early is in neither store nor broker for a moment.
             return quiet > TTL and (not any(self._leftovers()) or quiet > patience())
 

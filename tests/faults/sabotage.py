@@ -1,11 +1,11 @@
 """Broken builds, patched into a worker, that the checker must catch."""
 
+from celery_dlock._admission import arrival, rules
+from celery_dlock._admission.gate import Gate
+from celery_dlock._admission.lines import Lines
+from celery_dlock._admission.sweep import SWEEP_INTERVAL, Sweep
 from celery_dlock._celery.calls.delivery import Delivery
-from celery_dlock._conditions.debounce import Debounce
-from celery_dlock._conditions.order import Order
-from celery_dlock._conditions.rate import Rates
 from celery_dlock._core.decisions import Skip
-from celery_dlock._waitlist.sweep import Sweep
 from tests.faults.taps import around
 
 
@@ -28,38 +28,41 @@ def owner_check(store):
     def renew(original, leases, hurry):
         return original([(name, anyone(name, owner), ttl) for name, owner, ttl in leases], hurry)
 
-    @around(store.backend, "release")
-    def release(original, name, owner, **options):
-        return original(name, anyone(name, owner), **options)
+    @around(Gate, "release")
+    def release(original, gate, taken, *rest, **options):
+        taken = [each._replace(owner=anyone(each.name, each.owner)) for each in taken]
+        return original(gate, taken, *rest, **options)
 
 
 def wake_up(store):
     """A release wakes no one. Nor does the sweep, which would make up for it."""
-    around(store.line, "advance")(lambda *_, **__: None)
-    around(Sweep, "run")(lambda *_: None)
+    around(Lines, "plan")(lambda original, lines, view, _: original(lines, view, ()))
+    around(Sweep, "run")(lambda *_: SWEEP_INTERVAL)
 
 
 def woken_message(store):
-    """A waiter leaves its list and is never published, which no sweep can make up for."""
+    """A waiter leaves the store and is never published, which no sweep can make up for."""
 
-    @around(store.line.dispatcher, "send")
-    def send(original, name, waiter, publish, wake):
-        return original(name, waiter, lambda *_: None, wake)
+    @around(Lines, "_send")
+    def send(original, lines, move, waiter, *_):
+        lines.link.ask([rules.removal(waiter).batch])
 
 
 def conditions(store):
     """The last in line goes first, no rate or debounce is kept, and "skip" needs no rival."""
-    for condition in Order, Rates, Debounce:
-        around(condition, "may_start")(lambda *_: None)
+    rules._CHECKS["rate"] = lambda *_: (None, [])
+    around(rules, "rates_of")(lambda *_: [])
+    around(rules, "_ahead")(lambda *_: ([], []))
+    around(arrival, "placed")(lambda original, *call: original(*call)._replace(not_before=0))
+
+    @around(rules.Plan, "_judge")
+    def last(original, plan, line, _):
+        return original(plan, line, plan.view[line].rows[-1])
 
     @around(Delivery, "_decide")
     def decide(original, delivery, said):
         skips = delivery.task.name == "skip"
         return Skip(delivery.call.header) if skips else original(delivery, said)
-
-    @around(store.backend.waitlist, "first")
-    def last(original, name, count, skip=0):
-        return original(name, 1000)[::-1][skip : skip + count]
 
 
 BUILDS = {

@@ -115,8 +115,7 @@ class PostgreSQL(_Store):
 
     def contents(self):
         rows = self._servers.run(
-            "SELECT 'name ' || name FROM dlock_leases "
-            "UNION SELECT 'row ' || id FROM dlock_rows"
+            "SELECT 'name ' || name FROM dlock_leases UNION SELECT 'row ' || id FROM dlock_rows"
         )
         return sorted(name for (name,) in rows)
 

@@ -1,6 +1,7 @@
 """Notes the way of each message, through the broker and through the line. It changes nothing.
 
-That is the evidence on which a lost or repeated message is put down to a fault.
+That is the evidence on which a lost or repeated message is put down to a fault. The checker
+knows these notes, and nothing of the requests behind them.
 """
 
 import secrets
@@ -9,12 +10,14 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import amqp
-from celery import signals
+from celery import current_task, signals
 from kombu.transport import redis
 
+from celery_dlock._admission.gate import Gate
+from celery_dlock._admission.lines import Lines
+from celery_dlock._admission.sequential import SequentialGate
+from celery_dlock._admission.terms import Granted
 from celery_dlock._celery.worker.direct.message import DirectMessage
-from celery_dlock._waitlist.dispatch import Dispatcher
-from celery_dlock._waitlist.line import Line
 
 _DELIVERY = "fault_run_delivery"
 
@@ -60,7 +63,8 @@ class _Notes:
 
 
 def install(journal):
-    for tap in _tap_redis, _tap_rabbitmq, _tap_direct_starts, _tap_the_line, _tap_the_pool:
+    brokers = _tap_redis, _tap_rabbitmq, _tap_direct_starts
+    for tap in *brokers, _tap_the_line, _tap_the_keys, _tap_the_pool:
         tap(_Notes(journal))
 
 
@@ -122,19 +126,51 @@ def _tap_direct_starts(notes):
 
 
 def _tap_the_line(notes):
-    """A call is surely in line from a "park" to the next "wake"."""
+    """A call is surely in line from a "park" to the next "wake" that is not called off."""
 
-    @around(Line, "park")
-    def park(original, line, info, *rest, **options):
-        began = time.monotonic()
-        if parked := original(line, info, *rest, **options):
-            notes.write("park", id=info.task_id, began=began)
-        return parked
+    @around(Gate, "park")
+    def park(original, gate, request, *rest, **options):
+        began, id = time.monotonic(), request.waiter.task_id
+        is_parked = original(gate, request, *rest, **options)
+        if is_parked and id and not request.place.waiter.turn:
+            notes.write("park", id=id, began=began)
+        return is_parked
 
-    @around(Dispatcher, "send")
-    def wake(original, dispatcher, name, waiter, *rest):
-        notes.write("wake", id=waiter.info.task_id)
-        return original(dispatcher, name, waiter, *rest)
+    @around(Lines, "carry_out")
+    def wake(original, lines, plan, before=(), reads=()):
+        """Noted first, since the store may act on a request whose sender then dies."""
+        wakes = {i: secrets.token_hex(6) for i, move in enumerate(plan.moves) if move.sends}
+        for i, wake in wakes.items():
+            notes.write("wake", id=plan.moves[i].after.task_id, wake=wake)
+        stamps, view = original(lines, plan, before, reads)
+        for i, wake in wakes.items():
+            if not stamps[len(before) + i]:
+                notes.write("wake_called_off", id=plan.moves[i].after.task_id, wake=wake)
+        return stamps, view
+
+    @around(Gate, "begin")
+    def report_start(original, gate, beginnings):
+        ids = [x.place.waiter.task_id for x in beginnings if x.place.waiter]
+        original(gate, beginnings)
+        for id in filter(None, ids):
+            notes.write("start_reported", id=id)
+
+
+def _tap_the_keys(notes):
+    """A delivery may have its keys from an "ask" on, unless the store says that they are busy."""
+
+    def ask(original, gate, request):
+        if not current_task:
+            return original(gate, request)
+        delivery = delivery_of(current_task.request)
+        notes.write("ask", delivery=delivery)
+        answer = original(gate, request)
+        if not isinstance(answer, Granted) and answer.is_undone:
+            notes.write("busy", delivery=delivery)
+        return answer
+
+    for gate in Gate, SequentialGate:
+        around(gate, "acquire")(ask)
 
 
 def _tap_the_pool(notes):

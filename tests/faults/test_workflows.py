@@ -15,6 +15,7 @@ from celery_dlock import exclusive
 from celery_dlock.backends import Name
 from tests.support import workflow_tasks
 from tests.support.lab import Lab, value
+from tests.support.lines import waiting
 from tests.support.servers import Redis
 from tests.support.waiting import until
 from tests.support.workflow_tasks import INCLUDE
@@ -83,9 +84,9 @@ def test_workflows_never_interleave_and_no_key_stays_held(lab):
         time.sleep(chance.uniform(0, 0.4))
         fault(lab, chance.choice([w for w in lab.workers if w.status == "running"]), chance)
     for name in KEYS:
-        line = Name(f"res:{name}")
+        key = f"res:{name}"
         until(
-            lambda line=line: not (lab.backend.waitlist.length(line) or lab.backend.inspect(line)),
+            lambda key=key: not (waiting(lab.backend, key) or lab.backend.inspect(Name(key))),
             timeout=120,
         )
         run = value(send(lab, name))

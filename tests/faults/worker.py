@@ -2,7 +2,6 @@
 
 import faulthandler
 import signal
-import socket
 from pathlib import Path
 
 import redis
@@ -10,7 +9,6 @@ from celery import signals
 from kombu.transport.redis import Channel
 
 from celery_dlock._celery.app import runtime_of
-from celery_dlock._celery.results import Results
 from celery_dlock._celery.worker import steps
 from tests.faults import clock, sabotage
 from tests.faults.app import app, journal, settings
@@ -20,16 +18,9 @@ from tests.support import redelivery
 
 faulthandler.register(signal.SIGUSR2)
 redelivery.look_every_second()
-Results.marker_lifetime = settings["mark_lifetime"]
 steps._UPKEEP_INTERVAL = PURGE_INTERVAL
 if settings["sabotage"]:
     sabotage.BUILDS[settings["sabotage"]](runtime_of(app).store())
-
-
-@around(socket, "getaddrinfo")
-def through_proxy(original, host, port, *rest, **options):
-    """For an address that is in no URL: a Sentinel names the primary."""
-    return original(host, settings["proxies"].get(str(port), port), *rest, **options)
 
 
 @around(Channel, "_connparams")

@@ -58,7 +58,7 @@ class Task:
     misses: int = 0
     #: When each parking began and ended, and when each wake-up began.
     parks: list = field(default_factory=list)
-    wakes: list[float] = field(default_factory=list)
+    wakes: dict[str, float] = field(default_factory=dict)
     puts: list[Put] = field(default_factory=list)
     #: The time and the attempt of each publishing that raised.
     failed_puts: list = field(default_factory=list)
@@ -102,6 +102,8 @@ class Delivery:
     began: float = inf
     done: float = inf
     acked: float = inf
+    #: When it asked for its keys, and was not told that they were busy.
+    asks: list[float] = field(default_factory=list)
     run: "Run | None" = None
 
 
@@ -117,6 +119,8 @@ class Run:
     assured: float = -inf
     told: bool = False
     ended: bool = False
+    #: It had waited, and the store has confirmed that it knows of this start.
+    reported: bool = False
     #: The keys whose counters turned it away.
     refused: list[str] = field(default_factory=list)
 
@@ -209,7 +213,20 @@ class History:
         self.tasks[line["id"]].parks.append((line["began"], line["at"]))
 
     def _on_wake(self, line):
-        self.tasks[line["id"]].wakes.append(line["at"])
+        self.tasks[line["id"]].wakes[line.get("wake")] = line["at"]
+
+    def _on_wake_called_off(self, line):
+        del self.tasks[line["id"]].wakes[line["wake"]]
+
+    def _on_start_reported(self, line):
+        for run in self.tasks[line["id"]].runs:
+            run.reported |= run.delivery.worker == line["who"]
+
+    def _on_ask(self, line):
+        self.deliveries[line["delivery"]].asks.append(line["at"])
+
+    def _on_busy(self, line):
+        self.deliveries[line["delivery"]].asks.pop()
 
     def _on_pause(self, line):
         self.pauses.append((line["key"], line["at"], line["until"]))

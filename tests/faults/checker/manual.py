@@ -21,9 +21,12 @@ class Allowance(Enum):
         "repeat",
         "A task survives that only with `acks_late` and `reject_on_worker_lost`.",
     )
+    START_NOT_REPORTED = (
+        "repeat",
+        "A call has waited, and its whole worker dies before the store has heard of its start.",
+    )
     LEASE_EXPIRED = "repeat", "Its lease expires and the next call starts."
     LATE_COPY = "repeat", "The broker delivers a copy after the first run has ended."
-    HOLDER_NEVER_RAN = "skip", "It ends soon after, however the work ends."
     STALE_START = "inversion", "A frozen holder can't be stopped."
     RETRY_BY_BROKER = (
         "inversion",
@@ -36,8 +39,6 @@ class Allowance(Enum):
         "the-line.md",
     )
     BROKER_DOWN = "refusal", "Every call runs, or ends in a state that says why it did not."
-    RATE_BY_WALL_CLOCK = "early start", "On Consul, a `Rate` spaces starts by it."
-    WAIT_BY_WALL_CLOCK = "early start", "`lock_max_wait` measures the wait with it."
 
     def __new__(cls, what, sentence, page="guarantees.md"):
         member = object.__new__(cls)

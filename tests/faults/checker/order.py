@@ -59,7 +59,7 @@ def _starvation(history):
 
 
 def _in_line(history, task):
-    ends = [*task.wakes, *(run.start for run in task.runs)]
+    ends = [*task.wakes.values(), *(run.start for run in task.runs)]
     if task.kind.policy == "lock" and task.parks:
         # Its entry expires unless it is renewed, which a death or an outage prevents.
         sender, since = task.call.sender, task.parks[0][0] - TTL

@@ -94,16 +94,19 @@ def _never_sent(history, task):
 
 
 def _died_with_worker(history, task):
-    """Without ``acks_late``, a delivery of its last attempt was taken up and then killed."""
+    """Without ``acks_late``, its last delivery was taken up and then killed.
+
+    The store keeps a call that has waited until it has its keys. Only Celery can end it sooner,
+    which it does if a pool child dies.
+    """
     if task.kind.acks_late or not task.deliveries:
         return None
     last = task.deliveries[-1]
-    for delivery in task.deliveries:
-        # An ordered call's entry stays, so a copy follows the killed delivery and is dropped.
-        counts = delivery is last or (task.kind.ordered and delivery.began < inf)
-        if counts and (fault := death(history, delivery, delivery.done)):
-            return Allowance.ACKNOWLEDGED_EARLY, fault
-    return None
+    is_stored = any(parked < last.fetched for _, parked in task.parks) and not last.asks
+    if is_stored and task.error != "WorkerLostError":
+        return None
+    fault = death(history, last, last.done)
+    return fault and (Allowance.ACKNOWLEDGED_EARLY, fault)
 
 
 def _failed_at_shutdown(history, task):

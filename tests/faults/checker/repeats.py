@@ -57,6 +57,9 @@ def _unrecorded(history, delivery):
     if not run:
         return None
     if fault := death(history, delivery, done):
+        if not _could_return(delivery, fault):
+            is_stored = delivery.task.parks and not run.reported and fault.child is None
+            return (Allowance.START_NOT_REPORTED, fault) if is_stored else None
         return Allowance.UNRECORDED if run.ended else Allowance.INTERRUPTED, fault
     if done == inf or not partings(history, delivery, done):
         return None
@@ -65,6 +68,14 @@ def _unrecorded(history, delivery):
         return Allowance.LEASE_EXPIRED, fault
     fault = death(history, delivery, done + TTL)
     return fault and (Allowance.UNRECORDED, fault)
+
+
+def _could_return(delivery, fault):
+    """Without ``acks_late``, the broker has a killed call only as a message that it had before."""
+    task = delivery.task
+    had = {x.tag for x in task.puts if x.at < fault.until and x.attempt == delivery.attempt}
+    others = (x for x in task.deliveries if x is not delivery and x.done > fault.since)
+    return task.kind.acks_late or any(x.tag in had | {delivery.tag} for x in others)
 
 
 def _redelivered(history, delivery):

@@ -2,9 +2,8 @@
 
 from math import inf
 
-from tests.faults.checker.causes import could_hold, unreleased
-from tests.faults.checker.findings import Breach, Excuse
-from tests.faults.checker.manual import Allowance
+from tests.faults.checker.causes import could_hold
+from tests.faults.checker.findings import Breach
 
 _REFUSALS = {"skip": "REVOKED/TaskSkipped", "raise": "FAILURE/DuplicateTask"}
 
@@ -24,12 +23,6 @@ def _check_refusal(history, task, runs):
     visits = [(x.began, x.done) for x in task.deliveries if not x.run]
     if any(could_hold(history, run, *visit) for run in runs for visit in visits):
         return
-    for other in history.deliveries.values():
-        if other.task is not task and not other.run and task.keys[0] in other.task.keys:
-            fault, free = unreleased(history, other)
-            if fault and any(other.began <= until and since <= free for since, until in visits):
-                yield Excuse(task, Allowance.HOLDER_NEVER_RAN, fault)
-                return
     yield Breach(3, f"{task} is {task.outcome}, and no rival ran")
 
 

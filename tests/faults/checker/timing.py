@@ -1,4 +1,4 @@
-"""Rule 6: nothing starts sooner than a rate, a pause or a debounce allows.
+"""Rule 6: nothing starts sooner than a rate, a pause or a debounce allows. Nothing is excused.
 
 A call was let in at some time between its delivery's beginning and its body's start. Each check
 takes the end of that span that is kinder to the library, so a slow machine breaks no rule.
@@ -6,9 +6,8 @@ takes the end of that span that is kinder to the library, so a slow machine brea
 
 from math import inf
 
-from tests.faults.checker.findings import Breach, Excuse
-from tests.faults.checker.manual import Allowance
-from tests.faults.terms import API_BURST, API_INTERVAL, DEBOUNCE, DEBOUNCE_MAX, TTL
+from tests.faults.checker.findings import Breach
+from tests.faults.terms import API_BURST, API_INTERVAL, DEBOUNCE, DEBOUNCE_MAX
 
 #: Seconds by which a store's rounding of times may bring a start forward.
 _ROUNDING = 0.005
@@ -27,15 +26,9 @@ def _rate(history):
         for count, earlier in enumerate(reversed(runs[: last + 1]), 1):
             since = min(since, earlier.delivery.began)
             if run.start - since + _ROUNDING < (count - API_BURST) * API_INTERVAL:
-                yield _too_fast(history, run, count, since)
+                seconds = run.start - since
+                yield Breach(6, f"{run} made {count} starts at the rate in {seconds:.3f} s")
                 break
-
-
-def _too_fast(history, run, count, since):
-    for fault in history.faults if history.store == "consul" else ():
-        if fault.kind == "clock_jump" and fault.since <= run.start and since <= fault.until + TTL:
-            return Excuse(run, Allowance.RATE_BY_WALL_CLOCK, fault)
-    return Breach(6, f"{run} made {count} starts at the rate in {run.start - since:.3f} s")
 
 
 def _pauses(history):
@@ -53,11 +46,7 @@ def _debounce(history):
         delivery = run.delivery
         is_early = run.start - delivery.task.arrived + _ROUNDING < DEBOUNCE
         if is_early and not any(_is_overdue(task, before, run.start) for task in tasks):
-            jumps = history.faults_on(delivery.worker, {"clock_jump"}, delivery.began, run.start)
-            if jumps:
-                yield Excuse(run, Allowance.WAIT_BY_WALL_CLOCK, jumps[0])
-            else:
-                yield Breach(6, f"{run} started before its debounce had passed")
+            yield Breach(6, f"{run} started before its debounce had passed")
         before = delivery.began
 
 
