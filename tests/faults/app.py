@@ -12,7 +12,8 @@ from celery import Celery
 
 from celery_dlock import Rate, Shared, SingletonTask, Slots
 from celery_dlock._admission import arrival, limits
-from celery_dlock._celery.results import Results
+from celery_dlock._conditions import retrying
+from celery_dlock._core import markers
 from tests.faults import taps
 from tests.faults.counter import Counters
 from tests.faults.journal import Journal
@@ -36,8 +37,10 @@ settings = json.loads(os.environ["FAULT_RUN"])
 journal = Journal(Path(settings["folder"]), settings["name"])
 counters = Counters(redis.Redis.from_url(settings["results"]))
 taps.install(journal)
-# Two hours otherwise, and the run is to see the store empty.
-Results.marker_lifetime = arrival._REMEMBERED = limits._ASKED_FOR = settings["mark_lifetime"]
+# What outlives its call does so only briefly here, since the run is to see the store empty.
+_lifetime = arrival._REMEMBERED = limits._ASKED_FOR = settings["mark_lifetime"]
+retrying._TTL = RESERVATION_TTL
+taps.around(markers, "done")(lambda original, _: original(_lifetime))
 
 app = Celery("faults", broker=settings["broker_url"], backend=settings["results"])
 app.conf.update(

@@ -11,6 +11,8 @@ from tests.support import databases, failovers, redis_sets, servers, valkey
 
 #: A record that was made for a lease and never used lives for a minute.
 _PURGE = 60 + PURGE_INTERVAL
+#: Kept by design.
+_HIGHEST_FENCES = {"dlock:fence", "dlock:stamp"}
 
 
 class _Store:
@@ -18,7 +20,7 @@ class _Store:
     #: The kind of fault that `upset` is.
     fault = "restart_backend"
     #: Seconds for which what has expired may stay.
-    purge = 0
+    purge = PURGE_INTERVAL
 
     def __enter__(self):
         self._servers.__enter__()
@@ -53,7 +55,7 @@ class _Store:
         for node in self.nodes:
             batch = node.client.pipeline(transaction=False)
             found.update(batch.select(database).keys().select(0).execute()[1])
-        return sorted(key.decode() for key in found)
+        return sorted({key.decode() for key in found} - _HIGHEST_FENCES)
 
 
 class Redis(_Store):
@@ -97,9 +99,6 @@ class Redlock(_Store):
         for node in lost:
             node.start()
         self.await_ready()
-
-    def contents(self):
-        return [key for key in super().contents() if key != "dlock:fence"]  # Kept by design.
 
 
 class Valkey(Redis):

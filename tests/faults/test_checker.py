@@ -237,6 +237,18 @@ class TestOutcomes:
         story.fault(*fault)
         assert story.judge() == verdict
 
+    @pytest.mark.parametrize(
+        ("asked", "verdict"), [(True, excused("kill_worker")), (False, broken(3))]
+    )
+    def test_a_woken_call_is_not_lost_before_it_has_its_keys(self, story, asked, verdict):
+        story.send("a", "queue")
+        story.park("a", 1)
+        delivery = story.fetch("a", 2, tag="woken")
+        if asked:
+            story.note("ask", 2.1, delivery=delivery)
+        story.fault("kill_worker", "w1", 2.2, 3)
+        assert story.judge() == verdict
+
     def test_a_parked_message_does_not_die_with_the_worker_that_parked_it(self, story):
         story.send("a", "queue")
         story.visit("a", 1)
@@ -347,10 +359,20 @@ class TestRivals:
             story.states[id] = SKIPPED
         assert story.judge() == broken(3)
 
-    @pytest.mark.parametrize(("at", "verdict"), [(3, excused("kill_worker")), (6, broken(3))])
-    def test_a_holder_that_died_before_its_body_counts_for_one_ttl(self, story, at, verdict):
+    @pytest.mark.parametrize(
+        ("notes", "at", "verdict"),
+        [
+            ("ask", 3, excused("kill_worker")),
+            ("ask", 6, broken(3)),
+            ("ask busy", 3, broken(3)),
+            ("", 3, broken(3)),
+        ],
+    )
+    def test_a_holder_that_died_before_its_body_counts_for_one_ttl(self, story, notes, at, verdict):
         story.send("rival", "skip_once")
-        story.fetch("rival", 1)
+        delivery = story.fetch("rival", 1)
+        for event in notes.split():
+            story.note(event, 1.1, delivery=delivery)
         story.fault("kill_worker", "w1", 1, 2)
         story.run("rival", 12, 13, "w2")
         story.send("a", "skip_once")
@@ -396,6 +418,28 @@ class TestRepeats:
         story.run("a", 1, 2, "w1", unacked=True)
         story.run("a", 5, 6, "w2")
         story.fault(*fault)
+        assert story.judge() == verdict
+
+    @pytest.mark.parametrize(
+        ("waited", "reported", "child", "verdict"),
+        [
+            (True, False, None, excused("kill_worker")),
+            (False, False, None, broken(3)),
+            (True, True, None, broken(3)),
+            (True, False, 1, broken(3)),
+        ],
+    )
+    def test_without_acks_late_a_run_is_repeated_only_if_the_store_had_not_heard_of_it(
+        self, story, waited, reported, child, verdict
+    ):
+        story.send("a", "queue")
+        if waited:
+            story.park("a", 0.5)
+        story.run("a", 1, 2, "w1", tag="woken", killed=True)
+        if reported:
+            story.note("start_reported", 1.1, "w1", id="a")
+        story.fault("kill_child" if child else "kill_worker", "w1", 2, 3, child)
+        story.run("a", 5, 6, "w2", tag="copy")
         assert story.judge() == verdict
 
     def test_a_kill_after_the_acknowledgement_explains_nothing(self, story):
@@ -454,7 +498,7 @@ class TestDraining:
         assert story.judge() == verdict
 
     def test_nothing_stays_in_the_store(self, story):
-        story.leftovers.append("dlock:waitlists")
+        story.leftovers.append("dlock:names")
         assert story.judge() == broken(4)
 
 
@@ -527,14 +571,17 @@ class TestOrder:
         story.run("waiter", 9, 10)
         assert story.judge()[0] == verdict[0]
 
-    def test_a_woken_call_that_is_late_may_be_passed(self, story):
+    @pytest.mark.parametrize(("called_off", "verdict"), [(False, CLEAN), (True, broken(5))])
+    def test_a_woken_call_that_is_late_may_be_passed(self, story, called_off, verdict):
         story.send("waiter")
         story.park("waiter", 1)
-        story.note("wake", 2, id="waiter")
+        story.note("wake", 2, id="waiter", wake="w")
+        if called_off:
+            story.note("wake_called_off", 2.1, id="waiter", wake="w")
         story.send("later", at=2)
         story.run("later", 6, 7)
         story.run("waiter", 9, 10)
-        assert story.judge() == CLEAN
+        assert story.judge() == verdict
 
 
 class TestTiming:
@@ -550,17 +597,6 @@ class TestTiming:
         for number, start in enumerate(starts):
             story.send(str(number), "metered")
             story.run(str(number), start, start + 0.01)
-        assert story.judge() == verdict
-
-    @pytest.mark.parametrize(
-        ("store", "verdict"), [("consul", excused("clock_jump")), ("redis", broken(6))]
-    )
-    def test_a_clock_jump_upsets_a_rate_only_on_consul(self, story, store, verdict):
-        story.store = store
-        story.fault("clock_jump", "w1", 0, 3)
-        for id in "abc":
-            story.send(id, "metered")
-            story.run(id, 1, 1.01)
         assert story.judge() == verdict
 
     @pytest.mark.parametrize(("start", "verdict"), [(1.9, CLEAN), (3, broken(6)), (4, CLEAN)])

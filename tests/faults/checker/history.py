@@ -38,6 +38,8 @@ class Call:
     answered: float = inf
     #: The id that the caller got. ``None`` too if the call raised.
     answer: str | None = None
+    #: The id that the library gave it, if the sender chose none.
+    chosen: str | None = None
 
 
 @dataclass(eq=False)
@@ -193,12 +195,18 @@ class History:
     def _on_answer(self, line):
         call = self._calling[line["who"]]
         call.answered, call.answer = line["at"], line["id"]
+        # Celery's signal also comes for a call that is then de-duplicated, and is never a task.
+        own = self.tasks.get(call.chosen)
+        if own and call.answer not in (own.id, None) and not (own.puts or own.deliveries):
+            del self.tasks[own.id]
 
     def _on_publish(self, line):
         """The id that the library chose for the call that this sender is making."""
         call = self._calling[line["who"]]
-        _, name, keys = call.links[0]
-        self.tasks.setdefault(line["id"], Task(line["id"], name, keys, call))
+        id, name, keys = call.links[0]
+        if not id:
+            call.chosen = line["id"]
+            self.tasks.setdefault(call.chosen, Task(call.chosen, name, keys, call))
 
     def _on_put(self, line):
         put = line["at"], line["attempt"], line["tag"], line["event"] == "restore"

@@ -27,6 +27,7 @@ class Allowance(Enum):
     )
     LEASE_EXPIRED = "repeat", "Its lease expires and the next call starts."
     LATE_COPY = "repeat", "The broker delivers a copy after the first run has ended."
+    HOLDER_NOT_STARTED = "skip", "A call can be skipped for a holder whose body has not started."
     STALE_START = "inversion", "A frozen holder can't be stopped."
     RETRY_BY_BROKER = (
         "inversion",

@@ -2,8 +2,9 @@
 
 from math import inf
 
-from tests.faults.checker.causes import could_hold
-from tests.faults.checker.findings import Breach
+from tests.faults.checker.causes import could_hold, unreleased
+from tests.faults.checker.findings import Breach, Excuse
+from tests.faults.checker.manual import Allowance
 
 _REFUSALS = {"skip": "REVOKED/TaskSkipped", "raise": "FAILURE/DuplicateTask"}
 
@@ -23,7 +24,24 @@ def _check_refusal(history, task, runs):
     visits = [(x.began, x.done) for x in task.deliveries if not x.run]
     if any(could_hold(history, run, *visit) for run in runs for visit in visits):
         return
+    for other in history.deliveries.values():
+        if other.task is not task and task.keys[0] in other.task.keys:
+            fault, free = _stranded(history, other)
+            if fault and any(other.asks[0] <= until and since <= free for since, until in visits):
+                yield Excuse(task, Allowance.HOLDER_NOT_STARTED, fault)
+                return
     yield Breach(3, f"{task} is {task.outcome}, and no rival ran")
+
+
+def _stranded(history, delivery):
+    """The fault that came between its request for the key and its body, and the lease's end.
+
+    The store must not have refused that request, and the call must come again or have been killed.
+    """
+    if delivery.run or not delivery.asks:
+        return None, -inf
+    comes_again = any(x.done > delivery.done for x in delivery.task.deliveries)
+    return unreleased(history, delivery) if comes_again or delivery.done == inf else (None, -inf)
 
 
 def _may_share(history, task):
