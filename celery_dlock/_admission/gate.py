@@ -23,7 +23,18 @@ from celery_dlock._core.holders import Busy, info_of
 from celery_dlock._core.needs import CALLS, UNLIMITED, Need, line_of
 from celery_dlock.backends import Claim, Name, Tenure
 from celery_dlock.backends import _leases as leases
-from celery_dlock.backends._step import Alone, Batch, Delete, Has, Read, Row, Step, micros
+from celery_dlock.backends._step import (
+    Alone,
+    Batch,
+    Delete,
+    Has,
+    Lacks,
+    Put,
+    Read,
+    Row,
+    Step,
+    micros,
+)
 from celery_dlock.errors import BackendUnavailable
 
 LONGEST_LINE = 50_000
@@ -85,15 +96,29 @@ class Gate:
         busy = arrival.busy_for(Lack(request.waiter.needs[0]), view)
         return busy._replace(markers=refusal.markers if refusal else ())
 
-    def park(self, request: Request, message: str, due_in: float, *, always: bool = False) -> bool:
-        """Returns false if the line is full. A call that has had a place always gets back in."""
+    def park(
+        self,
+        request: Request,
+        message: str,
+        due_in: float,
+        *,
+        always: bool = False,
+        once: Put | None = None,
+    ) -> bool:
+        """Returns false if the line is full. A call that has had a place always gets back in.
+
+        The row ``once`` is stored with it. If that is there already, this returns false too.
+        """
         migration.ensure(self._link)
         place, room = request.place, UNLIMITED if always else LONGEST_LINE
         for _ in range(_TRIES):
             before, view = place.waiter, (place.view or View()).as_of(self._clock.now())
-            if before and before.turn and not place.has_turn:
+            if before and not place.has_turn and _turn_lasts(before, view):
                 return True  # The store has the call, and another copy of its message has its turn.
             waiter, batches = arrival.parking(request, view, self._link.lead, message, due_in, room)
+            if once:
+                guards, done = batches.pop()
+                batches.append(Batch([*guards, Lacks(once.name, once.id)], [*done, once]))
             lines = _lines_to_advance(before, waiter, view)
             view.apply(change for batch in batches for change in batch.changes)
             plan = self.lines.plan(
@@ -196,6 +221,12 @@ class Gate:
                 break
         if batches:
             self._link.ask(batches)
+
+    def leave_to_the_broker(self, place: Place) -> None:
+        """The call is never sent again from here. It keeps its place until its turn ends."""
+        if waiter := place.waiter:
+            put = Put(state.messages_of(waiter), waiter.id, "", state.IN_THE_BROKER, 0)
+            self._link.ask([Batch([changes.is_unchanged(waiter)], [put])])
 
     def dismiss_peers(self, line: Name) -> None:
         """Send each of them to a worker, with no turn."""
@@ -318,6 +349,12 @@ def _own_fence(request: Request, view: View) -> int:
     owner = request.claim.owner
     rows = (view[need.name].get(leases.id_of(owner)) for need in request.waiter.needs)
     return next((row.stamp for row in rows if row and row.owner == owner), 0)
+
+
+def _turn_lasts(waiter: Waiter, view: View) -> bool:
+    """A call that has run on its turn and was requeued is still stored with that turn."""
+    seen = [view[need.name] for need in waiter.needs if need.has_turns and waiter.turn]
+    return any(not each.is_read or each.get(leases.id_of(waiter.turn)) for each in seen)
 
 
 def _lines_to_advance(before: Waiter | None, waiter: Waiter, view: View) -> list[Name]:

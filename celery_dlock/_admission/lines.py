@@ -129,6 +129,25 @@ class Lines:
             self.link.ask([Batch((), [Put(state.ALIASES, id, "", ascii(broker)[1:-1], 0)])])
             self.link.known.aliases[id] = broker
 
+    def announce(self, names: Iterable[str], seconds: float) -> None:
+        puts = [Put(state.workers_of(name), "workers", "", "", micros(seconds)) for name in names]
+        self.link.ask([Batch((), puts)])
+
+    def introduce(self, waiter: Waiter) -> None:
+        """For a waiter that its sender has parked, under a name of the broker that may be new.
+
+        Workers learn that the name is their broker's when a waiter comes through it. So one is
+        sent, unless one has been. It keeps its place.
+        """
+        if (waiter.broker, waiter.queue) in self.link.known.introduced:
+            return
+        workers, id = state.workers_of(waiter.broker), digest(waiter.broker)
+        _, view = self.link.ask(reads=[Read(workers), Read(state.ALIASES, id)])
+        if view[workers].load or view[state.ALIASES].rows:
+            self.link.known.introduced.add((waiter.broker, waiter.queue))
+        else:
+            self.move([rules.visit(waiter)])
+
     def read_aliases(self) -> None:
         known, now = self.link.known, self.link.clock.now()
         if now - known.aliases_read > _ALIAS_INTERVAL:
@@ -149,6 +168,10 @@ class Lines:
             row = messages.get(state.messages_of(waiter), state.Seen()).get(waiter.id)
             handover = Handover(stamp, asked, view.received, view if len(sends) == 1 else None)
             try:
+                if row and row.data == state.IN_THE_BROKER:
+                    self.link.ask([rules.removal(waiter).batch])
+                    view.clear()
+                    continue
                 self._send(move, waiter, row.data if row else "", handover)
             except ValueError as error:
                 self._set_aside(waiter, f"it can't be published ({error})", view)
@@ -163,6 +186,7 @@ class Lines:
         redelivered = bool(move.before and move.before.handed)
         given = handover if waiter.handed else None
         courier.wake(waiter, message.encode(), given, redelivered=redelivered)
+        self.link.known.introduced.add((waiter.broker, waiter.queue))
 
     def _set_aside(self, waiter: Waiter, why: str, view: View) -> None:
         """An ordered call keeps its place, since those behind it must not pass it."""

@@ -32,6 +32,8 @@ class Known:
     #: By another name of a broker, the name that its workers use. And when they were last read.
     aliases: dict[str, str] = field(default_factory=dict)
     aliases_read: float = -math.inf
+    #: The brokers and queues to which a waiter has been sent, or whose workers know the name.
+    introduced: set[tuple[str, str]] = field(default_factory=set)
     #: For a pool child, which may be replaced before its timer is due.
     pass_timer: PassTimer | None = None
     #: By process id: what its listeners share.

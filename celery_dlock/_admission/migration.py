@@ -38,7 +38,7 @@ def ensure(link: Link) -> None:
 
 
 def run(link: Link) -> None:
-    old = link.env.backend.old  # type: ignore[attr-defined]
+    old = link.backend.old
     for name in old.lists() if old else ():
         try:
             while entries := old.entries(name, _PAGE):

@@ -33,6 +33,8 @@ SCHEDULE = Name("", "@schedule")
 #: Other names of a broker, as senders have spelt it.
 ALIASES = Name("", "@brokers")
 WAITERS, MESSAGES, BACKLOG, ASIDE = "@waiters", "@messages", "@backlog", "@aside"
+#: Stands in for a message that only its broker may deliver again.
+IN_THE_BROKER = "in the broker"
 #: The rows of a rate.
 WAKE, START = "wake", "start"
 #: The row of a ``limit`` that an operator has set, and the one that spaces visits to a worker.
@@ -55,6 +57,11 @@ def latest_of(waiter: Waiter) -> Name:
 def sign_of_life(listener: str) -> Name:
     """Has a row for as long as this process, in which waiters block, is alive."""
     return Name(listener, "listening")
+
+
+def workers_of(broker: str) -> Name:
+    """Has a row while workers with an ordered task know their broker by this name."""
+    return Name(broker, "sweep.workers")
 
 
 def roster_of(waiter: Waiter) -> Name:

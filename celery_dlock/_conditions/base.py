@@ -75,6 +75,10 @@ class Parcel(NamedTuple):
     #: Empty if it goes to an exchange.
     queue: str
     attempt: tuple[int, int]
+    #: Seconds for which the broker would hold it back.
+    delay: float = 0.0
+    #: The broker would drop it if it has lately had a message with this id.
+    deduplication_id: str = ""
 
 
 class Outgoing(Protocol):

@@ -6,19 +6,25 @@ call stays at the front of the line, so if its message or its worker is lost, it
 
 import math
 import time
+from contextlib import suppress
 from functools import partial
 
 from celery_dlock._admission.arrival import Place, Request
 from celery_dlock._admission.changes import renewed, stay_seconds
+from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._admission.describing import waiter_for
 from celery_dlock._admission.gate import LONGEST_LINE
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._conditions.base import Condition, Outgoing, Parcel, Send
 from celery_dlock._core.call import Call
 from celery_dlock._core.holders import Caller
-from celery_dlock.backends import Claim
-from celery_dlock.backends._step import micros
+from celery_dlock._core.ids import digest
+from celery_dlock.backends import Claim, Name
+from celery_dlock.backends._step import Put, micros
 from celery_dlock.errors import BackendUnavailable, DlockError
+
+#: For how many seconds SQS remembers a ``MessageDeduplicationId``.
+_DEDUPLICATION = 300.0
 
 
 class Order(Condition):
@@ -50,12 +56,20 @@ def _park(call: Outgoing, delay: float, parcel: Parcel) -> bool:
     is_under_way = bool(header.rank or options.get("retries") or options.get("parent_id"))
     if not header.rank:
         _check_size(call, parcel)
-    waiter = _waiter_of(call, delay, parcel)
+        if parcel.delay:  # As with a countdown, it takes its place when a worker receives it.
+            call.header = header._replace(copied=False, since=0)
+            return False
+    delay, once = max(delay, parcel.delay), _once(call, parcel)
+    waiter, place = _waiter_of(call, delay, parcel), Place()
     try:
         if delay:
             waiter = waiter._replace(not_before=store.gate.now() + micros(delay))
-        request, due_in = Request(waiter, Claim("", 0), Place()), stay_seconds(waiter, time.time())
-        if store.gate.park(request, parcel.packed.decode(), due_in, always=is_under_way):
+        request, due_in = Request(waiter, Claim("", 0), place), stay_seconds(waiter, time.time())
+        if store.gate.park(request, parcel.packed.decode(), due_in, always=is_under_way, once=once):
+            with suppress(BackendUnavailable, BrokerUnavailable):  # Then the next call tries.
+                store.gate.lines.introduce(place.waiter or waiter)
+            return True
+        if once and store.backend.inspect(once.name):
             return True
     except BackendUnavailable:
         if is_under_way:
@@ -67,6 +81,15 @@ def _park(call: Outgoing, delay: float, parcel: Parcel) -> bool:
         f"task {call.task_name}: the call was not sent, since the line of key {call.keys[0]!r} "
         f"is full, with {LONGEST_LINE} calls"
     )
+
+
+def _once(call: Outgoing, parcel: Parcel) -> Put | None:
+    """SQS would take a second message with this id and drop it. A parked one never gets there."""
+    if not parcel.deduplication_id:
+        return None
+    # Not under the call's key, since the second message may have another.
+    name = Name(digest(f"{parcel.queue} {parcel.deduplication_id}"), "mark.deduplication")
+    return Put(name, "sent", "sent", "", micros(_DEDUPLICATION))
 
 
 def _waiter_of(call: Outgoing, delay: float, parcel: Parcel) -> Waiter:

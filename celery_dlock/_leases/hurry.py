@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future, wait
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import TypeVar, cast
 
 from celery_dlock.backends import Answer, Backend, Claim, Name, StepBackend
@@ -37,6 +38,9 @@ class Hurried:
 
     def __getattr__(self, name: str) -> object:
         member = getattr(self._backend, name)
+        if name == "old" and member:
+            requests = ("lists", "entries", "remove")
+            return SimpleNamespace(**{x: partial(self.ask, getattr(member, x)) for x in requests})
         return partial(self.ask, member) if name in ("release", "inspect", "renew") else member
 
     def apply(self, step: Step) -> Reply:

@@ -4,7 +4,9 @@ Most are converted at once. A key's own record stays as it is until its leases h
 old worker may still be renewing one. Until then the key counts as full.
 """
 
+import json
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from celery_dlock.backends import _leases as leases
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 #: The families whose leases a running task renews or changes.
 _IN_USE = (LOCK, "workflow", "call", "holdings")
+_RATE = "rate.next"
 #: Has a row if a search of the whole store has lately found no old record.
 _SEARCHED = Name("celery_dlock", "searched")
 _SEARCH_INTERVAL = 3600.0
@@ -102,6 +105,8 @@ class OldRecords:
         rows = [row for lease in record.leases for row in leases.rows_of(lease, record.now)]
         if rows and family_of(old.name) in _IN_USE:
             return sorted(rows, key=lambda row: row.at)
+        if old.name.facet == _RATE:
+            rows = [start for row in rows if (start := _as_start(row)).at > record.now * 1000][-1:]
         self._data.convert(old, rows)
         return []
 
@@ -136,6 +141,16 @@ class OldRecords:
             return Record.load(old.text, old.now, self._backend._lag)
         except ValueError as error:
             raise self._backend._damage.error(old.name, error) from None
+
+
+def _as_start(lease: Row) -> Row:
+    """A rate's next start was in the info of a lease. Now it is the end of the row ``start``."""
+    at = lease.at  # If the info is damaged, nothing starts until the lease would have ended.
+    with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        info = json.loads(lease.data)
+        due = micros(float(info["at"])) if "at" in info else lease.since + micros(info["after"])
+        at = min(at, due)
+    return lease._replace(id="start", owner="", data="", weight=0, at=at)
 
 
 def _without(batch: Batch, names: Collection[Name]) -> Batch:

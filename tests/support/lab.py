@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import signal
+import subprocess
 import sys
 from contextlib import suppress
 from functools import partial
@@ -112,6 +113,14 @@ class Lab:
         self.workers += started
         assert all(worker.ready() for worker in started)
         return started[0] if count == 1 else started
+
+    def command(self, *arguments):
+        """Run ``celery dlock`` in a process of its own."""
+        line = [sys.executable, "-m", "celery", "-A", "tests.support.worker_app", "dlock"]
+        environment = os.environ | {"LAB": self.settings}
+        return subprocess.run(
+            [*line, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
+        )
 
     def logs(self):
         return "".join(worker.logs() for worker in self.workers)

@@ -15,7 +15,12 @@ def queues(base, driver):
         return Queue(f"{base}-{name}", *args, queue_arguments=arguments or None)
 
     if driver == "quorum":
-        return [Queue(base, exchange("topic"), "work", queue_arguments={"x-queue-type": "quorum"})]
+        quorum = {"x-queue-type": "quorum"}
+        limited = {"x-delivery-limit": 3, "x-dead-letter-exchange": f"{base}-dead"}
+        return [
+            Queue(base, exchange("topic"), "work", queue_arguments=quorum),
+            queue("limited", exchange("topic"), "limited", **quorum, **limited),
+        ]
     everywhere = [
         Queue(base, Exchange(base), base),
         queue("jobs", exchange("direct"), "jobs.a"),

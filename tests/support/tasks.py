@@ -41,6 +41,7 @@ OPTIONS = {
     "queue": {**QUEUE, "max_retries": 0},
     "queue_both": {**QUEUE, "lock_key": ["res:{name}", "res:{other}"]},
     "ordered": {**QUEUE, "lock_ordered": True, "lock_ttl": 2},
+    "ordered_impatient": {**QUEUE, "lock_ordered": True, "lock_max_wait": 1},
     "ordered_late": {**QUEUE, **LATE, "lock_ordered": True, "lock_ttl": 2},
     "ordered_limited": {**QUEUE, "acks_late": True, "lock_ordered": True, "time_limit": 1},
     "ordered_at_a_rate": {
@@ -51,10 +52,14 @@ OPTIONS = {
     "reader": {"lock_key": [], "lock_needs": [Shared("res:{name}")], "lock_ttl": 600},
     "one_of_two": {**QUEUE, "lock_needs": [Slots("db:{other}", 2)]},
     "by_plan": {"lock_key": [], "lock_needs": lambda name, **_: [Slots(f"res:{name}", len(name))]},
+    "export": {"lock_key": [], "lock_needs": [Slots("export", 1)]},
+    "ten_a_second": {"lock_key": [], "lock_needs": [Rate("api:{name}", "10/s")]},
     "five_a_second": {"lock_key": [], "lock_needs": [Rate("api:{name}", "5/s", burst=2)]},
     "hourly": {**BY_NAME, "lock_needs": [Slots("db:{other}", 1), Rate("api:{other}", "1/h")]},
     "tenant": {"lock_key": [], "lock_needs": [Slots("db:{other}", 1), Rate("api:{name}", "1/h")]},
     "queue_brief": {**QUEUE, **LATE, "lock_ttl": 2},
+    "queue_late": {**QUEUE, **LATE},
+    "queue_short": {**QUEUE, "lock_ttl": 2},
     "queue_two": {**QUEUE, "lock_limit": 2},
     "queue_impatient": {**QUEUE, "lock_max_wait": 1},
     "skip_shared": {"lock_key": "res:{name}", "on_conflict": "skip"},
@@ -175,6 +180,10 @@ def make_app(config, folder, parking=True):
         if not task.request.delivery_info["redelivered"]:
             raise Reject(requeue=True)
 
+    def requeue(task, name, gate, seconds):
+        time.sleep(seconds)
+        raise Reject(requeue=True)
+
     def nest(task, name, gate, seconds):
         with Lock(task.lease.key, wait=0) as lease:
             assert lease.fence == task.lease.fence
@@ -202,6 +211,7 @@ def make_app(config, folder, parking=True):
     kinds = (
         retry_later,
         fail_once,
+        requeue,
         forget_a_lock,
         fork,
         spin,

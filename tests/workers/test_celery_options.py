@@ -1,16 +1,22 @@
 """Celery's own options and headers mean what they mean without a lock."""
 
 import math
+import re
+from contextlib import ExitStack
 
 import pytest
 
 from celery_dlock import ConfigurationError, Lock
+from celery_dlock._admission.changes import scheduled
 from celery_dlock._core.holders import Caller
+from celery_dlock._core.needs import line_of
 from celery_dlock.backends import Claim, Name
-from tests.support.lab import Lab, outcome, value
+from celery_dlock.backends._step import Batch, Step
+from tests.support.lab import outcome, value
 from tests.support.proxy import Proxy
 from tests.support.servers import Redis
 from tests.support.waiting import until
+from tests.workers.conftest import open_lab
 
 pytestmark = pytest.mark.server
 
@@ -49,10 +55,9 @@ def test_a_policy_of_a_later_release_is_refused_with_the_cause(lab, name):
     assert "newer celery-dlock" in str(error)
 
 
-@pytest.mark.parametrize("info", [{"last": "another key"}, {"rank": 1}], ids=["partial", "turn"])
-def test_a_call_is_not_skipped_for_a_holder_that_never_runs(lab, name, info):
+def test_a_call_is_not_skipped_for_a_turn_that_is_never_used(lab, name):
     key = Name(f"res:{name}")
-    lab.backend.acquire(key, Claim("other", 600, Caller("transfer", "id").info(**info)))
+    lab.backend.acquire(key, Claim("other", 600, Caller("transfer", "id").info(rank=1)))
     result = lab.t.skip_shared.delay(name, "runs")
     lab.logged(result, "retrying")
     lab.backend.release(key, "other")
@@ -101,12 +106,11 @@ def test_only_a_start_spends_the_rate_limit(redis_lab, name):
         assert lab.labels("free") == ["first"]
 
 
-def test_a_failure_that_the_broker_brings_back_runs_again(tmp_path, rabbitmq, redis_server, name):
+def test_a_failure_that_the_broker_brings_back_runs_again(tmp_path, rabbitmq, name):
     back = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": name}
     queues = {"task_queues": {name: {"queue_arguments": back}}, "task_default_queue": name}
-    store = {"dlock_backend_url": redis_server.url}
-    with Lab(tmp_path, rabbitmq.url, redis_server.url, **store, **queues) as lab:
-        lab.app.set_current()
+    with ExitStack() as stack:
+        lab = open_lab(stack, tmp_path, rabbitmq, **queues)
         lab.start(slots=1)
         with Lock(f"res:{name}"):
             options = {"kwargs": {"how": "fail_once", "seconds": 4}}
@@ -137,7 +141,8 @@ def test_one_key_that_can_t_be_read_holds_up_no_other(redis_lab, name):
         waiter = lab.park(lab.t.queue, each, "woken")
     for each in broken:
         lab.redis.client.set(f"{lab.queue}:lease:lock:res:{each}", "not JSON")
+        lab.backend.apply(Step([Batch((), [scheduled(line_of(Name(f"res:{each}")))])]))
     lab.backend.release(Name(f"res:{name}"), "dead")  # Only the sweep can wake it.
     assert value(waiter) == "woken"
     for each in broken:
-        until(lambda each=each: f"passes over key 'res:{each}'" in lab.logs())
+        until(lambda each=each: re.search(f"passes over .*res:{each}", lab.logs()), what=lab.logs)

@@ -280,6 +280,17 @@ def test_a_requeued_call_comes_back_through_the_broker(lab, name):
     assert [x["seen"]["redelivered"] for x in lab.history(name, "start")[1:]] == [False, True]
 
 
+def test_a_requeued_call_that_has_to_wait_again_is_back_in_line_at_once(lab, name):
+    lab.hold(lab.t.queue, name)
+    result = lab.park(lab.t.queue_late, name, "requeued", kwargs={"how": "requeue_once"})
+    lab.park(lab.t.queue, name, "next", f"{name}-next")
+    lab.open(name)
+    lab.logged(result, "parked", count=2)
+    assert [waiter.task_id for waiter in waiting(lab.backend, f"res:{name}")] == [result.id]
+    lab.open(f"{name}-next")
+    assert value(result) == "requeued"
+
+
 def test_an_unacknowledged_call_stays_in_the_store_and_with_its_worker(lab, name):
     result = behind_holder(lab, name, "long", None, 3, task=lab.t.queue_brief)
     lab.seen(name, count=2)

@@ -1,10 +1,7 @@
 """Two calls share a key exactly when they are the same call."""
 
 import os
-import shutil
 import signal
-import subprocess
-import sys
 from contextlib import ExitStack
 
 import celery
@@ -12,12 +9,12 @@ import pytest
 from celery import signals
 
 from celery_dlock import DuplicateTask, Lock
-from celery_dlock.backends import Name, open_backend
 from tests.support import keyed
 from tests.support.keyed import Login, Order, as_tenant
-from tests.support.lab import Lab, Worker, outcome, value
+from tests.support.lab import Lab, outcome, value
 from tests.support.lines import stored
-from tests.support.servers import ROOT, Redis
+from tests.support.releases import Release
+from tests.support.servers import Redis
 from tests.support.waiting import until
 from tests.workers.conftest import open_lab
 
@@ -156,47 +153,31 @@ def test_apps_with_different_global_keyprefixes_share_nothing(lab, tmp_path, nam
 
 
 def command(lab, *arguments):
-    line = [sys.executable, "-m", "celery", "-A", "tests.support.worker_app"]
-    environment = os.environ | {"LAB": lab.settings}
-    done = subprocess.run(
-        [*line, "dlock", *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
-    )
+    done = lab.command(*arguments)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
-def unpack(commit, folder):
-    """A release's package, and its own copy of the test tasks."""
-    folder.mkdir()
-    files = subprocess.check_output(["git", "archive", commit, "celery_dlock", "tests"], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", folder], input=files, check=True)
-    shutil.copy(keyed.__file__, folder / "tests/support")
-    return folder
-
-
-def park_on_release(lab, commit, store, name, sends):
+def park_on_release(lab, commit, url, prefix, name, sends):
     """Have a worker of that release park these calls, and stop it."""
-    lab.workers.append(old := Worker(lab, slots=1, folder=unpack(commit, lab.folder / "release")))
-    assert old.ready()
+    release = Release(commit, lab.folder / "release")
+    old = release.start(lab, slots=1)
     keys = {key for task, *_ in sends for key in lab.app.tasks[task].keys_for(name)}
-    with ExitStack() as held:
-        for key in keys:
-            held.enter_context(Lock(key, backend=store))
-        results = []
-        for task, label, options in sends:
-            results.append(lab.app.send_task(task, (name, label), **options))
-            lab.logged(results[-1], "parked")
-        old.teardown()
-        for key in keys:  # No one is left to be woken.
-            for tenure in store.inspect(Name(key)):
-                store.release(Name(key), tenure.owner)
+    store = f"store = open_backend({url!r}, prefix={prefix!r})\n"
+    release.run(lab, store + f"for key in {keys}: store.acquire(Name(key), Claim('test', 600))")
+    results = []
+    for task, label, options in sends:
+        results.append(lab.app.send_task(task, (name, label), **options))
+        lab.logged(results[-1], "parked")
+    old.teardown()
+    release.run(lab, store + f"for key in {keys}: store.release(Name(key), 'test')")
     return results
 
 
 def test_the_upgrade_step_moves_what_0_2_0_parked_under_the_plain_prefix(redis_lab, name):
     lab = redis_lab(**apart("shop:"))
     sends = [(task, n, {}) for n, task in enumerate(["ordered"] * 3 + ["queue"] * 3)]
-    results = park_on_release(lab, "733307b", open_backend(lab.redis.url), name, sends)
+    results = park_on_release(lab, "733307b", lab.redis.url, "dlock", name, sends)
     assert "--prefix dlock flush" in command(lab, "check")
     assert "Sent 6 of 6" in command(lab, "--prefix", "dlock", "flush", "*", "--yes")
     assert "--prefix dlock flush" not in command(lab, "check")
@@ -209,9 +190,8 @@ def test_the_upgrade_step_finds_what_0_1_0_parked_in_database_0(tmp_path, name):
     with Redis() as redis:
         server = redis.url.rpartition("/")[0]
         with Lab(tmp_path, server, redis.url, broker_vhost="3") as lab:
-            old = open_backend(f"{server}/0", prefix=lab.queue)
             results = park_on_release(
-                lab, "64f6250", old, name, [("queue", n, {}) for n in range(6)]
+                lab, "64f6250", f"{server}/0", lab.queue, name, [("queue", n, {}) for n in range(6)]
             )
             assert f"res:{name}" not in command(lab, "list")
             assert f"res:{name}" in command(lab, "--store", f"{server}/0", "list")
@@ -226,8 +206,19 @@ def test_the_calls_that_0_2_0_parked_under_one_key_for_all_tenants_run(redis_lab
     keyed.define(lab.app, lab.folder)
     lab.open(name)
     sends = [(task, n, {"headers": {"_schema_name": x}}) for n, x in enumerate("abab")]
-    results = park_on_release(lab, "733307b", lab.backend, name, sends)
+    results = park_on_release(lab, "733307b", lab.redis.url, lab.queue, name, sends)
     command(lab, "flush", "*", "--yes")
     lab.start(slots=2)
     assert [value(result) for result in results] == ["a0", "b1", "a2", "b3"]
     until(lambda: not stored(lab.backend))
+
+
+@pytest.mark.parametrize("task", ["skip", "ordered"])
+def test_the_headers_of_a_route_arrive(redis_lab, name, task):
+    lab = redis_lab(task_routes={task: {"headers": {"_schema_name": "a", "routed": 1}}})
+    lab.start(slots=1)
+    assert value(getattr(lab.t, task).delay(name, "routed")) == "routed"
+    assert lab.seen(name)["seen"]["headers"].items() >= {"_schema_name": "a", "routed": 1}.items()
+    assert "dlock" in lab.seen(name)["seen"]["headers"]
+    value(getattr(lab.t, task).apply_async((name,), headers={"own": 1}))
+    assert "routed" not in lab.seen(name, count=2)["seen"]["headers"]  # As for any task.

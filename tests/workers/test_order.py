@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from urllib.parse import urlsplit
 
 import pytest
 from celery import chain
@@ -12,6 +13,7 @@ from celery_dlock._admission import gate
 from celery_dlock._conditions import order
 from tests.support.lab import Lab, outcome, value
 from tests.support.lines import stored
+from tests.support.proxy import Proxy
 from tests.support.servers import free_port
 from tests.support.waiting import until
 
@@ -68,6 +70,55 @@ def test_the_line_goes_on_after_a_message_that_no_worker_can_run(lab, name, task
         broken = lab.t.ordered.delay(name)
     assert value(lab.t.ordered.delay(name, "next")) == "next"
     assert outcome(broken)[0] == "FAILURE"
+
+
+@pytest.mark.parametrize("held", [False, True], ids=["by the broker", "direct"])
+@pytest.mark.parametrize(
+    "damage",
+    [{"body": "bm8gSlNPTg=="}, {"content_type": "application/x-unknown"}],
+    ids=["body", "content type"],
+)
+def test_the_line_goes_on_after_a_message_that_can_not_be_decoded(
+    lab, name, damage, held, monkeypatch
+):
+    def damaged(call, delay, parcel, park=order._park):
+        packed = json.dumps(json.loads(parcel.packed) | damage).encode()
+        return park(call, delay, parcel._replace(packed=packed))
+
+    if held:
+        lab.hold(lab.t.ordered, name)
+    with monkeypatch.context() as patch:
+        patch.setattr(order, "_park", damaged)
+        lab.t.ordered.delay(name, "damaged")
+    last = lab.t.ordered.delay(name, "next")
+    lab.open(name)
+    assert value(last) == "next"
+    assert drained(lab, name) == ["holder"] * held + ["next"]
+
+
+def test_a_call_that_before_start_ends_fails_once(lab, name):
+    errback = lab.t.note.si(name=name)
+    failed = lab.t.ordered_wary.apply_async((name,), {"other": "fail early"}, link_error=errback)
+    assert value(lab.t.ordered_wary.delay(name, "next")) == "next"
+    lab.seen(name, "note")
+    assert (outcome(failed)[0], drained(lab, name)) == ("FAILURE", ["next"])
+    assert lab.logs().count(f"[{failed.id}] received") == 1
+
+
+@pytest.mark.parametrize("first", ["runs", "waits", "fails early"])
+def test_a_sender_may_have_another_name_for_the_broker(lab, name, first):
+    port = urlsplit(url := lab.config["broker_url"]).port
+    with Proxy(port) as proxy:
+        config = {"dlock_backend_url": url, **lab.config}
+        config["broker_url"] = url.replace(f":{port}", f":{proxy.port}")
+        with Lab(lab.folder, **config) as sender:
+            task, other = sender.t.ordered_wary, "fail early" if first == "fails early" else None
+            if first == "waits":
+                lab.hold(lab.t.queue, name)
+            for n in range(4):
+                task.delay(name, n, other=None if n else other).forget()
+            lab.open(name)
+            assert drained(lab, name)[-3:] == [1, 2, 3]
 
 
 def test_a_call_whose_task_is_no_longer_locked_leaves_the_line(lab, name, monkeypatch):

@@ -1,10 +1,12 @@
 """A waiting message returns to the queue that it came from, once, and to no other."""
 
 import json
+import time
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from decimal import Decimal
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -31,10 +33,10 @@ both_policies = pytest.mark.parametrize("policy", ["queue", "retry"])
 BY_BROKER = {"LAB_WAKES_BY_BROKER": "1"}
 
 
-def start(lab, driver):
+def start(lab, driver, direct=False):
     lab.app.conf.update(routed.settings(lab.queue, driver))
     environment = {"LAB_QUEUES": driver, "CELERY_CONFIG_MODULE": "tests.support.routed"}
-    lab.start(slots=2, environment=environment | BY_BROKER)
+    lab.start(slots=2, environment=environment | ({} if direct else BY_BROKER))
     with lab.app.connection_for_write() as connection:
         for queue in lab.app.conf.task_queues:
             if not queue.auto_delete:
@@ -188,6 +190,22 @@ def test_an_sqs_delay_passes_once(lab, name):
     assert value(result) == "late"
 
 
+@on("sqs")
+def test_an_ordered_call_waits_for_its_sqs_delay(lab, name):
+    sent = time.monotonic()
+    assert value(lab.t.ordered.apply_async((name, "late"), DelaySeconds=3)) == "late"
+    assert lab.seen(name)["at"] - sent > 2.9
+
+
+@on("sqs")
+def test_ordered_calls_with_one_deduplication_id_run_once_and_in_order(lab, name):
+    for label in 0, 1, 0, 2, 1, 3:
+        options = {"MessageGroupId": name, "MessageDeduplicationId": f"{name}{label}"}
+        last = lab.t.ordered.apply_async((name, label), queue=f"{lab.queue}-line.fifo", **options)
+    assert value(last) == 3
+    assert lab.labels(name) == [0, 1, 2, 3]
+
+
 @both_policies
 @on("sqs")
 def test_a_fifo_queue_does_not_take_a_waiter_for_a_duplicate(lab, name, policy):
@@ -260,6 +278,22 @@ class TestQuorumQueues:
         wait_once(lab, "queue", name, countdown=1)
         (seen,) = runs(lab, name)
         assert seen["routing_key"].endswith(".1.work")
+
+    @pytest.mark.parametrize("direct", [False, True], ids=["by the broker", "direct"])
+    def test_a_delivery_limit_counts_across_waits(self, tmp_path, rabbitmq, name, direct):
+        with ExitStack() as stack:
+            lab = start(open_lab(stack, tmp_path, rabbitmq), "quorum", direct)
+            dead = Queue(name, Exchange(f"{lab.queue}-dead"), "limited")
+            dead = stack.enter_context(declared(lab, dead))
+            tasks = {"queued": lab.t.queue_brief, "ordered": lab.t.ordered_late}
+            for (key, task), label in product(tasks.items(), "ab"):
+                arguments = {"how": "requeue", "seconds": 0.05}
+                task.apply_async((key, label), arguments, queue=f"{lab.queue}-limited")
+            for _ in range(4):
+                letter = until(lambda: dead.get(no_ack=True), what=lab.logs)
+                assert letter.headers["x-death"][0]["reason"] == "delivery_limit"
+            until(lambda: not stored(lab.backend), what=lab.logs)
+            assert sorted(lab.labels("queued")) == lab.labels("ordered") == list("aaaabbbb")
 
     @on("quorum")
     def test_waiters_pause_in_the_broker_and_leave_the_prefetch_to_others(self, lab, name):

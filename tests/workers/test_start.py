@@ -1,15 +1,18 @@
 """What a worker refuses, or warns of, as it starts."""
 
+from functools import partial
+
 import pytest
 
 from tests.support.lab import Lab, Worker, value
 from tests.support.redis_sets import Sentinel
-from tests.support.servers import free_port
+from tests.support.servers import Redis, free_port
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
 
 AMQP = f"amqp://user:hunter2@127.0.0.1:{free_port()}//"
+EVICTING = ("--maxmemory-policy", "allkeys-lru")
 REDIS = f"redis://:hunter2@127.0.0.1:{free_port()}/0"
 
 
@@ -40,6 +43,22 @@ def test_a_worker_warns_that_redis_may_evict(redis_lab, name):
     lab.start(slots=1)
     until(lambda: "may evict" in lab.logs())
     assert value(lab.t.skip.delay(name, "runs")) == "runs"
+
+
+@pytest.mark.server
+@pytest.mark.parametrize(
+    ("server", "setting"),
+    [(Redis, "appendonly"), (partial(Redis, *EVICTING, durable=True), "maxmemory-policy")],
+    ids=["keeps nothing", "evicts"],
+)
+def test_a_redis_that_would_lose_calls_which_the_broker_keeps_is_refused(tmp_path, server, setting):
+    with server() as store, Lab(tmp_path, AMQP, None, dlock_backend_url=store.url) as lab:
+        lab.workers.append(worker := Worker(lab))
+        check = lab.command("check")
+        assert worker.process.wait(60) != 0
+        assert check.returncode != 0
+        assert setting in worker.logs().rpartition("ConfigurationError")[2]
+        assert setting in check.stdout + check.stderr
 
 
 @pytest.mark.server

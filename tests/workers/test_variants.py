@@ -13,6 +13,7 @@ import pytest
 from kombu.serialization import registry
 
 from celery_dlock import Lock, TaskSkipped, exclusive
+from celery_dlock._celery.broker.messages import StoredMessage
 from celery_dlock.backends import Name
 from tests.support.lab import Lab, outcome, value
 from tests.support.lines import waiting
@@ -150,6 +151,15 @@ def test_a_header_removes_no_other_call_from_the_line(lab, name, task):
                 forge(lab, task, result.id, entry=entry.id, waiter=entry.dump())
         value(lab.t.echo.delay("after them"))
     until(lambda: lab.labels(name) == [0, 1, 2], what=lab.logs)
+
+
+def test_an_ordered_call_that_was_changed_after_it_was_sent_leaves_the_line(lab, name):
+    with Lock(key := f"res:{name}"):
+        results = [lab.park(lab.t.ordered, name, label) for label in ("changed", "next")]
+        message = StoredMessage.unpack(lab.message_of(waiter := waiting(lab.backend, key)[0]))
+        changed = message._replace(body=message.body[:-8] + b"AAAAAAAA")
+        lab.replace_message(waiter, changed.pack().decode())
+    assert (value(results[1]), lab.labels(name)) == ("next", ["next"])
 
 
 def test_an_ordered_call_that_the_worker_refuses_leaves_the_line(lab, name, monkeypatch):

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 
 from kombu.utils import json
 
-from celery_dlock._celery.broker.source import REDELIVERED, REJECTED, Source
+from celery_dlock._celery.broker.source import (
+    REDELIVERED,
+    REJECTED,
+    RETURNS,
+    Source,
+    earlier_returns,
+)
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._core.header import HEADER
 
@@ -92,6 +98,8 @@ class StoredMessage(NamedTuple):
         headers |= {"eta": None, HEADER: {}}
         if queue and (exchange, routing_key) != ("", queue):
             headers[HEADER] = {_ROUTE: [exchange, routing_key, queue]}
+        if returns := max(received.source.returns, earlier_returns(received.headers)):
+            headers[HEADER][RETURNS] = returns
         body = received.body
         if isinstance(body, str):  # py-amqp has decoded it.
             body = body.encode(received.content_encoding or "utf-8")
@@ -113,10 +121,12 @@ class StoredMessage(NamedTuple):
         return Route.read(self.headers) or Route(self.exchange, self.routing_key, self.queue)
 
     def with_header(self, header: Mapping[str, object]) -> "StoredMessage":
-        """With another header of ours, but the same route."""
+        """With another header of ours, but the same route and count of returns."""
         header = {name: value for name, value in header.items() if name != _ROUTE}
         if route := Route.read(self.headers):
             header[_ROUTE] = list(route)
+        if returns := earlier_returns(self.headers):
+            header[RETURNS] = returns
         return self._replace(headers={**self.headers, HEADER: header})
 
     def for_queue(self, queue: str) -> "StoredMessage":

@@ -1,6 +1,6 @@
 """Notes on each message which queue it came from, so that it can go back to that one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,9 @@ from celery_dlock._core.header import HEADER
 SOURCE = "dlock_source"
 #: Fields of our header, for one trip: what happened to a message that no broker held at the time.
 REDELIVERED, REJECTED = "redelivered", "rejected"
+#: Our header's field for how often a quorum queue had got the call back before it waited.
+RETURNS = "returns"
+_MOST_RETURNS = 1000
 #: These do more with a rejected message than drop it: a dead-letter exchange, or a backoff.
 ACT_ON_REJECTIONS = ("amqp", "sqs")
 #: These give a fanout exchange's messages to whoever listens, and keep them in no queue.
@@ -32,6 +35,10 @@ class Source(NamedTuple):
     fixed_prefetch: bool = False
     #: The worker holds as many messages with an ETA as it may.
     at_eta_limit: bool = False
+    #: It is a quorum queue, and so counts how often a message comes back to it.
+    counts_returns: bool = False
+    #: That count, for this message.
+    returns: int = 0
 
 
 def exchanges_of(queue: Queue) -> list[Exchange]:
@@ -47,31 +54,70 @@ def broadcast_problem(queue: str) -> str:
     )
 
 
-def watch(consumer: ConnectedConsumer, on_broadcast: Callable[[Celery, Queue], None]) -> None:
+def watch(
+    consumer: ConnectedConsumer,
+    on_broadcast: Callable[[Celery, Queue], None],
+    on_returned: Callable[[dict[str, Any]], None],
+) -> None:
     """Call it before the consumer starts to consume."""
-    watcher_for = partial(_watcher, consumer, on_broadcast)
+    watcher_for = partial(_watcher, consumer, on_broadcast, on_returned)
     internals.watch_deliveries(consumer.task_consumer.channel, watcher_for)
 
 
 def _watcher(
-    consumer: ConnectedConsumer, on_broadcast: Callable[[Celery, Queue], None], name: str
+    consumer: ConnectedConsumer,
+    on_broadcast: Callable[[Celery, Queue], None],
+    on_returned: Callable[[dict[str, Any]], None],
+    name: str,
 ) -> Callable[[Message], bool]:
     reader = consumer.task_consumer
     channel: Any = reader.channel
     source = describe(consumer.app, reader, name, consumer.connection.transport.driver_type)
     if source.broadcast:
         on_broadcast(consumer.app, _queue(reader, name))
-    usual, at_limit = tuple(source), tuple(source._replace(at_eta_limit=True))
+    usual = tuple(source)
 
     def note(message: Message) -> bool:
         if _awaits_rejection(message):
             channel.basic_reject(message.delivery_tag, requeue=False)
             return True
+        returns = _returns_of(message) if source.counts_returns else 0
+        if source.counts_returns and _count_is_behind(message, returns):
+            channel.basic_reject(message.delivery_tag, requeue=True)
+            on_returned(message.headers)
+            return True
         full = internals.is_at_eta_limit(consumer)
-        message.delivery_info[SOURCE] = at_limit if full else usual
+        its_own = (full or returns) and tuple(source._replace(at_eta_limit=full, returns=returns))
+        message.delivery_info[SOURCE] = its_own or usual
         return False
 
     return note
+
+
+def earlier_returns(headers: Mapping[str, Any]) -> int:
+    match headers.get(HEADER):
+        case {"returns": int(count)}:
+            return min(max(count, 0), _MOST_RETURNS)
+    return 0
+
+
+def _returns_of(message: Message) -> int:
+    """On a first delivery, the header is one that Celery has copied into a retry."""
+    count = (message.headers or {}).get("x-delivery-count")
+    return count if isinstance(count, int) and message.delivery_info.get("redelivered") else 0
+
+
+def _count_is_behind(message: Message, returns: int) -> bool:
+    """A call that waits becomes a new message, for which the queue counts from 0.
+
+    When that is requeued, the worker returns it until the count is the call's. So the broker
+    applies its own ``x-delivery-limit``, which may come from a policy that a worker can't see.
+    """
+    if not isinstance(header := (message.headers or {}).get(HEADER), dict):
+        return False
+    if message.delivery_info.get("redelivered"):
+        return 0 < returns <= earlier_returns(message.headers)
+    return bool(header.get(REDELIVERED))
 
 
 def _awaits_rejection(message: Message) -> bool:
@@ -110,4 +156,5 @@ def describe(app: Celery, reader: Consumer, name: str, driver: str) -> Source:
         dead_letters="x-dead-letter-exchange" in arguments
         and "x-dead-letter-routing-key" not in arguments,
         fixed_prefetch="quorum" in kinds,  # One is enough for Celery to fix it for all.
+        counts_returns=arguments.get("x-queue-type") == "quorum",
     )

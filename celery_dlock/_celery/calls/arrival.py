@@ -1,8 +1,9 @@
 """Reads what Celery and the broker say about a message that has reached the pool."""
 
 import pickle
+from contextlib import suppress
 
-from celery import Task
+from celery import Celery, Task
 
 from celery_dlock._admission.arrival import Place
 from celery_dlock._admission.waiter import load
@@ -13,6 +14,8 @@ from celery_dlock._core import duplicates
 from celery_dlock._core.call import Call
 from celery_dlock._core.header import Header
 from celery_dlock._core.ids import digest, token
+from celery_dlock._store import Store
+from celery_dlock.errors import BackendUnavailable
 
 
 def as_delivered(call: Call, request: TaskRequest, received: ReceivedMessage) -> Call:
@@ -48,6 +51,13 @@ def place_of(header: Header, received: ReceivedMessage | None = None) -> Place:
         return Place()
     handover = pickle.loads(received.handover) if received and received.handover else None
     return Place(waiter, header.turn, handover)
+
+
+def note_broker(app: Celery, store: Store, place: Place) -> None:
+    """The call has come through this app's broker, whatever its sender has called that."""
+    if place.waiter and place.waiter.broker not in (publisher := runtime_of(app).publisher).names:
+        with suppress(BackendUnavailable):
+            store.gate.lines.note_alias(place.waiter.broker, publisher.broker)
 
 
 def time_limit(task: Task, request: TaskRequest) -> float | None:

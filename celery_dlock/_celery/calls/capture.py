@@ -1,14 +1,15 @@
 """Catches a message that Celery is about to publish, so that it can be parked instead."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from kombu import Exchange, Producer, compression, serialization
 from kombu.entity import maybe_delivery_mode
 
 from celery_dlock._celery.broker.messages import StoredMessage
-from celery_dlock._conditions.base import Parcel
+from celery_dlock._conditions.base import Outgoing, Parcel
 from celery_dlock._core.call import attempt_of
+from celery_dlock._core.header import HEADER
 from celery_dlock.errors import ConfigurationError
 
 #: Arguments of `Producer.publish` that are no properties of the message.
@@ -16,14 +17,14 @@ _NOT_PROPERTIES = (
     *("exchange", "routing_key", "serializer", "compression", "headers", "declare", "expiration"),
     *("retry", "retry_policy", "timeout", "confirm_timeout", "mandatory", "immediate"),
 )
+_LONGEST_SQS_DELAY = 900
 
 
 class Capturing:
     """Stands in for a `Producer`, for one ``apply_async``."""
 
-    def __init__(self, producer: Producer, intercept: Callable[[Parcel], bool]) -> None:
-        self._producer = producer
-        self._intercept: Callable[[Parcel], bool] | None = intercept
+    def __init__(self, producer: Producer, call: Outgoing) -> None:
+        self._producer, self._call, self._intercept = producer, call, call.intercept
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._producer, name)
@@ -36,9 +37,23 @@ class Capturing:
             for entity in options.get("declare") or ():
                 bound = entity(self._producer.channel)  # kombu 5.3 can't retry with an unbound one.
                 self._producer.maybe_declare(bound, bool(options.get("retry")), **policy)
-            if intercept(_pack(body, options)):
+            parcel = _pack(body, options)
+            is_sqs = self._call.broker.startswith("sqs")
+            if intercept(_as_sqs_reads_it(parcel, options) if is_sqs else parcel):
                 return
+            options["headers"][HEADER] = self._call.header.as_stored()
         self._producer.publish(body, **options)
+
+
+def _as_sqs_reads_it(parcel: Parcel, options: dict[str, Any]) -> Parcel:
+    """A FIFO queue takes no delay, and only a FIFO queue drops duplicates."""
+    if parcel.queue.endswith(".fifo") or not parcel.queue:
+        parcel = parcel._replace(deduplication_id=str(options.get("MessageDeduplicationId") or ""))
+    if not parcel.queue.endswith(".fifo"):
+        with suppress(ValueError, TypeError, OverflowError):  # kombu ignores such a value.
+            delay = int(options.get("delay_seconds") or options.get("DelaySeconds") or 0)
+            parcel = parcel._replace(delay=min(max(delay, 0), _LONGEST_SQS_DELAY))
+    return parcel
 
 
 def _pack(body: object, options: dict[str, Any]) -> Parcel:

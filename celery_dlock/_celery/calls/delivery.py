@@ -72,6 +72,8 @@ class Delivery(Execution):
         super().__init__(locking, request, header, request.args, request.kwargs)
         self.call = arrival.as_delivered(self.call, request, self.received)
         self._place = arrival.place_of(header, self.received) if self.store.can_park else Place()
+        if (waiter := self._place.waiter) and not header.order:  # An earlier release has parked it.
+            self.call = self.call.with_header(self.call.header._replace(order=waiter.order))
         is_direct = self.received.handover is not None  # Then no broker would deliver it again.
         self._place.outlasts_start = self.task.acks_late and (is_direct or self.call.is_ordered)
         if limit := arrival.time_limit(self.task, request):
@@ -107,6 +109,9 @@ class Delivery(Execution):
             self._leave(place, marker, frees_turn=False)
         if is_over:
             self.done()
+        elif self._requeued and self.received.source.returns:
+            with suppress(BackendUnavailable):
+                self.store.gate.leave_to_the_broker(self._place)
         self._release_the_rest(wake=not is_exiting)
         if self._lease and not is_exiting:
             self.after_running()
@@ -126,6 +131,7 @@ class Delivery(Execution):
     def _give_up(self, marker: Marker | None = None, *, frees_turn: bool = True) -> None:
         """Free what is kept for a call that will not run."""
         self._gave_up = True
+        arrival.note_broker(self.task.app, self.store, self._place)
         if self.request.get(sending.RESERVED_AGAIN) == self.call.keys:  # Its retry has it now.
             self.call = self.call.with_header(self.call.header._replace(reserved=False))
         for condition in self.locking.conditions:
@@ -225,7 +231,9 @@ class Delivery(Execution):
         assert self._lease
         finished = False
         try:
-            self._note_where_it_waited()
+            if waiter := self._place.waiter:
+                self.call = self.call.with_header(self.call.header._replace(rank=waiter.rank))
+            arrival.note_broker(self.task.app, self.store, self._place)
             if self.locking.tracks_started and not self.request.ignore_result:
                 started = {"pid": os.getpid(), "hostname": self.request.hostname}
                 self.task.update_state(state=states.STARTED, meta=started)
@@ -242,14 +250,6 @@ class Delivery(Execution):
             else:
                 self._release(self._lease, finished)
 
-    def _note_where_it_waited(self) -> None:
-        if not (waiter := self._place.waiter):
-            return
-        self.call = self.call.with_header(self.call.header._replace(rank=waiter.rank))
-        if waiter.broker not in (publisher := runtime_of(self.task.app).publisher).names:
-            with suppress(BackendUnavailable):
-                self.store.gate.lines.note_alias(waiter.broker, publisher.broker)
-
     def _release(self, lease: Lease, finished: bool) -> None:
         call, place = self.call, self._place
         always = call.may_have_copies or call.options.min_hold > 0
@@ -263,6 +263,8 @@ class Delivery(Execution):
 
     def _wait(self, wait: Wait, busy: Busy) -> None:
         """Raises once the message is on its way. Returns if it has to stay in this worker."""
+        if not busy.outage:
+            arrival.note_broker(self.task.app, self.store, self._place)
         outcome, place = Waiting(self, self._request()).begin(wait, busy), self._place
         is_mine = place.waiter and (place.has_turn or not wait.quietly)
         # An ordered call that went to the broker keeps its place in line.

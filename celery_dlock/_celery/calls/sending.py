@@ -53,6 +53,20 @@ def with_header(header: Header, options: CeleryOptions) -> CeleryOptions:
     return {**options, "task_id": header.id, "headers": headers}
 
 
+class _HeaderRouter:
+    """Adds our header after routing, so that it does not replace those of the route."""
+
+    def __init__(self, router: Any) -> None:
+        self._router = router
+
+    def route(self, options: dict[str, Any], *args: object, **kwargs: object) -> dict[str, Any]:
+        theirs = dict(options.pop("headers", None) or {})  # Another base class may have added some.
+        ours = {HEADER: theirs.pop(HEADER)} if HEADER in theirs else {}
+        given = {**options, "headers": theirs} if theirs else options
+        routed = self._router.route(given, *args, **kwargs)
+        return {**routed, "headers": {**(routed.get("headers") or {}), **ours}}
+
+
 class OutgoingCall:
     """See `Outgoing`."""
 
@@ -88,7 +102,7 @@ class OutgoingCall:
                 self.options.needs.check(self.args, self.kwargs, self.keys, self._headers)
         leases = current_scope().held() + held_by_current_task()
         self._held = {held.name.key for held in leases}
-        if self._needs_final_keys and may_change():
+        if self._needs_final_keys and (self._route_may_add_headers or may_change()):
             return self._send_late(publish)
         return self._under_conditions(partial(self._publish, publish))
 
@@ -129,7 +143,7 @@ class OutgoingCall:
             instead[:] = [] if outcome is None else [outcome]
             return not instead
 
-        options = dict(with_header(self.header, self.celery_options))
+        options = self._final_options()
         late = LateProducer(self._task.app, self._take_producer(options), handle)
         try:
             result = publish(**options | {"producer": late})
@@ -158,7 +172,7 @@ class OutgoingCall:
 
         def publish() -> None:
             options["headers"][HEADER] = self.header.as_stored()
-            through = Capturing(producer, self.intercept) if self.intercept else producer
+            through = Capturing(producer, self) if self.intercept else producer
             through.publish(body, **options)
 
         return self._under_conditions(publish)
@@ -204,11 +218,24 @@ class OutgoingCall:
         return float(moment)
 
     def _publish(self, publish: Callable[..., object]) -> object:
-        options = dict(with_header(self.header, self.celery_options))
+        options = self._final_options()
         if self.intercept is None:
             return publish(**options)
         with self._task.app.producer_or_acquire(self._take_producer(options)) as producer:
-            return publish(**options | {"producer": Capturing(producer, self.intercept)})
+            return publish(**options | {"producer": Capturing(producer, self)})
+
+    @property
+    def _route_may_add_headers(self) -> bool:
+        """Celery uses the headers of a route only for a call that has none."""
+        options = self.celery_options
+        has_routes = options.get("router") or self._task.app.amqp.router.routes
+        return bool(has_routes) and options.get("headers") is None and not self.is_eager
+
+    def _final_options(self) -> dict[str, Any]:
+        options = dict(with_header(self.header, self.celery_options))
+        if self._route_may_add_headers:
+            options["router"] = _HeaderRouter(options.get("router") or self._task.app.amqp.router)
+        return options
 
     def _take_producer(self, options: dict[str, Any]) -> Producer | None:
         """The caller's own, if it gave one or a connection."""

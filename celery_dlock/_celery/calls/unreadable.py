@@ -1,7 +1,8 @@
 """Frees the place of a woken message that a worker can't make a locked call of.
 
-Its task may be unknown or no longer locked, or its arguments may give no key. It would otherwise be
-sent again and again, and an ordered call would hold up its line for ever.
+Its body may not be decoded or verified, its task may be unknown or no longer locked, or its
+arguments may give no key. It would otherwise be sent again and again, and an ordered call would
+hold up its line for ever.
 """
 
 from collections.abc import Mapping
@@ -11,9 +12,10 @@ from functools import partial
 from celery import Celery, signals
 from kombu import Message
 
+from celery_dlock._celery import internals
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import StoredMessage
-from celery_dlock._celery.calls.arrival import place_of
+from celery_dlock._celery.calls.arrival import note_broker, place_of
 from celery_dlock._celery.types import ConnectedConsumer
 from celery_dlock._core.header import Header
 from celery_dlock._core.ids import token
@@ -27,7 +29,10 @@ def free_place(app: Celery, headers: Mapping[str, object], refused: Message | No
         if not (place.waiter and (store := runtime_of(app).store()).can_park):
             return
         if refused is None or _is_the_same(store.gate.message_of(place.waiter), refused):
+            note_broker(app, store, place)
             store.gate.leave(place, in_any_state=True)
+        elif refused.errors:  # Its body is still compressed, so only the version can vouch for it.
+            store.gate.leave(place)
 
 
 def _is_the_same(parked: bytes, refused: Message) -> bool:
@@ -46,3 +51,19 @@ def on_refused(sender: ConnectedConsumer, message: Message, **_: object) -> None
     """This is the event loop, which must not wait for the store."""
     if isinstance(message.headers, dict):
         runtime.timers.set(token(), 0, partial(free_place, sender.app, message.headers, message))
+
+
+def watch_decoding(consumer: ConnectedConsumer) -> None:
+    """Celery acknowledges a message that it can't decode, and sends no signal."""
+    internals.after_decode_error(consumer, partial(on_refused, consumer))
+
+
+def on_returned(consumer: ConnectedConsumer, headers: Mapping[str, object]) -> None:
+    """A quorum queue has got the message back, and may drop it for its delivery limit."""
+
+    def leave_to_the_broker() -> None:
+        with suppress(DlockError):
+            runtime_of(consumer.app).store().gate.leave_to_the_broker(place)
+
+    if (place := place_of(Header.read(headers, str(headers.get("id"))))).waiter:
+        runtime.timers.set(token(), 0, leave_to_the_broker)

@@ -127,6 +127,17 @@ def intercept_requests(
     consumer.pool.apply_async = to_the_pool
 
 
+def after_decode_error(consumer: Any, then: Callable[[Message], object]) -> None:
+    """Call it before the consumer starts, which gives the method to kombu too."""
+    discard = consumer.on_decode_error
+
+    def on_decode_error(message: Message, error: Exception) -> None:
+        discard(message, error)
+        then(message)
+
+    consumer.on_decode_error = on_decode_error
+
+
 def submit_later(
     consumer: Consumer, request: Request, submit: Callable[[], object], seconds: float
 ) -> None:

@@ -11,6 +11,22 @@ _LARGEST = 300_000
 _FLAGS = 4096
 
 
+class SharedNames:
+    """A set that the pool's children see too. It may seem to have names that it has not."""
+
+    def __init__(self) -> None:
+        self._flags = mmap.mmap(-1, _FLAGS)
+
+    def replace(self, names: Iterable[str]) -> None:
+        flags = bytearray(_FLAGS)
+        for name in names:
+            flags[_position(name)] = 1
+        self._flags[:] = flags
+
+    def __contains__(self, name: object) -> bool:
+        return bool(self._flags[_position(str(name))])
+
+
 class Inbox:
     """Make it before the pool forks. It needs Unix sockets."""
 
@@ -21,21 +37,19 @@ class Inbox:
             end.setsockopt(socket.SOL_SOCKET, option, _LARGEST)
         self._identity = os.fstat(self._writer.fileno())
         self._buffer = memoryview(bytearray(_LARGEST))
-        #: Shared with the children: a flag for each queue that is read, by the hash of its name.
-        self._queues = mmap.mmap(-1, _FLAGS)
+        self._queues = SharedNames()
+        #: The keys whose waiters are to go through the broker for now.
+        self.closed_keys = SharedNames()
 
     def fileno(self) -> int:
         return self._reader.fileno()
 
     def open_for(self, queues: Iterable[str]) -> None:
-        flags = bytearray(_FLAGS)
-        for queue in queues:
-            flags[_position(queue)] = 1
-        self._queues[:] = flags
+        self._queues.replace(queues)
 
     def is_open_for(self, queue: str) -> bool:
         """A hint that saves a detour. The main process checks again."""
-        return bool(self._queues[_position(queue)])
+        return queue in self._queues
 
     def send(self, data: bytes) -> bool:
         """Never blocks. Returns false if there is no room."""
@@ -56,5 +70,5 @@ class Inbox:
                     yield bytes(self._buffer[:size])
 
 
-def _position(queue: str) -> int:
-    return zlib.crc32(queue.encode(errors="replace")) % _FLAGS
+def _position(name: str) -> int:
+    return zlib.crc32(name.encode(errors="replace")) % _FLAGS

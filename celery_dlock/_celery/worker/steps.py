@@ -4,17 +4,19 @@ import atexit
 import os
 from collections import deque
 from contextlib import suppress
+from functools import partial
 
 from celery import Task, bootsteps, signals
 from celery.concurrency.prefork import TaskPool as Prefork
 
+from celery_dlock._admission import migration
 from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._admission.sweep import SWEEP_INTERVAL, Sweep
 from celery_dlock._celery import internals
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker import source
 from celery_dlock._celery.broker.messages import RECEIVED
-from celery_dlock._celery.calls import postrun, replacing
+from celery_dlock._celery.calls import postrun, replacing, unreadable
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.config import checks
 from celery_dlock._celery.locking import locked_tasks, locking_of
@@ -49,6 +51,9 @@ class Step(bootsteps.StartStopStep):
         checks.refuse_forgetful(worker.app, self._store)
         internals.watch_soft_shutdown(worker)
         # Before the pool forks.
+        if self._store.capabilities.waitlist:
+            with suppress(BackendUnavailable):  # Otherwise it would count towards a time limit.
+                migration.ensure(self._store.gate.lines.link)
         self._of_app.pinned = self._store
         limits = (worker.time_limit, worker.soft_time_limit)
         self._of_app.time_limit = min(filter(None, limits), default=None)
@@ -107,6 +112,10 @@ class Step(bootsteps.StartStopStep):
                 logger.warning("%s", risk)
             self._assessed = True
         with suppress(BackendUnavailable):
+            if any(locking.options.ordered for locking in locked_tasks(self._app)):
+                names = self._of_app.publisher.names
+                self._store.gate.lines.announce(names, 2 * _UPKEEP_INTERVAL)
+        with suppress(BackendUnavailable):
             backend.purge()
 
     def _sweep(self) -> float | None:
@@ -131,9 +140,10 @@ class ConsumerStep(bootsteps.StartStopStep):
 
     def __init__(self, consumer: ConnectedConsumer, **options: object) -> None:
         strategies.adopt_requests(consumer)
+        unreadable.watch_decoding(consumer)
 
     def start(self, consumer: ConnectedConsumer) -> None:
-        source.watch(consumer, checks.report_broadcast)
+        source.watch(consumer, checks.report_broadcast, partial(unreadable.on_returned, consumer))
         direct_start_of(consumer.app).resume(consumer)
 
     def stop(self, consumer: ConnectedConsumer) -> None:

@@ -1,6 +1,7 @@
 """The waking side, in whichever process or thread of the worker has woken a message."""
 
 import pickle
+from collections.abc import Container
 
 from celery import Celery
 
@@ -14,12 +15,13 @@ from celery_dlock._core.header import HEADER
 
 
 class Sender:
-    def __init__(self, app: Celery, inbox: Inbox) -> None:
-        self._app, self._inbox = app, inbox
+    def __init__(self, app: Celery, inbox: Inbox, closed_keys: Container[str] = ()) -> None:
+        self._app, self._inbox, self._closed_keys = app, inbox, closed_keys
 
     def takes(self, waiter: Waiter) -> bool:
         task = self._app.tasks.get(waiter.task_name)
-        return self._inbox.is_open_for(waiter.queue) and task is not None and is_locked(task)
+        is_open = self._inbox.is_open_for(waiter.queue) and waiter.home.key not in self._closed_keys
+        return is_open and task is not None and is_locked(task)
 
     def send(self, waiter: Waiter, message: StoredMessage, handover: Handover | None) -> bool:
         """Returns false if the message has to go through the broker."""

@@ -36,7 +36,7 @@ class DirectStart:
             return
         inbox = Inbox()
         self._parts = inbox, Endings(runtime_of(app).publisher)
-        runtime_of(app).direct = Sender(app, inbox)
+        runtime_of(app).direct = Sender(app, inbox, inbox.closed_keys)
 
     def resume(self, consumer: ConnectedConsumer) -> None:
         """Each time the worker has connected to its broker."""

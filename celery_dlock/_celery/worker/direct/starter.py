@@ -1,6 +1,7 @@
 """The main process's side: gives woken messages to Celery, or else to the broker."""
 
 import threading
+import time
 from collections.abc import Callable
 
 from kombu import Message
@@ -8,7 +9,7 @@ from kombu import Message
 from celery_dlock._celery import internals
 from celery_dlock._celery.broker import source
 from celery_dlock._celery.types import ConnectedConsumer
-from celery_dlock._celery.worker.direct import sender
+from celery_dlock._celery.worker.direct import sender, seniority
 from celery_dlock._celery.worker.direct.endings import Ending, Endings, Woken
 from celery_dlock._celery.worker.direct.message import DirectMessage
 from celery_dlock._celery.worker.direct.schedule import Schedule
@@ -36,6 +37,7 @@ class Starter:
         self._is_watching = False
         #: Those that Celery has been given.
         self._unacknowledged: set[DirectMessage] = set()
+        self._looked_at_backlog = 0.0
         self._loop = Loop(self._tick, _INTERVAL)
 
     def resume(self) -> None:
@@ -142,4 +144,7 @@ class Starter:
             if waiting:
                 self._inbox.wake_reader()
         self._endings.publish()
+        if time.monotonic() - self._looked_at_backlog >= _INTERVAL:
+            self._looked_at_backlog = time.monotonic()
+            self._inbox.closed_keys.replace(seniority.keys_in_backlog(_INTERVAL))
         return _SHORT_INTERVAL if waiting else None
