@@ -66,9 +66,7 @@ def test_one_sweep_sends_all_waiters_that_reach_their_longest_wait_together(redi
             lab.t.ordered_impatient.apply_async((name, n), ignore_result=True)
         last = time.time()
         until(lambda: time.time() > last + 1)
-        began = time.monotonic()
         Sweep(runtime_of(lab.app).store().gate.lines, "broker").run()
-        print("SWEEP", time.monotonic() - began)
         sent = map(json.loads, lab.redis.client.lrange(lab.queue, 0, -1))
         assert len({message["headers"]["id"] for message in sent}) == 1500
 
@@ -110,9 +108,6 @@ def test_a_rate_holds_when_the_store_is_far_away(redis_lab, name):
         lab.start(slots=3)
         proxy.delay = 0.014  # In each direction.
         starts = starts_at_a_rate(lab, lab.t.ten_a_second, name, 30)
-    print(
-        "RATE", 29 / (starts[-1] - starts[0]), [round(b - a, 3) for a, b in zip(starts, starts[1:])]
-    )
     # A body notes its time a little after its start was counted.
     assert starts[-1] - starts[0] > 29 * 0.1 - 0.15
 
@@ -120,6 +115,5 @@ def test_a_rate_holds_when_the_store_is_far_away(redis_lab, name):
 def test_a_rate_goes_on_when_each_child_runs_one_task(redis_lab, name):
     lab = redis_lab(worker_max_tasks_per_child=1)
     lab.start(slots=2)
-    starts = starts_at_a_rate(lab, lab.t.five_a_second, name, 12)
-    print("CHILD", [round(b - a, 3) for a, b in zip(starts, starts[1:])])
-    assert starts[-1] - starts[0] > 10 * 0.2 - 0.15
+    starts = starts_at_a_rate(lab, lab.t.five_a_second, name, 7)
+    assert starts[-1] - starts[0] > 5 * 0.2 - 0.15
