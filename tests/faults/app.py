@@ -12,6 +12,7 @@ from celery import Celery
 
 from celery_dlock import Rate, Shared, SingletonTask, Slots
 from celery_dlock._admission import arrival, limits
+from celery_dlock._celery.results import Results
 from celery_dlock._conditions import retrying
 from celery_dlock._core import markers
 from tests.faults import taps
@@ -38,7 +39,8 @@ journal = Journal(Path(settings["folder"]), settings["name"])
 counters = Counters(redis.Redis.from_url(settings["results"]))
 taps.install(journal)
 # What outlives its call does so only briefly here, since the run is to see the store empty.
-_lifetime = arrival._REMEMBERED = limits._ASKED_FOR = settings["mark_lifetime"]
+_lifetime = settings["mark_lifetime"]
+Results.marker_lifetime = arrival._REMEMBERED = limits._ASKED_FOR = _lifetime
 retrying._TTL = RESERVATION_TTL
 taps.around(markers, "done")(lambda original, _: original(_lifetime))
 
