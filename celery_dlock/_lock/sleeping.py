@@ -1,4 +1,4 @@
-"""How coroutines sleep in a key's line. Of those in one loop, only the first watches for its turn."""
+"""How coroutines sleep in a key's line. In each loop, only the first watches for its turn."""
 
 import asyncio
 import math

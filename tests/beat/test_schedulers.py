@@ -15,11 +15,12 @@ from kombu.exceptions import OperationalError
 
 from celery_dlock import BackendUnavailable, ConfigurationError, SingletonTask, dedupe_beat
 from celery_dlock._celery.beat import record
-from celery_dlock._core.call import place_of
+from celery_dlock._core.call import entry_of
 from celery_dlock._core.header import Header
 from celery_dlock._runtime import runtime
 from celery_dlock.backends import Claim, Name
 from celery_dlock.testing import dlock  # noqa: F401
+from tests.support import lines
 
 START = datetime(2031, 3, 29, 11, 59, 20, tzinfo=timezone.utc)
 
@@ -116,9 +117,8 @@ def outage(world, monkeypatch):
 
         return call
 
-    for name in "acquire", "inspect", "release":
-        backend = world.store.backend
-        monkeypatch.setattr(backend, name, unless_away(getattr(backend, name)))
+    backend = world.store.backend
+    monkeypatch.setattr(backend, "_apply", unless_away(backend._apply))
     return state
 
 
@@ -433,8 +433,8 @@ def test_an_ordered_tick_keeps_its_place_in_line(world):
     signals.before_task_publish.connect(listen)
     world.run(50)
     [headers] = published
-    [parked] = world.store.backend.waitlist.first(Name("key"), 2)
-    assert parked.id == place_of(Header.read(headers, headers["id"]), 0)
+    [parked] = lines.stored(world.store.backend)
+    assert parked.id == entry_of(Header.read(headers, headers["id"]), parked.tag, 0)
 
 
 def test_a_tick_left_to_another_beat_is_a_conflict(world):

@@ -22,7 +22,7 @@ def test_it_shows_its_scenes_whatever_broker_the_environment_names(playground):
 
 
 def test_it_fails_if_runs_overlap(playground):
-    playground.edit("demo.py", "base=SingletonTask, ", "")
+    playground.edit("demo.py", 'base=SingletonTask, unique_on="resource", lock_ttl=TTL', "")
     playground.edit("demo.py", "long_task()\n        in_turn()\n        crash(cluster)", "")
     assert "OVERLAP on index: first and second" in playground.run("demo.py", status=1)
 

@@ -9,21 +9,22 @@ from kombu.utils import json
 
 from tests.golden.trace import show, words
 
-_NAMED = {"sending": "sending", "entry": "entry", "turn": "owner"}
-
 
 def header(trace, headers):
     """The package's header, less its version and the task id where they are as expected."""
     if "dlock" not in headers:
         return "{no header}"
     fields = dict(sorted(headers["dlock"].items()))
+    fields.pop("waiter", None)  # A copy of what the store has.
     for name, value in fields.items():
-        if name in _NAMED:
-            fields[name] = trace.name(_NAMED[name], value)
+        if name == "sending":
+            fields[name] = trace.name(name, value)
+        elif name in ("entry", "rank"):
+            fields[name] = trace.alias(name, value)
+        elif name in ("turn", "order"):
+            fields[name] = True
         elif name in ("sent", "since"):
             fields[name] = trace.moment(value)
-        elif name == "rank":
-            fields[name] = trace.alias("rank", value)
     for name, expected in (("v", 1), ("id", headers["id"])):
         if fields.setdefault(name, "missing") == expected:
             del fields[name]

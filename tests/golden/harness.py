@@ -7,12 +7,15 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from celery_dlock._admission import changes, gate, rules, state
 from celery_dlock._celery.app import find_courier
 from celery_dlock._celery.worker import steps
 from celery_dlock._core.environment import Environment
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._runtime import runtime
 from celery_dlock._store import Store
+from celery_dlock.backends._step import Batch, Put, Step
+from tests.support import lines
 
 
 class _Renewer(Renewer):
@@ -29,6 +32,7 @@ class Harness:
     @contextmanager
     def installed(self, store, on_event):
         """Every lock goes to ``store``, and each event to ``on_event`` as it happens."""
+        self._store = store
         env = Environment(store, runtime.clock, runtime.events)
         runtime.overrides.append(Store(env, self._renewer, find_courier))
         runtime.events.subscribers.append(on_event)
@@ -55,6 +59,19 @@ class Harness:
 
     def monitor_children(self):
         self._loops[2]()
+
+    def without_room_in_lines(self):
+        return patch.object(gate, "LONGEST_LINE", 1)
+
+    def change_the_waiter(self, **fields):
+        [waiter] = lines.stored(self._store)
+        self._store.apply(Step([rules.change(waiter, changes.renewed(waiter, **fields)).batch]))
+
+    def damage_the_line(self):
+        """Cut its one message short, and put a row that can't be read ahead of it."""
+        [waiter] = lines.stored(self._store)
+        message = Put(state.messages_of(waiter), waiter.id, "", '{"body": "', 0)
+        self._store.apply(Step([Batch((), [message, Put(*waiter.lines, "bad", "", "?", 0)])]))
 
     def _loop(self, tick, interval):
         self._loops.append(tick)

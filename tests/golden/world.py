@@ -21,6 +21,7 @@ from tests.golden.harness import Harness
 from tests.golden.store import Store
 from tests.golden.trace import Trace, number, show, words
 from tests.golden.worker import Run, Worker
+from tests.support import lines
 
 _LOGGED_EVENT = re.compile(r"\S+ (backend error|lost): ")
 
@@ -46,7 +47,7 @@ class World:
 
     def __init__(self, clock):
         self.clock, self.trace, self.harness = clock, Trace(), Harness()
-        self.store, self.broker = Store(self.trace), Broker(self.trace)
+        self.store, self.broker = Store(), Broker(self.trace)
         self.app = Celery("golden", broker="memory://", backend="cache+memory://")
         self.app.conf.task_publish_retry = False
         self.app.finalize()
@@ -139,10 +140,10 @@ class World:
         return run
 
     def park(self, task, *args, **options):
-        """Send a call, unrecorded, that ends up on the waitlist."""
+        """Send a call, unrecorded, that ends up in line."""
         with self.trace.muted():
             run = self.run(task, *args, **options)
-        assert self.store.memory.waitlist.names()
+        assert run.id in [waiter.task_id for waiter in lines.stored(self.store)]
         self.step(words(f"{task.name}[{run.id}] {show(args)} is parked", **options))
         return run
 
@@ -170,8 +171,8 @@ class World:
 
     def break_key(self, key):
         self.step(f"someone breaks {key}")
-        for tenure in self.store.memory.inspect(Name(key)):
-            self.store.memory.release(Name(key), tenure.owner)
+        for tenure in self.store.inspect(Name(key)):
+            self.store.release(Name(key), tenure.owner)
 
     def set_down(self, part, down=True):
         self.step(f"the {part} is {'down' if down else 'back'}")
@@ -200,10 +201,7 @@ class World:
             holder=holder,
             reason=event.reason and f'"{event.reason}"',
         )
-        if event.kind in ("acquired", "released"):
-            self.trace.append(text)
-        else:
-            self.trace.add("signal", text)
+        self.trace.add("signal", text)
 
     def _log(self, record):
         if not _LOGGED_EVENT.match(text := record.getMessage()):

@@ -91,14 +91,13 @@ def the_main_process_renews_for_a_frozen_child_and_releases_for_a_dead_one(w):
     w.worker.report_lost(holder)
 
 
-def what_is_stored_to_the_letter(w):
-    """Digests too, since workers of two releases must agree on them."""
-    w.trace.verbatim = True
+def an_unknown_field_of_the_header_is_kept(w):
     job = w.task(on_conflict="coalesce")
-    w.hold(job)
+    holder = w.hold(job)
     header = {"v": 1, "id": "fixed", "sending": "once", "sent": 1893456001.0, "unknown": "kept"}
     w.app.send_task("job", task_id="fixed", headers={"dlock": header})
     w.deliver()
+    w.finish(holder)
 
 
 def a_second_message_with_the_running_calls_id_is_a_duplicate(w):

@@ -1,20 +1,13 @@
-"""The waitlist: parking, waking and the sweep."""
+"""The line: parking, waking and the sweep."""
 
 import time
 
-from celery_dlock.backends import Name
 from tests.golden.world import pause
 
 
 def _held(w, policy="queue", **options):
     job = w.task(lock_key="k", on_conflict=policy, **options)
     return job, w.hold(job)
-
-
-def _edit_entry(w, edit):
-    waitlist = w.store.memory.waitlist
-    [entry] = waitlist.first(Name("k"), 2)
-    waitlist.park(Name("k"), entry.id, edit(entry.data), due=3600, room=9, rank=entry.rank)
 
 
 def a_new_call_does_not_pass_a_waiter_whose_holder_died(w):
@@ -62,22 +55,22 @@ def a_woken_call_gives_way_to_a_later_one_under_coalesce(w):
 
 def a_message_too_large_to_park(w):
     job, _ = _held(w)
+    w.store.largest_message = 100_000
     w.run(job, "x" * 200_000)
-    w.deliver()
 
 
 def a_full_waitlist(w):
     job, _ = _held(w)
-    w.store.waitlist.room = 0
-    w.run(job)
+    w.park(job)
+    with w.harness.without_room_in_lines():
+        w.run(job)
 
 
 def damaged_entries_are_set_aside(w):
     job, holder = _held(w)
     w.park(job)
     w.step("its message is cut short, and an entry that can't be read is put ahead of it")
-    _edit_entry(w, lambda data: data[:-9])
-    w.store.memory.waitlist.park(Name("k"), "bad", b"?", due=3600, room=9, rank=1)
+    w.harness.damage_the_line()
     w.finish(holder)
 
 
@@ -118,7 +111,7 @@ def a_waiter_from_a_broker_with_no_workers_is_set_aside(w):
     job, holder = _held(w)
     w.park(job)
     w.step("its entry names another broker")
-    _edit_entry(w, lambda data: data.replace(b"memory://", b"other://", 1))
+    w.harness.change_the_waiter(broker="other://")
     w.finish(holder)
     with w.trace.muted():
         w.sweep()
