@@ -94,7 +94,9 @@ class Gate:
         if refusal and any(each.tag == request.waiter.tag for each in refusal.holders):
             return refusal
         busy = arrival.busy_for(Lack(request.waiter.needs[0]), view)
-        return busy._replace(markers=refusal.markers if refusal else ())
+        # A lease with its tag can only be its own turn, which is no duplicate delivery.
+        holders = [each._replace(tag="") for each in busy.holders]
+        return busy._replace(holders=holders, markers=refusal.markers if refusal else ())
 
     def park(
         self,

@@ -138,7 +138,8 @@ class Busy(NamedTuple):
 
     @property
     def holder(self) -> Holder | None:
-        return holder_of(self.holders[0]) if self.holders else None
+        """No one holds a key that a timer keeps."""
+        return holder_of(self.holders[0]) if self.holders and self.need.kind != "timer" else None
 
     def __str__(self) -> str:
         if self.outage or self.reason:
@@ -147,8 +148,9 @@ class Busy(NamedTuple):
             return f"key {self.key!r} is paused for another {pause.remaining:.1f} s"
         if self.need.kind in ("rate", "quota"):
             return f"{self.need.kind} {self.key!r} is used up for now"
-        if self.need.kind == "timer" and self.holder:
-            return f"key {self.key!r} is kept for the retry of call {self.holder.task_id}"
+        if self.need.kind == "timer" and self.holders:
+            task_id = holder_of(self.holders[0]).task_id
+            return f"key {self.key!r} is kept for the retry of call {task_id}"
         if self.need.kind == "timer":
             return f"key {self.key!r} is debounced for another {self.seconds:.1f} s"
         if not (holder := self.holder):
