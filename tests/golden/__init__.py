@@ -17,5 +17,5 @@ acknowledgement and its events for monitors. Requests to the store are left out,
 the same when only those change.
 
 Random values are named in the order in which
-they appear, as in `call-1` and `owner-2`. Every random pause has its greatest length.
+they appear, as in `call-1` and `entry-2`. Every random pause has its greatest length.
 """

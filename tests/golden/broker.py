@@ -22,7 +22,7 @@ def header(trace, headers):
         elif name in ("entry", "rank"):
             fields[name] = trace.alias(name, value)
         elif name in ("turn", "order"):
-            fields[name] = True
+            fields[name] = bool(value)
         elif name in ("sent", "since"):
             fields[name] = trace.moment(value)
     for name, expected in (("v", 1), ("id", headers["id"])):
@@ -76,7 +76,7 @@ class Broker:
         }
         return words(
             show(args)[:40],
-            kwargs=kwargs or None,
+            kwargs=sorted(kwargs),
             queue=queue != "celery" and queue,
             retries=headers["retries"] or None,
             parent=headers["parent_id"],

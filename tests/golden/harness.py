@@ -10,12 +10,18 @@ from unittest.mock import patch
 from celery_dlock._admission import changes, gate, rules, state
 from celery_dlock._celery.app import find_courier
 from celery_dlock._celery.worker import steps
+from celery_dlock._celery.workflow.worker import Receiver
 from celery_dlock._core.environment import Environment
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._runtime import runtime
 from celery_dlock._store import Store
 from celery_dlock.backends._step import Batch, Put, Step
 from tests.support import lines
+
+
+def start_receiving_steps(consumer):
+    """Those of exclusive workflows."""
+    Receiver(consumer).start(consumer)
 
 
 class _Renewer(Renewer):

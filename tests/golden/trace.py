@@ -7,9 +7,7 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 
-_RANDOM = re.compile(r"\b(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?:[0-9a-f]{24}){1,2})\b")
-_OWNER = re.compile(r"owner-[\d.]+")
-_LONGEST_CYCLE = 3
+_RANDOM = re.compile(r"\b(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{24,28})\b")
 
 
 def number(value):
@@ -41,7 +39,7 @@ class Trace:
         self._start = time.time()
         self._lines, self._names, self._counts = [], {}, Counter()
         self._muted = False
-        #: Write stored text as it is, with its digests in full.
+        #: Write a derived key's digest in full.
         self.verbatim = False
 
     def name(self, kind, value):
@@ -74,15 +72,13 @@ class Trace:
 
     def text(self):
         lines, last = [], "0"
-        for moment, line in _without_repeats(self._lines):
+        for moment, line in self._lines:
             indent = "" if line.startswith(">") else "  "
             lines.append(f"{moment if moment != last else '':>7} {indent}{line}\n")
             last = moment
         return "".join(lines)
 
     def _name(self, kind, value):
-        if self.verbatim and not value.startswith("0000"):  # A digest, and perhaps a token.
-            return value[:24] + (value[24:] and f"+{self._name(kind, value[24:])}")
         if value not in self._names:
             self._counts[kind] += 1
             self._names[value] = f"{kind}-{self._counts[kind]}"
@@ -93,21 +89,3 @@ class Trace:
         if not self.verbatim:
             text = re.sub(r":([0-9a-f]{4})[0-9a-f]{28}\b", r":\1", text)  # A derived key.
         return _RANDOM.sub(lambda m: self._name("call" if "-" in m[0] else "token", m[0]), text)
-
-
-def _without_repeats(lines):
-    """Polling repeats a few lines many times, each time with a new owner."""
-    shapes, at = [_OWNER.sub("", line) for _, line in lines], 0
-    while at < len(lines):
-        for size in range(1, _LONGEST_CYCLE + 1):
-            end = at + size
-            while shapes[end : end + size] == shapes[at : at + size]:
-                end += size
-            if (times := (end - at) // size) > 2:
-                yield from lines[at : at + size]
-                yield lines[end - 1][0], f"({times} times in all: the last {size} of these lines)"
-                at = end
-                break
-        else:
-            yield lines[at]
-            at += 1

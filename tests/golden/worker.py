@@ -14,6 +14,7 @@ from celery.concurrency import get_implementation
 from celery.exceptions import WorkerLostError
 from celery.worker import state
 
+from tests.golden.harness import start_receiving_steps
 from tests.golden.trace import words
 
 
@@ -56,11 +57,17 @@ class Worker:
             task_buckets=defaultdict(lambda: None),
             _limit_task=None,
             _limit_post_eta=None,
+            app=app,
+            strategies={},
         )
+        start_receiving_steps(self._consumer)
 
     def receive(self, message, inside):
         received = self._channel.Message(copy.deepcopy(message), channel=self._channel)
-        handle = self.app.tasks[received.headers["task"]].start_strategy(self.app, self._consumer)
+        strategies = self._consumer.strategies
+        for name in self.app.tasks.keys() - strategies.keys():
+            strategies[name] = self.app.tasks[name].start_strategy(self.app, self._consumer)
+        handle = strategies[received.headers["task"]]
         run = Run(lambda: handle(received, None, self._ack, self._reject, []), message, inside)
         self._runs.append(run)
         run.resume()

@@ -41,7 +41,7 @@ def lock_ttl_is_renewed_until_the_lease_is_lost(w):
     job = w.task(lock_key="k", on_conflict="skip", lock_ttl=9)
 
     def inside(task):
-        w.call("lease.fences", lambda: task.lease.fences)
+        w.call("lease.key", lambda: task.lease.key)
         w.wait(7)
         w.call("lease.check()", task.lease.check)
         w.break_key("k")

@@ -16,6 +16,7 @@ def a_new_call_does_not_pass_a_waiter_whose_holder_died(w):
     w.die(holder)
     w.wait(30)
     w.run(job)
+    w.sweep()
 
 
 def a_call_that_misses_its_turn_keeps_its_rank_and_gets_a_longer_one(w):
