@@ -1,79 +1,189 @@
-"""A worker of release 0.1.0 shares a store and a broker with this one."""
+"""What the real code of earlier releases has stored, and their workers beside ours."""
 
+import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
-from celery_dlock import Lock
+from celery_dlock import Lock, TaskSkipped, resume
+from celery_dlock._celery.app import runtime_of
+from celery_dlock._celery.beat import record
 from celery_dlock.backends import Name
-from tests.support.lab import Worker, outcome, value
+from celery_dlock.backends._step import Read, Step
+from tests.support.lab import outcome, value
+from tests.support.lines import stored, waiting
+from tests.support.releases import COMMITS, Release
 from tests.support.servers import ROOT
 from tests.support.waiting import until
+from tests.workers.conftest import open_lab
 
 pytestmark = pytest.mark.server
-RELEASE = "64f6250"
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    """That release's package, and its own copy of the test tasks."""
-    folder = tmp_path_factory.mktemp("release")
-    files = subprocess.check_output(["git", "archive", RELEASE, "celery_dlock", "tests"], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", folder], input=files, check=True)
-    where = [sys.executable, "-c", "import celery_dlock; print(celery_dlock.__file__)"]
-    assert subprocess.check_output(where, cwd=folder, text=True).startswith(str(folder))
-    return folder
+def releases(tmp_path_factory):
+    return {x: Release(commit, tmp_path_factory.mktemp(x)) for x, commit in COMMITS.items()}
 
 
-def start_old(lab, release, slots=2):
-    lab.workers.append(worker := Worker(lab, slots=slots, folder=release))
-    assert worker.ready()
-    return worker
+@pytest.fixture(params=["Redis", "SQLite"])
+def lab(request, tmp_path):
+    sqlite = {"dlock_backend_url": f"db+sqlite:///{tmp_path}/locks.db"}
+    with ExitStack() as stack:
+        yield open_lab(stack, tmp_path, None, **(sqlite if request.param == "SQLite" else {}))
 
 
-@pytest.mark.parametrize("old_parks", [True, False], ids=["old to new", "new to old"])
-def test_calls_that_one_release_parked_run_on_the_other(redis_lab, release, name, old_parks):
-    lab = redis_lab()
-    starts = [lambda: start_old(lab, release), lambda: lab.start(slots=2)]
-    first, second = starts if old_parks else reversed(starts)
-    parker = first()
-    with Lock(f"res:{name}"):
-        waiters = [lab.park(lab.t.queue, name, n) for n in range(5)]
-        for waiter in waiters:
-            lab.logged(waiter, "parked")
-        parker.teardown()
-        second()
-    assert [value(waiter) for waiter in waiters] == lab.labels(name) == list(range(5))
+def send(lab, release, *calls):
+    """Each is Python that sends a call, with `t` for the tasks."""
+    ids = release.run(lab, "\n".join(f"print(t.{call}.id)" for call in calls))
+    return [lab.app.AsyncResult(id) for id in ids]
 
 
-def test_old_and_new_workers_share_a_key(redis_lab, release, name):
-    lab = redis_lab()
-    old = start_old(lab, release)
-    lab.hold(lab.t.skip, name)
+def park(lab, release, *calls):
+    results = send(lab, release, *calls)
+    for result in results:
+        lab.logged(result, "parked")
+    return results
+
+
+def hold(lab, release, *keys):
+    """Leave a lease on each key, with no process to renew it. Returns the first one's fence."""
+    script = f"for x in (locks := [Lock(x, ttl=600) for x in {keys}]): print(x.__enter__().fence)"
+    return int(release.run(lab, script)[0])
+
+
+def end_leases(lab, *keys):
+    for key in keys:
+        (lease,) = lab.backend.inspect(Name(key))
+        assert lease.remaining > 500
+        assert runtime_of(lab.app).store().locker.drop(Name(key), lease.owner)
+
+
+def migrate_and_die(lab):
+    command = [sys.executable, "-m", "tests.support.dying_migration"]
+    killed = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"LAB": lab.settings})
+    assert int(killed) >= 6
+
+
+def fill_as_any_release_can(lab, release):
+    """Returns a function that checks what comes of it."""
+    keys = ["res:queue", "res:two", *lab.t.coalesce.keys_for("coalesce")]
+    fence = hold(lab, release, *keys)
+    queued = park(lab, release, *(f"queue.delay('queue', {n})" for n in range(60)))
+    (latest,) = park(lab, release, "coalesce.delay('coalesce', 'old')")
+    (reserved,) = send(lab, release, "deduped.apply_async(('deduped',), queue='unread')")
+
+    def check():
+        assert lab.t.deduped.delay("deduped").id == reserved.id
+        assert outcome(lab.t.skip_shared.delay("two"))[0] == "REVOKED"
+        later = lab.park(lab.t.queue, "queue", 60)
+        assert not lab.history("queue") + lab.history("coalesce")
+        end_leases(lab, *keys)
+        assert [value(x) for x in (*queued, later)] == lab.labels("queue") == list(range(61))
+        assert lab.seen("queue")["fences"]["res:queue"] > fence
+        assert (value(latest), lab.labels("coalesce")) == ("old", ["old"])
+
+    return check
+
+
+def fill_as_0_2_0_can(lab, release):
+    keys = ["res:ordered", "res:b", "db:slots", *lab.t.join.keys_for("join")]
+    keys += lab.t.coalesce.keys_for("replaced")
+    hold(lab, release, *keys)
+    beat = (
+        "from celery_dlock._celery.app import runtime_of\n"
+        "from celery_dlock._celery.beat.record import *\n"
+        "tick, store = Tick('nightly', at=5.0, lifetime=600.0), runtime_of(app).store()\n"
+        "write(store, 'beat:lab:nightly', tick, Caller('t', 'id'), version='1', replacing='')"
+    )
+    release.run(lab, f"pause('res:paused', 600)\n{beat}")
+    ordered = send(lab, release, *(f"ordered.delay('ordered', {n})" for n in range(5)))
+    for result in send(lab, release, *(f"hourly.delay('{x}', other='{x}')" for x in "xy")):
+        value(result)
+    both, slot, paused, replaced, debounced, _, *joiners = park(
+        lab,
+        release,
+        "queue_both.delay('a', 'both', other='b')",
+        "hourly.delay('slots', 'slot', other='slots')",
+        "queue.delay('paused', 'paused')",
+        "coalesce.delay('replaced', 'old')",
+        "debounced_long.delay('debounced')",
+        "hourly.delay('x', other='x')",
+        *(f"join.delay('join', {n}, seconds=0.1)" for n in range(3)),
+    )
+
+    def check():
+        tick = record.read(runtime_of(lab.app).store(), "beat:lab:nightly").tick
+        assert (tick.entry, tick.at) == ("nightly", 5.0)
+        lab.logged(lab.t.hourly.delay("y", other="y"), "parked")
+        for key in "api:x", "api:y":
+            now, _, (found,) = lab.backend.apply(
+                Step(reads=[Read(Name(key, "rate.next"), "start")])
+            )
+            assert 3400 < (found.rows[0].at - now) / 1e6 < 3601
+        newer, last = lab.t.coalesce.delay("replaced", "new"), lab.t.ordered.delay("ordered", 5)
+        assert type(outcome(replaced)[1]) is TaskSkipped
+        assert not any(map(lab.history, ("ordered", "a", "slots", "join", "paused")))
+        end_leases(lab, *keys)
+        assert [value(x) for x in (*ordered, last)] == lab.labels("ordered") == list(range(6))
+        assert [value(x) for x in (both, slot, newer)] == ["both", "slot", "new"]
+        assert ([value(x) for x in joiners], lab.labels("join")) == ([0, 0, 0], [0])
+        assert lab.history("paused") == []
+        resume("res:paused")
+        assert value(paused) == "paused"
+        assert [len(waiting(lab.backend, key)) for key in ("api:x", "api:y")] == [1, 1]
+        assert [len(lab.labels(x)) for x in ("x", "y", "debounced")] == [1, 1, 0]
+        assert debounced.id in [waiter.task_id for waiter in stored(lab.backend)]
+
+    return check
+
+
+@pytest.mark.parametrize("killed", [False, True], ids=["at once", "killed halfway"])
+@pytest.mark.parametrize("version", COMMITS)
+def test_a_store_of_an_earlier_release_opens_whole(lab, releases, version, killed):
+    release = releases[version]
+    old = release.start(lab, pool="threads", slots=1)
+    checks = [fill_as_any_release_can(lab, release)]
+    checks += [fill_as_0_2_0_can(lab, release)] if version == "0.2.0" else []
+    old.teardown()
+    if killed:
+        migrate_and_die(lab)
     lab.start(slots=2)
-    assert {outcome(lab.t.skip.delay(name))[0] for _ in range(6)} == {"REVOKED"}
-    lab.open(name)
-    key = f"{name}2"
-    results = [lab.t.queue.delay(key, n, seconds=0.02) for n in range(40)]
-    assert [value(result) for result in results] == sorted(lab.labels(key)) == list(range(40))
-    assert lab.most_at_once(key) == 1
-    assert all("Task queue[" in worker.logs() for worker in lab.workers)
-    assert "kept aside" not in old.logs()
+    for check in checks:
+        check()
+    assert lab.backend.old.lists() == []
+    assert "kept aside" not in lab.logs()
 
 
-def test_an_old_worker_respects_a_lock_s_place_in_line(redis_lab, release, name):
-    def locked():
-        with Lock(f"res:{name}", backend=lab.backend):
-            return lab.labels(name)
+@pytest.mark.parametrize("version", COMMITS)
+def test_beside_an_old_worker_nothing_overlaps_and_nothing_is_lost(lab, releases, version):
+    release = releases[version]
+    old = release.start(lab, slots=2)
+    results = send(lab, release, "queue_brief.delay('key', 'holder', gate='key')")
+    fence = lab.seen("key")["fences"]["res:key"]
+    results += park(lab, release, *(f"queue_brief.delay('key', {n})" for n in range(10)))
+    lab.start(slots=2)
+    until(lambda: len(waiting(lab.backend, "res:key")) == 10, what=lab.logs)
+    results += [lab.t.queue_brief.delay("key", n, seconds=0.02) for n in range(10, 25)]
+    lab.open("key")
+    calls = (f"queue_brief.delay('key', {n}, seconds=0.02)" for n in range(25, 40))
+    results += send(lab, release, *calls)
+    until(lambda: len(lab.labels("key")) > 20, what=lab.logs)
+    old.process.terminate()
+    assert [value(result) for result in results] == ["holder", *range(40)]
+    assert (len(lab.labels("key")), lab.most_at_once("key")) == (41, 1)
+    assert not any(line["lost"] for line in lab.history("key", "end"))
+    fences = [line["fences"]["res:key"] for line in lab.history("key", "start")]
+    assert fences == sorted({fence, *fences})
+    until(lambda: not stored(lab.backend) and not lab.backend.old.lists(), what=lab.logs)
 
+
+def test_an_old_worker_waits_for_a_key_that_this_release_holds(redis_lab, releases, name):
     lab = redis_lab()
-    start_old(lab, release)
-    lab.hold(lab.t.queue, name)
-    with ThreadPoolExecutor(1) as thread:
-        seen = thread.submit(locked)
-        until(lambda: lab.backend.waitlist.length(Name(f"res:{name}")))
-        after = lab.park(lab.t.queue, name, "after")
-        lab.open(name)
-    assert (seen.result(), value(after)) == (["holder"], "after")
+    releases["0.2.0"].start(lab, pool="threads")
+    with Lock(f"res:{name}"):
+        result = lab.t.skip_shared.delay(name, "after")
+        lab.logged(result, "retrying", count=2)
+        assert lab.history(name) == []
+    assert value(result) == "after"
