@@ -23,7 +23,7 @@ from celery_dlock._admission import changes, limits, rates, state
 from celery_dlock._admission.state import START, WAKE, View
 from celery_dlock._admission.waiter import UNSTAMPED, Waiter, waiter_in
 from celery_dlock._core.ids import token
-from celery_dlock._core.needs import PAUSE, PAUSED, UNTIL, Need
+from celery_dlock._core.needs import PAUSE, PAUSED, UNLIMITED, UNTIL, Need
 from celery_dlock.backends import Name
 from celery_dlock.backends import _leases as leases
 from celery_dlock.backends._step import (
@@ -41,6 +41,8 @@ from celery_dlock.backends._step import (
 
 _MOST_MOVES = 32
 _ANY = 2**53 - 1
+#: Seconds between two looks at a key that is held in an old record.
+_OLD_HOLDER = 1.0
 
 #: How this process can reach a waiter: it starts it itself, it can tell it, or it can't.
 Reach = Literal["here", "there", ""]
@@ -171,6 +173,8 @@ def _units(need: Need, view: View, standing: Standing, ahead: list[Need | None])
     if paused or (least <= load <= most and len(theirs) == len(ahead)):
         return paused, guards
     soonest = min((view.seconds_until(row.at) for row in seen.rows), default=inf)
+    if seen.load == UNLIMITED:  # A worker of an earlier release has it, and will wake no one.
+        soonest = min(soonest, _OLD_HOLDER)
     if need.cost > need.limit:
         return Lack(need, closed=True), guards
     if need.kind == "quota":  # A turn there will be spent, and so last for the period instead.

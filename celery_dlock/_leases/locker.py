@@ -115,7 +115,10 @@ class Locker:
 
     def drop(self, name: Name, owner: str) -> bool:
         """End a lease under which no body of ours runs, with its hold, and wake the next waiter."""
-        return self.gate.release([Taken(name, owner)], keep_hold=False).held[0]
+        if self.gate.release([Taken(name, owner)], keep_hold=False).held[0]:
+            return True
+        # A step does not change a record that an earlier release has written.
+        return self._env.backend.release(name, owner, keep_hold=False).held
 
     def free(self, name: Name, owner: str) -> None:
         """For a thread that must not wait for a broker. The sweep wakes the next waiter."""

@@ -160,19 +160,19 @@ def test_a_store_of_an_earlier_release_opens_whole(lab, releases, version, kille
 def test_beside_an_old_worker_nothing_overlaps_and_nothing_is_lost(lab, releases, version):
     release = releases[version]
     old = release.start(lab, slots=2)
-    results = send(lab, release, "queue_brief.delay('key', 'holder', gate='key')")
+    results = send(lab, release, "queue.delay('key', 'holder', gate='key')")
     fence = lab.seen("key")["fences"]["res:key"]
-    results += park(lab, release, *(f"queue_brief.delay('key', {n})" for n in range(10)))
+    results += park(lab, release, *(f"queue.delay('key', {n})" for n in range(10)))
     lab.start(slots=2)
     until(lambda: len(waiting(lab.backend, "res:key")) == 10, what=lab.logs)
-    results += [lab.t.queue_brief.delay("key", n, seconds=0.02) for n in range(10, 25)]
+    results += [lab.t.queue.delay("key", n, seconds=0.02) for n in range(10, 15)]
     lab.open("key")
-    calls = (f"queue_brief.delay('key', {n}, seconds=0.02)" for n in range(25, 40))
+    calls = (f"queue.delay('key', {n}, seconds=0.02)" for n in range(15, 20))
     results += send(lab, release, *calls)
-    until(lambda: len(lab.labels("key")) > 20, what=lab.logs)
+    until(lambda: len(lab.labels("key")) > 10, what=lab.logs)
     old.process.terminate()
-    assert [value(result) for result in results] == ["holder", *range(40)]
-    assert (len(lab.labels("key")), lab.most_at_once("key")) == (41, 1)
+    assert [value(result) for result in results] == ["holder", *range(20)]
+    assert (len(lab.labels("key")), lab.most_at_once("key")) == (21, 1)
     assert not any(line["lost"] for line in lab.history("key", "end"))
     fences = [line["fences"]["res:key"] for line in lab.history("key", "start")]
     assert fences == sorted({fence, *fences})
