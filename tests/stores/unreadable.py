@@ -24,12 +24,6 @@ TEXTS = [
 ]
 
 
-def overwrite(backend, text):
-    """Damage the record in a store that is built on compare-and-swap."""
-    cell = backend._read(BAD)
-    assert backend._swap(BAD, cell, text, cell.now + 600_000)
-
-
 def hold_three(backend):
     assert all(backend.acquire(name, CLAIM).fence for name in (BEFORE, BAD, AFTER))
 

@@ -1,4 +1,4 @@
-"""The nodes under one root in ZooKeeper. Folders are created when a transaction misses them."""
+"""The nodes under one root in ZooKeeper. A transaction's folders are created just before it."""
 
 import json
 import queue
@@ -24,6 +24,7 @@ from celery_dlock.backends._zookeeper.client import BATCH, Client, Forbidden, fa
 _MOST_BYTES = 1_000_000
 #: About what a write takes, besides its path and its value.
 _OVERHEAD = 100
+_REMEMBERED_FOLDERS = 10_000
 
 
 class ZooKeeperNodes(Nodes):
@@ -33,6 +34,8 @@ class ZooKeeperNodes(Nodes):
 
     def __init__(self, backend: Backend, client: Client, damage: Damage, root: str) -> None:
         self._backend, self._client, self._damage, self._root = backend, client, damage, root
+        #: Folders that are probably there.
+        self._folders: set[str] = set()
 
     def read(self, paths: Sequence[str]) -> list[Node | None]:
         try:
@@ -62,22 +65,25 @@ class ZooKeeperNodes(Nodes):
         return sum(each + len(write.path) + len(write.value) for write in writes) <= _MOST_BYTES
 
     def commit(self, writes: Sequence[Write]) -> bool:
-        writes, ensured = [write for write in writes if write.verb != "folder"], set[str]()
-        while True:
-            (results,) = self._client.send(partial(self._transaction, writes))
-            if not (failure := failure_in(results, self._backend)):
-                return True
-            verb, path, _, version = writes[results.index(failure)]
-            if isinstance(failure, NotEmptyError):
-                raise self._damage.error("a key", f"its node has a stray child ({path})")
-            folder = parent_of(path) if verb == "create" else path
-            misses_folder = verb == "create" or (
-                (verb, version) == ("check", 0) and _is_floor(path)
-            )
-            if not (isinstance(failure, NoNodeError) and misses_folder) or folder in ensured:
-                return False
-            self._client.ensure(f"{self._root}/{folder}")
-            ensured.add(folder)
+        often_pruned = {write.path for write in writes if write.verb == "folder"}
+        writes = [write for write in writes if write.verb != "folder"]
+        needed = {x for write in writes if write.verb == "create" for x in _above(write.path)}
+        new = sorted(needed - self._folders)
+        while len(new) > BATCH:
+            self._client.send(partial(self._creating, new[:BATCH]))
+            new = new[BATCH:]
+        *_, results = self._client.send(
+            lambda client: [*self._creating(new, client), self._transaction(writes, client)]
+        )
+        failure = failure_in(results, self._backend)
+        if isinstance(failure, NotEmptyError):
+            path = writes[results.index(failure)].path
+            raise self._damage.error("a key", f"its node has a stray child ({path})")
+        if isinstance(failure, NoNodeError) or len(self._folders) > _REMEMBERED_FOLDERS:
+            self._folders = set()  # One may have been deleted. The next try creates it again.
+        else:
+            self._folders |= needed - often_pruned
+        return not failure
 
     def children(self, folders: Sequence[str]) -> list[list[str]]:
         listed = self._client.read_each(KazooClient.get_children_async, self._full(folders))
@@ -149,7 +155,10 @@ class ZooKeeperNodes(Nodes):
                 nodes.append(Node(None, 0, 0))
         return nodes, root.mtime * 1000
 
-    def _transaction(self, writes: Sequence[Write], client: KazooClient) -> list[IAsyncResult]:
+    def _creating(self, folders: Sequence[str], client: KazooClient) -> list[IAsyncResult]:
+        return list(map(client.create_async, self._full(folders)))
+
+    def _transaction(self, writes: Sequence[Write], client: KazooClient) -> IAsyncResult:
         transaction = client.transaction()
         for verb, path, value, version in writes:
             path, version = f"{self._root}/{path}", -1 if version is None else version
@@ -161,15 +170,16 @@ class ZooKeeperNodes(Nodes):
                 transaction.delete(path, version)
             else:
                 transaction.check(path, version)
-        return [transaction.commit_async()]
+        return transaction.commit_async()
 
 
 def _node(found: Any) -> Node | None:
     return Node(found[0] or b"", found[1].version, found[1].czxid) if found else None
 
 
-def _is_floor(path: str) -> bool:
-    return parent_of(path) == "v2/keys"
+def _above(path: str) -> Iterator[str]:
+    while path := parent_of(path):
+        yield path
 
 
 class _Subscription:
