@@ -143,7 +143,7 @@ class Listener:
         request = Request(self.waiter, Claim("", TTL), self._place)
         self._gate.park(request, "", LONGEST_STAY, always=True)
         if parked := self._place.waiter:
-            self.waiter = self.waiter._replace(rank=parked.rank)
+            self.waiter = self.waiter._replace(rank=parked.rank, joined=parked.joined)
 
 
 def _is_first(waiter: Waiter, view: state.View) -> bool:
