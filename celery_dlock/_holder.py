@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+State = Literal["running", "shared", "hold", "turn", "pause", "remembered"]
+
 
 @dataclass(frozen=True)
 class Holder:
@@ -20,7 +22,8 @@ class Holder:
     expires_in: float
     #: ``"shared"`` is a running reader. ``"hold"`` is the rest of a ``lock_min_hold``.
     #: ``"turn"`` keeps the key for a woken waiter. ``"pause"`` is what `pause` leaves.
-    state: Literal["running", "shared", "hold", "turn", "pause"]
+    #: ``"remembered"`` is a run that has succeeded, under ``lock_remember``.
+    state: State
     #: The name of the worker that runs the call, as in ``celery worker --hostname``.
     worker: str | None = None
     #: Its lease should have been renewed by now, so its process has probably died or hangs.

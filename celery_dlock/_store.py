@@ -56,6 +56,8 @@ class Store:
             self.check_limit(Need(task_name, limit=options.limit))
             for need in options.needs.listed if options.needs else ():
                 self.check_limit(need)
+            if options.remember:
+                self.check_waitlist("lock_remember")
             if (option := options.needs_a_line) and not self.can_park:
                 given = f"{option}={options.policy.name!r}" if option == "on_conflict" else option
                 raise ConfigurationError(f"{given}: {self._why_not_park()}")

@@ -77,12 +77,19 @@ class Request(NamedTuple):
     passes: Collection[Need] = ()
     #: A new call waits this long for a later one, and at most this long after the first of them.
     debounce: tuple[float, float] = (0.0, 0.0)
+    #: It does not start if this record remembers a run.
+    memory: Name | None = None
+
+    @property
+    def vetoes(self) -> list[Name]:
+        """The records in which any row keeps it from starting."""
+        return [name for name in (self.marker, self.memory) if name]
 
     @property
     def is_plain(self) -> bool:
         """It is new, and needs one key for itself and nothing else."""
         waiter, (need, *more) = self.waiter, self.waiter.needs
-        if more or self.place.waiter or self.claim.hold or self.claim.replacing:
+        if more or self.place.waiter or self.claim.hold or self.claim.replacing or self.memory:
             return False
         has_more_rules = need.declared or need.stays or waiter.order or waiter.tenant
         return need.is_exclusive and not has_more_rules
@@ -107,6 +114,8 @@ class Attempt:
     def refusal(self) -> Busy | None:
         request, view = self._request, self._view
         markers = leases.tenures(view[request.marker].rows, view.now) if request.marker else ()
+        if request.memory and (runs := leases.tenures(view[request.memory].rows, view.now)):
+            return Busy(self.waiter.needs[0], runs, markers)
         is_superseded = not self._has_turn and rules.is_superseded(self.waiter, view)
         lacks = [Lack(need) for need in self._leases if self._meets_duplicate(need)] or self.lacks
         if not (lacks or markers or is_superseded):
@@ -131,8 +140,7 @@ class Attempt:
         reads = state.reads_of_waiter(waiter, when=when) + request.place.read(waiter, when)
         ids = {leases.id_of(request.claim.owner), *(x.id for x in self._turn_rows().values())}
         reads += [Read(need.name, id, when=when) for need in waiter.needs for id in sorted(ids)]
-        if request.marker:
-            reads.append(Read(request.marker, count=state.DEPTH, when=when))
+        reads += [Read(name, count=state.DEPTH, when=when) for name in request.vetoes]
         return list(dict.fromkeys(reads))
 
     @property
@@ -182,8 +190,7 @@ class Attempt:
                 guards.append(Has(need.name, mine.id, mine.owner))
             else:
                 guards.append(Lacks(need.name, waiter.tag))
-        if request.marker:
-            guards.append(Load(request.marker, 0, 0))
+        guards += [Load(name, 0, 0) for name in request.vetoes]
         if self._stored:
             guards.append(changes.is_unchanged(self._stored))
         if waiter.order and not self._has_turn:

@@ -63,7 +63,7 @@ class Gate:
     def acquire(self, request: Request) -> Granted | Busy:
         """All of the call's needs, or none. It may sleep for a moment, until a rate's start."""
         place = request.place
-        if place.handover and (granted := self._take_handover(request)):
+        if place.handover and not request.memory and (granted := self._take_handover(request)):
             return granted
         if request.waiter.id or not request.passes:
             migration.ensure(self._link)
@@ -164,14 +164,14 @@ class Gate:
         *,
         keep_hold: bool = True,
         wakes: bool = True,
+        also: Sequence[Batch] = (),
     ) -> Ended:
         """End leases, and with them what ``place`` has of the call. The next waiters are woken."""
         seen = place.view if place else None
-        is_plain = len(taken) == 1 and keep_hold and not (seen or (place and place.waiter))
+        is_plain = len(taken) == 1 and keep_hold and not (also or seen or (place and place.waiter))
         if is_plain and (seen := self._release_alone(taken[0], marker)) is _RELEASED:
             return _ENDED
-        batches: list[Batch] = []
-        reads, held_at = list[Read](), []
+        batches, reads, held_at = list(also), list[Read](), []
         guess = seen.as_of(self._clock.now()) if wakes and seen else None
         for name, owner, _ in taken:
             held_at.append(len(batches))

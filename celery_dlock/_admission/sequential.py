@@ -41,7 +41,9 @@ class SequentialGate:
         *,
         keep_hold: bool = True,
         wakes: bool = True,
+        also: Sequence[object] = (),
     ) -> Ended:
+        assert not also  # The options that need it are refused on such a store.
         held, has_marked = [], False
         for name, owner, _ in taken:
             if marker and not has_marked:

@@ -5,6 +5,7 @@ from celery_dlock._conditions.dedupe import Dedupe
 from celery_dlock._conditions.join import Join
 from celery_dlock._conditions.latest import Latest
 from celery_dlock._conditions.order import Order
+from celery_dlock._conditions.remember import Remember
 from celery_dlock._conditions.retrying import Retrying
 from celery_dlock._conditions.stop import StopOnLoss
 
@@ -13,6 +14,7 @@ CONDITIONS: tuple[type[Condition], ...] = (
     Order,
     Retrying,
     Latest,
+    Remember,
     Join,
     StopOnLoss,
 )

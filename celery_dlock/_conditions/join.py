@@ -80,6 +80,9 @@ class Join(Condition):
         return Busy(call.own[0]) if call.joins and _is_news(call, _pointer(call, store)) else None
 
     def shared_result(self, call: Call, store: Store, busy: Busy) -> SharedResult | None:
+        if run := busy.remembered:
+            body = self.results.read_shared(_result_id(run.owner))
+            return body and SharedResult(body, info_of(run).get("id"))
         pointer = _pointer(call, store)
         if not (pointer and (_is_news(call, pointer) or _still_holds(pointer, busy))):
             return None

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from celery_dlock._core import markers
+from celery_dlock._core import markers, memory
 from celery_dlock._core.header import Header
 from celery_dlock._core.holders import Busy, Caller, info_of, pause_among
 from celery_dlock._core.ids import digest
@@ -57,6 +57,10 @@ class Call(NamedTuple):
     @property
     def marker(self) -> Name:
         return markers.name_of(self.key, self.tag, self.header.sending)
+
+    @property
+    def memory(self) -> Name | None:
+        return memory.name_of(self.key) if self.options.remember else None
 
     @property
     def is_ordered(self) -> bool:

@@ -4,6 +4,7 @@ arrives ──► Acquire ──► Run
    │           │ the key is held
    ▼           ▼
 Inspect ──► was it done already? ──► Drop
+            has an equal call succeeded? ──► Skip, Fail, FindResult
             may it take the lease over? ──► Acquire, once more
             is a duplicate delivery running? ──► Wait, quietly
             was it revoked or superseded while parked? ──► Revoke, Skip
@@ -63,6 +64,8 @@ def _on_arrival(call: Call, waited: float) -> Decision:
 def _on_busy(call: Call, busy: Busy, waited: float) -> Decision:
     if markers.is_done(busy.markers) or duplicates.is_outrun(call, busy):
         return Drop(call.header)
+    if (run := busy.remembered) and not busy.markers:
+        return _on_memory(call, busy, run)
     duplicate = duplicates.among(call, busy)
     if not (busy.final or busy.markers or busy.is_superseded) and (
         again := _try_again(call, busy, duplicate)
@@ -82,6 +85,15 @@ def _on_busy(call: Call, busy: Busy, waited: float) -> Decision:
     if call.joins and not (busy.outage or busy.no_result):
         return FindResult(header)
     return _by_policy(call, busy, waited)
+
+
+def _on_memory(call: Call, busy: Busy, run: Tenure) -> Decision:
+    header, policy = call.header, call.options.policy
+    if call.has_my_id(run) and info_of(run).get("sending") == header.sending:
+        return Drop(header)
+    if policy.joins and not busy.no_result:
+        return FindResult(header)
+    return Skip(header) if policy.waits else policy.on_conflict(header)
 
 
 def _by_policy(call: Call, busy: Busy, waited: float) -> Decision:

@@ -6,10 +6,10 @@ import os
 import socket
 import time
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypedDict, cast
+from typing import NamedTuple, TypedDict, cast
 
 from celery_dlock._core.needs import PAUSE, Need
-from celery_dlock._holder import Holder
+from celery_dlock._holder import Holder, State
 from celery_dlock.backends import Tenure
 
 _HOST = socket.gethostname()
@@ -59,6 +59,8 @@ class Info(TypedDict, total=False):
     tentative: bool
     #: The run raised, if the lease points to a shared result.
     failed: bool
+    #: It is no lease, but the memory of a run.
+    remembered: bool
 
 
 def info_of(tenure: Tenure) -> Info:
@@ -94,11 +96,13 @@ def holder_of(tenure: Tenure) -> Holder:
     )
 
 
-def _state(tenure: Tenure, info: Info) -> Literal["running", "shared", "hold", "turn", "pause"]:
+def _state(tenure: Tenure, info: Info) -> State:
     if tenure.owner == PAUSE:
         return "pause"
     if "rank" in info:
         return "turn"
+    if info.get("remembered"):
+        return "remembered"
     return "shared" if info.get("shared") else "running" if tenure.running else "hold"
 
 
@@ -137,6 +141,11 @@ class Busy(NamedTuple):
         return self.need.key
 
     @property
+    def remembered(self) -> Tenure | None:
+        """The memory of an equal call that has succeeded, if that is what is in the way."""
+        return next((x for x in self.holders[:1] if info_of(x).get("remembered")), None)
+
+    @property
     def holder(self) -> Holder | None:
         """No one holds a key that a timer keeps."""
         return holder_of(self.holders[0]) if self.holders and self.need.kind != "timer" else None
@@ -156,4 +165,6 @@ class Busy(NamedTuple):
         if not (holder := self.holder):
             return f"key {self.key!r} is not free"
         held = max(time.time() - holder.since, 0)
+        if self.remembered:
+            return f"key {self.key!r} is remembered: {holder} succeeded {held:.1f} s ago"
         return f"key {self.key!r} is held by {holder}, for {held:.1f} s so far"

@@ -44,6 +44,7 @@ class Options:
     stop_on_loss: bool = False
     needs: DeclaredNeeds | None = None
     fair_by: FairBy | None = None
+    remember: float = 0.0
     debounce: float = 0.0
     debounce_max: float = math.inf
     inputs: Inputs = Inputs()  # noqa: RUF009 (it is immutable)
@@ -52,6 +53,11 @@ class Options:
     def needs_a_line(self) -> str:
         """The option that can't work without a waitlist, if there is one."""
         return "lock_needs" if self.needs else "on_conflict" if self.policy.parks else ""
+
+    @property
+    def skips(self) -> bool:
+        """Whether a call can end as skipped, so that ``skip_result`` has a meaning."""
+        return self.policy.skips or bool(self.remember and self.policy.waits)
 
     def under(self, policy: object) -> "Options":
         """The options of one call that overrides the policy."""

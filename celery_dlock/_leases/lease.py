@@ -21,6 +21,7 @@ from celery_dlock._core.events import Event, Kind
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.needs import Need
 from celery_dlock.backends._contract import LOCK, Name
+from celery_dlock.backends._step import Batch
 from celery_dlock.errors import BackendUnavailable, ConfigurationError, LockLost, LockNotHeld
 
 RENEWALS_PER_TTL = 3
@@ -68,6 +69,8 @@ class HeldLease:
     was_long = False
     #: One for each running body that is to be interrupted if it is lost.
     watches: tuple[Watching, ...] = ()
+    #: What else is to change in the step that releases it.
+    with_release: tuple[Batch, ...] = ()
 
     def __init__(
         self, env: Environment, need: Need, fence: int, holding: Holding, started: float

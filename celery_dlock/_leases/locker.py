@@ -219,11 +219,14 @@ class Locker:
             self.stop_renewing(held)
             forget(held)
         taken = [Taken(held.name, held.owner, held.need.weight) for held in closing]
+        also = [batch for held in closing for batch in held.with_release]
         try:
-            ended = self.gate.release(taken, place, marker)
+            ended = self.gate.release(taken, place, marker, also=also)
         except Exception as error:
             patience = max([held.ttl for held in closing] + [marker.claim.ttl if marker else 0])
-            again = partial(self._patient.gate.release, taken, place, marker, wakes=False)
+            again = partial(
+                self._patient.gate.release, taken, place, marker, wakes=False, also=also
+            )
             self._renewer.later(again, patience)
             for held in closing:
                 held.report("backend_error", f"a release failed and will be repeated: {error}")

@@ -199,10 +199,12 @@ class Delivery(Execution):
         claim = claim_for(call, f"{self.received.token}.{self._tries}", replacing)
         if not self.store.can_park or self.received.source.broadcast:
             # A call that can't be parked would never get past a line that is never empty.
-            return Request(waiter, claim, self._place, call.marker, waiter.needs)
+            return Request(
+                waiter, claim, self._place, call.marker, waiter.needs, memory=call.memory
+            )
         is_new = call.is_replaceable and not header.rank
         debounce = (options.debounce, min(options.debounce_max, LONGEST)) if is_new else (0.0, 0.0)
-        return Request(waiter, claim, self._place, call.marker, call.passes, debounce)
+        return Request(waiter, claim, self._place, call.marker, call.passes, debounce, call.memory)
 
     def _find_result(self, busy: Busy) -> Said | Busy:
         """It holds no key that would keep a copy of its message out, so its marker has to."""
@@ -253,6 +255,7 @@ class Delivery(Execution):
     def _release(self, lease: Lease, finished: bool) -> None:
         call, place = self.call, self._place
         always = call.may_have_copies or call.options.min_hold > 0
+        always = always or bool(call.memory and self.task.acks_late)
         marker = self._first_marker()._replace(if_contested="" if always else call.tag)
         if place.outlasts_start:
             place = Place(view=place.view)

@@ -32,6 +32,8 @@ class LocalCall(Execution):
         self.store.check_ttl("lock_ttl", self.call.options.ttl)
         if self.call.needs:
             self.store.check_waitlist(f"task {self.task.name}: lock_needs")
+        if self.call.memory:
+            self.store.check_waitlist(f"task {self.task.name}: lock_remember")
         self.locking.check_conditions(across_processes=False)
         if isinstance(got := self._attempt(Try(place := Place())), Busy):
             got = self._wait(got, place)
@@ -50,6 +52,8 @@ class LocalCall(Execution):
         return options.max_wait if options.max_wait < math.inf or self.is_patient else options.ttl
 
     def _waits_for(self, busy: Busy) -> bool:
+        if busy.remembered:
+            return False
         call = self.call
         is_own = bool(busy.outage) or call.is_up_to_policy(busy)
         return call.options.policy.waits or call.continues or not is_own
@@ -78,6 +82,9 @@ class LocalCall(Execution):
         try:
             self.arrive()
             got = self._acquire(this)
+            if isinstance(got, Busy) and got.remembered:
+                self._result = self.find_result(got)
+                return got._replace(final=True)
             if isinstance(got, Busy) and (hold := self.call.own_hold(got)):
                 got = self._acquire(this, hold.owner)
             if isinstance(got, Busy) and self.call.joins:
@@ -92,7 +99,7 @@ class LocalCall(Execution):
     def _acquire(self, this: Try, replacing: str = "") -> list[HeldLease] | Busy:
         waiter, claim = waiter_for(self.call), claim_for(self.call, token(), replacing)
         passes = waiter.needs if this.passes else self.call.passes
-        request = Request(waiter, claim, this.place, None, passes)
+        request = Request(waiter, claim, this.place, None, passes, memory=self.call.memory)
         return self.acquire(request, current_scope(), this.waited)
 
     def _on_outage(self, error: BackendUnavailable) -> Busy:

@@ -42,6 +42,7 @@ class Defaults:
     lock_ordered: Any = False
     lock_needs: Any = None
     lock_fair_by: Any = None
+    lock_remember: Any = None
     lock_debounce: Any = None
     lock_debounce_max: Any = None
 
@@ -145,6 +146,7 @@ def _read(task: Task | type[Task], values: Attributes) -> Options:
         min_hold=seconds("lock_min_hold", values["lock_min_hold"] or 0),
         max_hold=bound("lock_max_hold", 0.1),
         max_wait=bound("lock_max_wait", 0),
+        remember=seconds("lock_remember", values["lock_remember"] or 0),
         debounce=seconds("lock_debounce", values["lock_debounce"] or 0),
         debounce_max=bound("lock_debounce_max", 0.001),
         stop_on_loss=switch("lock_stop_on_loss", values["lock_stop_on_loss"]),
@@ -204,6 +206,8 @@ def _refuse_pairs(options: Options, values: Attributes, given: Attributes) -> No
             'there is no line to take turns in. Give lock_needs, or "queue" with no lock_ordered',
         ),
         ("lock_key", keyed and undecided, decide),
+        ("lock_remember", options.remember and keyed, "it is for equal calls. Use unique_on"),
+        ("lock_remember", options.remember and shared, "it needs lock_limit=1. Remove one of them"),
         *_faults_of_join_and_debounce(options, keyed),
         ("lock_limit", shared and undecided, decide),
         ("lock_min_hold", shared and options.min_hold, "it needs lock_limit=1. Remove one of them"),
@@ -214,7 +218,7 @@ def _refuse_pairs(options: Options, values: Attributes, given: Attributes) -> No
         ),
         (
             "skip_result",
-            options.skip_result is not UNSET and not options.policy.skips,
+            options.skip_result is not UNSET and not options.skips,
             f'on_conflict="{options.policy.name}" skips nothing. Remove one of them',
         ),
     ]
