@@ -4,13 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from celery_dlock._admission import changes, limits, rates, rules, state
+from celery_dlock._admission import changes, latest, limits, rates, rules, state
 from celery_dlock._admission.couriers import Handover
 from celery_dlock._admission.rules import Lack, Standing
 from celery_dlock._admission.state import START, View
 from celery_dlock._admission.waiter import Waiter, waiter_in
-from celery_dlock._core.holders import Busy, pause_among
-from celery_dlock._core.ids import token
+from celery_dlock._core.holders import Busy, Caller, pause_among
 from celery_dlock._core.needs import CALLS, PAUSE, UNLIMITED, Need
 from celery_dlock.backends import Claim, Name, Tenure
 from celery_dlock.backends import _leases as leases
@@ -29,7 +28,7 @@ from celery_dlock.backends._step import (
     micros,
 )
 
-#: For how long a late call can learn that a later one has been sent, or that it has a duplicate.
+#: For how long a running call can learn that it has a duplicate.
 _REMEMBERED = 7200.0
 #: A quota is counted in this many parts of its period.
 _GRAINS = 100
@@ -302,8 +301,8 @@ def _may_have(seen: state.Seen, row: Row) -> bool:
 
 
 def _as_latest(waiter: Waiter) -> Put:
-    name = state.latest_of(waiter)
-    return Put(name, "latest", token(), "", micros(_REMEMBERED), weight=waiter.order)
+    caller = Caller(waiter.task_name, waiter.task_id)
+    return latest.naming(state.latest_of(waiter), caller, waiter.order)
 
 
 def _asking(waiter: Waiter, *, all_of_them: bool = True) -> list[Change]:

@@ -51,7 +51,11 @@ def limits_of(key: str) -> Name:
 
 
 def latest_of(waiter: Waiter) -> Name:
-    return Name(waiter.home.key, f"latest.{waiter.peers}")
+    return latest_among(waiter.home.key, waiter.peers)
+
+
+def latest_among(key: str, peers: str) -> Name:
+    return Name(key, f"latest.{peers}")
 
 
 def sign_of_life(listener: str) -> Name:

@@ -1,6 +1,7 @@
 """One module for each thing, besides its keys, that a call can depend on."""
 
 from celery_dlock._conditions.base import Condition
+from celery_dlock._conditions.cancel import Cancel
 from celery_dlock._conditions.dedupe import Dedupe
 from celery_dlock._conditions.join import Join
 from celery_dlock._conditions.latest import Latest
@@ -15,6 +16,7 @@ CONDITIONS: tuple[type[Condition], ...] = (
     Retrying,
     Latest,
     Remember,
+    Cancel,
     Join,
     StopOnLoss,
 )

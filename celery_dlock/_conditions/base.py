@@ -59,6 +59,13 @@ class SharedResult(NamedTuple):
     task_id: str | None
 
 
+class Cancelled(Exception):
+    """From `Condition.around_body`: the body was stopped for another call."""
+
+    def __init__(self, busy: Busy) -> None:
+        self.busy = busy
+
+
 class Timing(NamedTuple):
     """Seconds from now."""
 
@@ -111,6 +118,10 @@ class Outgoing(Protocol):
     @property
     def keys(self) -> list[str]:
         """Empty if the arguments give no key. Then a worker fails the call."""
+
+    @property
+    def peers(self) -> str:
+        """See `Call.peers`."""
 
     @property
     def store(self) -> Store: ...

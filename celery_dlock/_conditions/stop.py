@@ -1,14 +1,12 @@
 """``lock_stop_on_loss``: a body whose lease is lost is interrupted, and fails with `LockLost`."""
 
-from contextlib import ExitStack
-
 from celery_dlock._conditions.base import Body, Condition
 from celery_dlock._core.call import Call
 from celery_dlock._core.events import logger
 from celery_dlock._core.options import Options
-from celery_dlock._leases.interrupting import arm
+from celery_dlock._leases.interrupting import run_watched
 from celery_dlock._leases.lease import Lease, parts_of
-from celery_dlock._leases.watch import Watch
+from celery_dlock._leases.watch import Interrupted, Watch
 from celery_dlock._store import Store
 from celery_dlock.errors import LockLost
 
@@ -22,22 +20,18 @@ class StopOnLoss(Condition):
 
     def around_body(self, call: Call, store: Store, lease: Lease, body: Body) -> object:
         watch = Watch(parts_of(lease))
-        with ExitStack() as undo:
-            undo.callback(watch.close)
-            # The one interruption may land in the inner `finally` too, but not after it.
-            try:
-                try:
-                    if not arm(watch, undo):
-                        self._warn(call)
-                    result = body()
-                finally:
-                    watch.is_over = True
-            except (Exception, SystemExit, KeyboardInterrupt):
+
+        def start() -> object:
+            if not watch.is_armed:
+                self._warn(call)
+            return body()
+
+        try:
+            result = run_watched(watch, start)
+        except Interrupted as error:
+            if watch.interruption is None:
                 raise
-            except BaseException as error:  # Ours, or a group that the body has wrapped it in.
-                if watch.interruption is None:
-                    raise
-                raise LockLost(watch.loss) from error
+            raise LockLost(watch.loss) from error
         if lease.lost:  # The body has caught the interruption, or has ended before it.
             raise LockLost(watch.loss)
         return result

@@ -81,7 +81,7 @@ def _on_busy(call: Call, busy: Busy, waited: float) -> Decision:
     if header.reason == "revoked":
         return Revoke(header)
     if header.reason == "superseded" or busy.is_superseded:
-        return Skip(header, f"a later call waits for key {busy.key!r}")
+        return Skip(header, busy.reason or f"a later call waits for key {busy.key!r}")
     if call.joins and not (busy.outage or busy.no_result):
         return FindResult(header)
     return _by_policy(call, busy, waited)

@@ -10,7 +10,9 @@ from celery_dlock._holder import Holder
 logger = logging.getLogger("celery_dlock")
 
 Kind = Literal["acquired", "released", "conflict", "lost", "backend_error"]
-Outcome = Literal["skipped", "raised", "retrying", "parked", "timed_out", "dropped", "joined"]
+Outcome = Literal[
+    "skipped", "raised", "retrying", "parked", "timed_out", "dropped", "joined", "cancelled"
+]
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from celery_dlock._core.declared import DeclaredNeeds, FairBy
+from celery_dlock._core.ids import digest
 from celery_dlock._core.policies import Policy, policy_named
 from celery_dlock._keys.maker import Args, Headers, Inputs, Kwargs
 from celery_dlock._values import wrong
@@ -59,11 +60,18 @@ class Options:
         """Whether a call can end as skipped, so that ``skip_result`` has a meaning."""
         return self.policy.skips or bool(self.remember and self.policy.waits)
 
+    def peers(self, task_name: str, headers: Headers) -> str:
+        """Tenants may share a key, but no call of one stands in for a call of another."""
+        return digest(" ".join([task_name, *self.inputs.spell(headers)]))
+
     def under(self, policy: object) -> "Options":
         """The options of one call that overrides the policy."""
         options = replace(self, policy=policy_named(policy))
         if options.policy.joins and not self.policy.joins:
             remedy = "give it to the task, not to one call: other calls share no result"
+            raise wrong("on_conflict", options.policy.name, remedy)
+        if options.policy.coalesces and options.policy.cancels != self.policy.cancels:
+            remedy = 'a task has "cancel" for all of its calls that replace each other, or for none'
             raise wrong("on_conflict", options.policy.name, remedy)
         options.check_policy(self.keys.several)
         return options
@@ -71,7 +79,7 @@ class Options:
     def check_policy(self, several_keys: bool) -> None:
         if self.ordered and self.policy.name != "queue":
             raise wrong("on_conflict", self.policy.name, 'lock_ordered needs "queue"')
-        if self.debounce and not self.policy.coalesces:
+        if self.debounce and self.policy.name != "coalesce":
             raise wrong("on_conflict", self.policy.name, 'lock_debounce needs "coalesce"')
         if objection := self.policy.objection(limit=self.limit, several_keys=several_keys):
             raise wrong("on_conflict", self.policy.name, objection)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
 
-from celery_dlock._leases.watch import Watch
+from celery_dlock._leases.watch import Interrupted, Watch
 from celery_dlock._native import WakeUp, start_thread
 
 _INTERVAL = 0.05
@@ -15,7 +15,26 @@ _INTERVAL = 0.05
 _SIGNAL = signal.SIGURG
 
 
-def arm(watch: Watch, undo: ExitStack) -> bool:
+def run_watched(watch: Watch, body: Callable[[], object]) -> object:
+    """Raises `Interrupted` if the watch has stopped the body."""
+    with ExitStack() as undo:
+        undo.callback(watch.close)
+        # The one interruption may land in the inner `finally` too, but not after it.
+        try:
+            try:
+                watch.is_armed = _arm(watch, undo)
+                return body()
+            finally:
+                watch.is_over = True
+        except (Exception, SystemExit, KeyboardInterrupt):
+            raise
+        except BaseException as error:  # Ours, or a group that the body has wrapped it in.
+            if watch.interruption is None or isinstance(error, Interrupted):
+                raise
+            raise Interrupted(watch.loss) from error
+
+
+def _arm(watch: Watch, undo: ExitStack) -> bool:
     """Call it in the body's thread. Returns false if nothing can interrupt that thread."""
     gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
     if gevent and gevent.is_module_patched("socket"):

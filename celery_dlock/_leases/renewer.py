@@ -56,6 +56,7 @@ class Renewer:
         """Forget everything, as a forked process must."""
         self.leases: set[HeldLease] = set()
         self._requests: deque[tuple[Callable[[], object], float]] = deque()
+        self._timed: dict[Callable[[], object], float] = {}
         self._wake_up = WakeUp()
         self._guard = mutex()
         self._started = self._finished = False
@@ -103,6 +104,10 @@ class Renewer:
         self._requests.append((request, self._now() + patience))
         self._wake_by(self._now() + delay)
 
+    def once(self, request: Callable[[], object], delay: float) -> None:
+        """Call ``request`` after ``delay``, unless it is due to be called already."""
+        self._wake_by(self._timed.setdefault(request, self._now() + delay))
+
     def release_later(self, held: HeldLease, patience: float) -> None:
         """Release from this thread. It must not wait for a broker, so the sweep wakes the next."""
         held.closed = True
@@ -134,7 +139,11 @@ class Renewer:
         """Do what is due, and return when to come back."""
         if self._must_look or self._now() >= self._soonest:
             self._look_at_leases()
-        soonest = self._soonest
+        for request, due in self._timed.copy().items():
+            if due <= self._now():
+                del self._timed[request]
+                request()
+        soonest = min([self._soonest, *self._timed.copy().values()])
         return min(soonest, self._repeat_requests(until=soonest))
 
     def _look_at_leases(self) -> None:

@@ -26,6 +26,8 @@ class Watch:
         #: The body has ended, or has had its one interruption.
         self.is_over = False
         self.is_deferred = False
+        #: Something can interrupt the body's thread.
+        self.is_armed = False
         self.interruption: Interrupted | None = None
         for held in leases:
             held.watches += (self,)

@@ -40,6 +40,8 @@ def add_tasks(app, folder):
         "remember_briefly": {**REMEMBER, "lock_remember": 1},
         "remember_raise": {**REMEMBER, "on_conflict": "raise"},
         "remember_join": {**REMEMBER, "on_conflict": "join"},
+        "cancel": {"on_conflict": "cancel", "lock_ttl": 600},
+        "cancel_late": {"on_conflict": "cancel", **LATE},
     }
     common = {"base": SingletonTask, "bind": True, "shared": False, "unique_on": "name"}
     tasks = {x: app.task(work, name=x, **common, **own) for x, own in options.items()}

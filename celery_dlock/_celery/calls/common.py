@@ -12,9 +12,8 @@ from celery_dlock._core.call import Call, attempt_of
 from celery_dlock._core.events import Event, Outcome, logger
 from celery_dlock._core.header import HEADER, Header
 from celery_dlock._core.holders import Busy, Caller
-from celery_dlock._core.ids import digest
 from celery_dlock._core.needs import Need
-from celery_dlock._core.options import Options
+from celery_dlock._core.options import UNSET, Options
 from celery_dlock._core.policies import POLICIES
 from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.lease import HeldLease, Lease
@@ -29,7 +28,12 @@ from celery_dlock.errors import (
 )
 
 _lease: ContextVar[Lease | None] = ContextVar("celery_dlock.lease", default=None)
-_ERRORS = {"skipped": TaskSkipped, "raised": DuplicateTask, "timed_out": LockTimeout}
+_ERRORS = {
+    "skipped": TaskSkipped,
+    "cancelled": TaskSkipped,
+    "raised": DuplicateTask,
+    "timed_out": LockTimeout,
+}
 
 
 class _NoLease(LockNotHeld, AttributeError):
@@ -58,9 +62,8 @@ class Execution:
         self.headers = locking.headers_of(request)
         caller, keys = Caller(self.task.name, request.id), options.keys(args, kwargs, self.headers)
         self.call = Call(caller, options, keys, header, attempt, request.parent_id)
-        if options.policy.coalesces:  # Tenants may share a key, but replace no call of another's.
-            peers = digest(" ".join([self.task.name, *options.inputs.spell(self.headers)]))
-            self.call = self.call._replace(peers=peers)
+        if options.policy.coalesces:
+            self.call = self.call._replace(peers=options.peers(self.task.name, self.headers))
         self.store = locking.store
 
     def find_needs(self, args: Args, kwargs: Kwargs) -> None:
@@ -136,6 +139,13 @@ class Execution:
             return body()
         finally:
             _lease.reset(outer)
+
+    def end_as_skipped(self, skipped: Exception) -> object:
+        if self.call.options.skip_result is not UNSET:
+            return self.call.options.skip_result
+        if self.request.called_directly:
+            raise skipped from None
+        raise self.locking.results.store_skipped(self.request, skipped) from None
 
     def report(self, outcome: Outcome, busy: Busy, waited: float, reason: str = "") -> None:
         reason, caller = reason or str(busy), self.call.caller

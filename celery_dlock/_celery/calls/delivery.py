@@ -21,7 +21,7 @@ from celery_dlock._celery.calls.waiting import Waiting
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.results import Dropped, NotStarted, SentAway
 from celery_dlock._celery.types import TaskRequest
-from celery_dlock._conditions.base import Body, SharedResult
+from celery_dlock._conditions.base import Body, Cancelled, SharedResult
 from celery_dlock._core import markers
 from celery_dlock._core.decide import Said, decide
 from celery_dlock._core.decisions import (
@@ -41,7 +41,6 @@ from celery_dlock._core.events import Outcome
 from celery_dlock._core.header import Header
 from celery_dlock._core.holders import Busy
 from celery_dlock._core.needs import Need
-from celery_dlock._core.options import UNSET
 from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.lease import Lease
 from celery_dlock._leases.scope import current_scope
@@ -89,6 +88,8 @@ class Delivery(Execution):
                 if not isinstance(decision, Wait):
                     return self._end(decision, busy)
                 self._wait(decision, busy)
+        except Cancelled as cancelled:
+            return self.end_as_skipped(self.refusal("cancelled", cancelled.busy, 0))
         except Exception as error:
             if self._lease is None and not (self._gave_up or isinstance(error, NotStarted)):
                 self._give_up()  # It fails before its body, for example in `lock_needs`.
@@ -279,7 +280,6 @@ class Delivery(Execution):
             raise NotStarted(str(busy)) if wait.quietly else SentAway(str(busy))
 
     def _end(self, decision: Decision, busy: Busy) -> object:
-        results, skip_result = self.locking.results, self.call.options.skip_result
         match decision:
             case Drop():
                 self.done()
@@ -295,12 +295,9 @@ class Delivery(Execution):
             case Fail(_, outcome):
                 raise self._refuse(outcome, busy)
             case Skip(_, reason):
-                skipped = self._refuse("skipped", busy, reason)
-                if skip_result is not UNSET:
-                    return skip_result
-                raise results.store_skipped(self.request, skipped)
+                return self.end_as_skipped(self._refuse("skipped", busy, reason))
         self._refuse("skipped", busy, "it was revoked while it waited")
-        raise results.store_skipped(self.request, TaskRevokedError("revoked"))
+        raise self.locking.results.store_skipped(self.request, TaskRevokedError("revoked"))
 
     def _refuse(self, outcome: Outcome, busy: Busy, reason: str = "") -> Exception:
         copied = self.call.may_have_copies

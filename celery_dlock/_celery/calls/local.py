@@ -6,12 +6,11 @@ from celery_dlock._admission.arrival import Place, Request
 from celery_dlock._admission.describing import claim_for, waiter_for
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._celery.calls.common import Execution
-from celery_dlock._conditions.base import Body, SharedResult
+from celery_dlock._conditions.base import Body, Cancelled, SharedResult
 from celery_dlock._core.decisions import Fail
 from celery_dlock._core.holders import Busy
 from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
-from celery_dlock._core.options import UNSET
 from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.blocking import BlockingWait, Try
 from celery_dlock._leases.lease import HeldLease, Lease
@@ -34,6 +33,8 @@ class LocalCall(Execution):
             self.store.check_waitlist(f"task {self.task.name}: lock_needs")
         if self.call.memory:
             self.store.check_waitlist(f"task {self.task.name}: lock_remember")
+        if self.call.options.policy.cancels:
+            self.store.check_waitlist(f"task {self.task.name}: on_conflict='cancel'")
         self.locking.check_conditions(across_processes=False)
         if isinstance(got := self._attempt(Try(place := Place())), Busy):
             got = self._wait(got, place)
@@ -42,9 +43,12 @@ class LocalCall(Execution):
         lease = Lease(got, self.call.own)
         try:
             return self.run_body(lease, body)
+        except Cancelled as cancelled:
+            busy = cancelled.busy
         finally:
             self.store.locker.release(lease)
             self.after_running()
+        return self.end_as_skipped(self.refusal("cancelled", busy, 0))
 
     @property
     def _patience(self) -> float:
@@ -52,7 +56,7 @@ class LocalCall(Execution):
         return options.max_wait if options.max_wait < math.inf or self.is_patient else options.ttl
 
     def _waits_for(self, busy: Busy) -> bool:
-        if busy.remembered:
+        if busy.remembered or busy.is_superseded:
             return False
         call = self.call
         is_own = bool(busy.outage) or call.is_up_to_policy(busy)
@@ -82,7 +86,7 @@ class LocalCall(Execution):
         try:
             self.arrive()
             got = self._acquire(this)
-            if isinstance(got, Busy) and got.remembered:
+            if isinstance(got, Busy) and (got.remembered or got.is_superseded):
                 self._result = self.find_result(got)
                 return got._replace(final=True)
             if isinstance(got, Busy) and (hold := self.call.own_hold(got)):
@@ -117,9 +121,4 @@ class LocalCall(Execution):
             raise self.refusal("timed_out", busy, self._patience)
         if isinstance(decision := options.policy.on_conflict(self.call.header), Fail):
             raise self.refusal(decision.outcome, busy, 0)
-        skipped = self.refusal("skipped", busy, 0)
-        if options.skip_result is not UNSET:
-            return options.skip_result
-        if self.request.called_directly:
-            raise skipped
-        raise self.locking.results.store_skipped(self.request, skipped)
+        return self.end_as_skipped(self.refusal("skipped", busy, 0))

@@ -113,7 +113,7 @@ class OutgoingCall:
             return False
         if options.ordered:  # A retry brings its headers, and its countdown must not be routed.
             return not self.earlier.rank
-        return bool(options.dedupe or self._held)
+        return bool(options.dedupe or options.policy.cancels or self._held)
 
     def _under_conditions(self, send: Send) -> object:
         if self._held and not self._held.isdisjoint(self.keys):
@@ -183,6 +183,10 @@ class OutgoingCall:
             return self.options.keys(self.args, self.kwargs, self._headers)
         except Exception:  # An error here would lose a retry. The worker will meet it again.
             return []
+
+    @property
+    def peers(self) -> str:
+        return self.options.peers(self.task_name, self._headers)
 
     @cached_property
     def store(self) -> Store:

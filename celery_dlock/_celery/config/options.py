@@ -214,7 +214,7 @@ def _refuse_pairs(options: Options, values: Attributes, given: Attributes) -> No
         (
             "dedupe_on_send",
             options.dedupe and (keyed or shared or options.policy.coalesces),
-            'it does not go with lock_key, lock_limit or "coalesce". Remove one of them',
+            'it does not go with lock_key, lock_limit, "coalesce" or "cancel". Remove one of them',
         ),
         (
             "skip_result",

@@ -1,6 +1,7 @@
 """The values of ``on_conflict``. A new one is a module here and an item in `POLICIES`."""
 
 from celery_dlock._core.policies.base import Policy
+from celery_dlock._core.policies.cancel import CancelPolicy
 from celery_dlock._core.policies.coalesce import CoalescePolicy
 from celery_dlock._core.policies.fail import RaisePolicy
 from celery_dlock._core.policies.join import JoinPolicy
@@ -17,6 +18,7 @@ POLICIES = (
     RetryPolicy(),
     QueuePolicy(),
     CoalescePolicy(),
+    CancelPolicy(),
     JoinPolicy(),
 )
 

@@ -16,6 +16,8 @@ class Policy(ABC):
     skips = False
     #: Of one task's calls that wait for a key, only the one sent last stays.
     coalesces = False
+    #: That call also interrupts the one that runs.
+    cancels = False
     #: A call that meets a run ends with that run's result.
     joins = False
 
