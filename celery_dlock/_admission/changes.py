@@ -136,8 +136,13 @@ def turn_seconds(waiter: Waiter) -> float:
 
 
 def silence_seconds(waiter: Waiter, first: float) -> float:
-    """How long to wait for a worker before the message is sent again. Its queue may have none."""
-    return float(min(first * 2 ** min(waiter.misses, 24), max(first, _LONGEST_SILENCE)))
+    """How long to wait for a worker before the message is sent again. Its queue may have none.
+
+    One copy makes up for a sender that died. If that too is unanswered, the queue is more likely
+    long, and further copies would make it longer.
+    """
+    seconds = first * 2 ** min(waiter.misses + 2, 24) if waiter.misses else first
+    return float(min(seconds, max(first, _LONGEST_SILENCE)))
 
 
 def stay_seconds(waiter: Waiter, now: float) -> float:

@@ -76,8 +76,9 @@ class Lines:
     def advance_later(self, line: Name, seconds: float = 0.0, view: View | None = None) -> None:
         pass_timer = self.link.known.pass_timer
         if not (pass_timer and pass_timer(line, seconds, view)):
-            env = self.link.env
-            env.set_timer((env.backend, line), seconds, partial(self._on_timer, line, view))
+            # A timer for an earlier waiter will find that served and stop, so it can't stand in.
+            env, first = self.link.env, view and next((x.owner for x in view[line].rows), None)
+            env.set_timer((env.backend, line, first), seconds, partial(self._on_timer, line, view))
 
     def carry_out(
         self, plan: Plan, before: Sequence[Batch] = (), reads: Sequence[Read] = ()

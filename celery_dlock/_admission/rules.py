@@ -315,7 +315,17 @@ class Plan:
         # Behind another of its group, it has no place yet among the groups that take turns.
         joined = UNSTAMPED if foremost(waiter, lacks).need.kind == "group" else stored.joined
         moved = stored.moved or leaves
-        return change(stored, changes.renewed(stored, lines=lines, joined=joined, moved=moved))
+        move = change(stored, changes.renewed(stored, lines=lines, joined=joined, moved=moved))
+        return move._replace(batch=Batch([*move.batch.guards, *self._so_far()], move.batch.changes))
+
+    def _so_far(self) -> list[Guard]:
+        """That the moves so far were applied. Else what a waiter lacks may not be as was judged."""
+        last = {x.before.id: x.after or x.before for x in self.moves if x.before}
+        gone = {x.before.id for x in self.moves if x.before and not x.after}
+        return [
+            changes.is_absent(waiter) if id in gone else changes.is_unchanged(waiter)
+            for id, waiter in last.items()
+        ]
 
     def _waking(self, waiter: Waiter, guards: list[Guard]) -> Move | Stop:
         if not (reach := self.reach(waiter)):

@@ -3,22 +3,24 @@
 from typing import NamedTuple
 from unittest.mock import patch
 
+from celery_dlock._admission import arrival, gate, limits, rates, rules
+from celery_dlock._admission.gate import Gate
+from celery_dlock._admission.lines import Lines
+from celery_dlock._admission.sweep import Sweep
+from celery_dlock._admission.waiter import Waiter
+from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.calls.sending import OutgoingCall
 from celery_dlock._celery.calls.waiting import Waiting
-from celery_dlock._conditions import debounce, join, rate
+from celery_dlock._celery.worker import children
+from celery_dlock._conditions import join
 from celery_dlock._conditions.dedupe import Dedupe
 from celery_dlock._core.call import Call
+from celery_dlock._core.declared import FairBy
 from celery_dlock._core.header import Header
-from celery_dlock._leases import locker, rates
+from celery_dlock._core.needs import Need
 from celery_dlock._leases.lease import HeldLease
 from celery_dlock._leases.locker import Locker
 from celery_dlock._leases.renewer import Renewer
-from celery_dlock._waitlist import advance
-from celery_dlock._waitlist.dispatch import Dispatcher
-from celery_dlock._waitlist.line import Line
-from celery_dlock._waitlist.sweep import Sweep
-from celery_dlock._waitlist.waiter import WaiterInfo
-from celery_dlock.backends._record import Record
 
 
 class Bug(NamedTuple):
@@ -27,15 +29,17 @@ class Bug(NamedTuple):
     kinds: tuple | str
     owner: object
     name: str
-    #: Is called in place of the real function, with that as its first argument.
+    #: Is called in place of the real function, with that as its first argument. Or a wrong number.
     instead: object
 
     def planted(self):
         real = getattr(self.owner, self.name)
+        if not callable(self.instead):
+            return patch.object(self.owner, self.name, self.instead)
         is_property = isinstance(real, property)
 
         def fake(*args, **terms):
-            return self.instead(real, *args, **terms)
+            return self.instead(real.fget if is_property else real, *args, **terms)
 
         return patch.object(self.owner, self.name, property(fake) if is_property else fake)
 
@@ -44,31 +48,22 @@ def _returns(value):
     return lambda *_, **__: value
 
 
-def _claims(**changes):
-    return lambda real, *args: [(need, claim._replace(**changes)) for need, claim in real(*args)]
+def _amended(**fields):
+    return lambda real, *args, **terms: real(*args, **terms)._replace(**fields)
 
 
-def _restarting_fence(real, record, *args, **terms):
-    record.fence = record.fence if record.leases else 0
-    return real(record, *args, **terms)
+def _one_more(real, call):
+    return [need._replace(limit=need.limit + 1) for need in real(call)]
 
 
-def _removing_first(real, dispatcher, name, waiter, publish, wake):
-    def remove_and_publish(*args):
-        dispatcher.remove(waiter.info.needs, waiter.info.id)
-        publish(*args)
-
-    return real(dispatcher, name, waiter, remove_and_publish, wake)
+def _with_an_old_fence(real, *args):
+    granted = real(*args)
+    return granted and granted._replace(fences=dict.fromkeys(granted.fences, 1))
 
 
-def _parking_blindly(real, line, *args, **terms):
-    blind = Line(line._env, line._backend, line.dispatcher.find_courier)
-    blind.advance = _returns(None)
-    return real(blind, *args, **terms)
-
-
-def _parking_first(real, line, info, message, rank, **terms):
-    return real(line, info, message, rank or 2**52 - int(info.sent * 1e6), **terms)
+def _removing_first(real, lines, move, waiter, *args):
+    lines.link.ask([rules.removal(waiter._replace(turn="")).batch])
+    return real(lines, move, waiter, *args)
 
 
 def _copying(real, waiting, message):
@@ -78,31 +73,65 @@ def _copying(real, waiting, message):
     return real(waiting, message)
 
 
-def _oldest_wins(_, info):
-    return -info.sent, info.task_id
+def _newest_first(real, request, view):
+    waiter = real(request, view)
+    return waiter if request.place.waiter else waiter._replace(rank=2**51 - view.now)
 
+
+def _with_no_priority(real, *args):
+    request = real(*args)
+    return request._replace(waiter=request.waiter._replace(tier=Waiter._field_defaults["tier"]))
+
+
+def _passing_every_line(real, attempt, lead):
+    standing = real(attempt, lead)
+    lines = [need.line for need in attempt.waiter.stages]
+    return standing._replace(passes=lines) if attempt._has_turn else standing
+
+
+def _passing_what_does_not_fit(real, waiter, need, view, standing):
+    return ([], []) if need.kind == "key" else real(waiter, need, view, standing)
+
+
+_QUEUE, _RATE, _QUOTA = ("queue",), ("rate",), ("quota", "heavy-quota")
 
 BUGS = {
-    "a key admits one too many": Bug("exclusion", ("queue",), Call, "claims", _claims(limit=2)),
-    "a reader ignores a writer": Bug(
-        "exclusion", ("reader", "queue"), locker, "clashes", _returns(False)
+    "a key admits one too many": Bug("exclusion", _QUEUE, Call, "own", _one_more),
+    "a writer ignores a reader": Bug(
+        "exclusion", ("reader", "queue"), Need, "weight", lambda real, need: max(real(need), 0)
     ),
     "no lease is renewed": Bug("exclusion", ("retry",), Renewer, "add", _returns(None)),
-    "a holder is not told": Bug("loss", ("queue",), HeldLease, "is_lost", _returns(False)),
-    "a free key forgets its fence": Bug("fences", ("queue",), Record, "acquire", _restarting_fence),
-    "a rate ignores its pause": Bug("pauses", ("rate",), rate, "_paused", _returns(None)),
-    "a start is not counted": Bug("rates", ("rate",), rates, "book", lambda _, b, state, s: state),
+    "no lease is renewed for a child": Bug(
+        "exclusion", _QUEUE, children._Child, "renew_if_due", _returns(True)
+    ),
+    "a living child's key is released": Bug(
+        "exclusion", _QUEUE, children, "is_alive", _returns(False)
+    ),
+    "a holder is not told": Bug("loss", _QUEUE, HeldLease, "is_lost", _returns(False)),
+    "a direct start has an old fence": Bug(
+        "fences", _QUEUE, Gate, "_take_handover", _with_an_old_fence
+    ),
+    "a rate ignores its pause": Bug("pauses", _RATE, rules, "_unpaused", _returns((None, []))),
+    "a start is not counted": Bug("rates", _RATE, rates, "booking", _amended(micros=1)),
+    "a late start is not booked again": Bug("rates", ("slow-rate",), gate, "_TOLERANCE", 100),
     "an entry is removed before it is published": Bug(
-        "outcomes", ("queue",), Dispatcher, "send", _removing_first
+        "outcomes", _QUEUE, Lines, "_send", _removing_first
     ),
-    "a waiter parks and does not look": Bug("draining", ("queue",), Line, "park", _parking_blindly),
-    "a release wakes no one": Bug("draining", ("queue",), Line, "wake", _returns(None)),
-    "the sweep does nothing": Bug("draining", ("queue",), Sweep, "run", _returns(None)),
+    "a waiter parks and does not look": Bug("draining", _QUEUE, Gate, "_settle", _returns(None)),
+    "a release wakes no one": Bug(
+        "draining", _QUEUE, Gate, "release", lambda real, *x, **_: real(*x, wakes=False)
+    ),
+    "the sweep does nothing": Bug("draining", _QUEUE, Sweep, "run", _returns(None)),
     "a message is sent back twice": Bug("repeats", ("retry",), Waiting, "_send_back", _copying),
-    "a call is skipped for any holder": Bug(
-        "rivals", "skip-transfer", Locker, "holders_run", _returns(True)
+    "the store is not told of a start": Bug(
+        "repeats", ("early-ack",), Gate, "begin", _returns(None)
     ),
-    "the oldest call supersedes": Bug("rivals", ("coalesce",), WaiterInfo, "order", _oldest_wins),
+    "a call is skipped for any holder": Bug(
+        "rivals", ("skip", "queue"), Locker, "holders_run", _returns(True)
+    ),
+    "the oldest call supersedes": Bug(
+        "rivals", ("coalesce",), Gate, "now", lambda real, gate: 2**52 - real(gate)
+    ),
     "a reservation outlasts the start": Bug(
         "draining", ("dedupe",), Dedupe, "before_starting", _returns(None)
     ),
@@ -110,12 +139,33 @@ BUGS = {
         "rivals", ("join",), join, "_is_news", lambda _, call, pointer: bool(pointer)
     ),
     "a retry goes last": Bug("order", ("ordered",), OutgoingCall, "earlier", _returns(Header(""))),
-    "the newest waiter goes first": Bug("fairness", ("queue",), Line, "park", _parking_first),
+    "the newest waiter goes first": Bug("fairness", _QUEUE, arrival, "placed", _newest_first),
     "nothing is kept for a waiter": Bug(
-        "starvation", ("transfer", "hold"), advance, "_keeps_place", _returns(False)
+        "starvation", ("transfer", "hold"), rules, "_keeps_place", _returns(False)
     ),
     "a turn passes every line": Bug(
-        "starvation", ("ordered-rate",), Call, "may_pass", lambda _, call, need: call.header.turn
+        "starvation", ("ordered-rate",), arrival.Attempt, "_standing_of", _passing_every_line
     ),
-    "a new call sets no timer": Bug("debounce", ("debounce",), debounce, "_set", _returns(None)),
+    "a new call is not debounced": Bug(
+        "debounce", ("debounce",), arrival, "placed", _amended(not_before=0)
+    ),
+    "all calls have one tenant": Bug("turns", ("fair-slots",), FairBy, "of_call", _returns("one")),
+    "priority is ignored": Bug("priority", ("light",), Delivery, "_request", _with_no_priority),
+    "a heavy call takes one slot": Bug(
+        "exclusion", ("heavy", "light"), Need, "weight", _returns(1)
+    ),
+    "a heavy call counts as one start": Bug(
+        "rates", ("heavy-rate",), rates, "booking", _amended(micros=50_000)
+    ),
+    "light calls pass a heavy one": Bug(
+        "starvation", ("heavy", *["light"] * 9), rules, "_ahead", _passing_what_does_not_fit
+    ),
+    "a quota forgets too soon": Bug("quotas", _QUOTA, arrival, "Spend", _amended(micros=380_000)),
+    "a heavy call spends one unit": Bug("quotas", _QUOTA, arrival, "Spend", _amended(weight=1)),
+    "an override is ignored": Bug(
+        "exclusion", ("slots",), limits, "in_force", lambda _, need, view: (need, [])
+    ),
+    "the end of an override wakes no one": Bug(
+        "draining", ("light",), Lines, "reconsider", _returns(None)
+    ),
 }

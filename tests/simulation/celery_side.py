@@ -102,8 +102,10 @@ class Outgoing(sending.OutgoingCall):
     def _publish(self, _):
         options, retries = self.celery_options, self.celery_options.get("retries", 0)
         headers = {"id": self.header.id, "retries": retries, HEADER: self.header.as_stored()}
-        priority = self.world.calls[self.header.id].priority
-        properties = {"priority": priority} if priority else {}
+        call = self.world.calls[self.header.id]
+        if self.header.order and not retries:
+            call.dated = self.world.last_requests[getcurrent()]
+        properties = {"priority": call.priority} if call.priority else {}
         message = StoredMessage(b"", "", "", headers, properties, "", "", "q", "q")
         if not (self.intercept and self.intercept(Parcel(message.pack(), 0, "q", (0, retries)))):
             if countdown := options.get("countdown") or 0.0:

@@ -231,7 +231,7 @@ def _stands_in(other, call):
 
 def _supersedes(other, call):
     is_equal = (other.kind_name, other.a) == (call.kind_name, call.a)
-    is_later = (other.sending, other.id) > (call.sending, call.id)
+    is_later = (other.dated, other.id) > (call.dated, call.id)
     return is_equal and is_later and (bool(other.runs) or other.revoked_at < math.inf)
 
 
@@ -297,7 +297,11 @@ def _woken_alike(record):
     """Each set of waiters with the same task and needs, in the order in which they were woken."""
     alike = defaultdict(list)
     for call in record.calls if record.is_calm else ():
-        if call.woken < math.inf and _stands_in_line(call) and not call.kind.option("lock_max_wait"):
+        if (
+            call.woken < math.inf
+            and _stands_in_line(call)
+            and not call.kind.option("lock_max_wait")
+        ):
             alike[call.kind_name, *call.holds].append(call)
     return [sorted(calls, key=lambda call: call.woken) for calls in alike.values()]
 
@@ -312,16 +316,21 @@ def priority(record):
 
 def turns(record):
     """While a call is the first of its tenant, each other tenant has one turn at each need."""
-    for calls in _woken_alike(record):
-        for call in calls if calls[0].kind.option("lock_fair_by") else ():
-            earlier = [other for other in calls if other.woken < call.woken]
-            own = [other for other in earlier if other.a == call.a]
-            if any(x.parked > call.parked and x.priority <= call.priority for x in own):
-                yield f"{call} was overtaken by a later call of its tenant"
-            since = max([call.parked, *(other.woken for other in own)])
-            ahead = Counter(x.a for x in earlier if x.woken > since and x.priority <= call.priority)
-            if max(ahead.values(), default=0) > len(call.needs):
-                yield f"{call} was the first of its tenant while others had {dict(ahead)} turns"
+    fair = [x for x in _woken_alike(record) if x[0].kind.option("lock_fair_by")]
+    for calls, call in ((calls, call) for calls in fair for call in calls):
+        earlier = [other for other in calls if other.woken < call.woken]
+        if any(x.a == call.a and _goes_before(call, x) for x in earlier):
+            yield f"{call} was overtaken by a later call of its tenant"
+        own = (x for some in fair for x in some if x.a == call.a and x.needs & call.needs)
+        since = max([call.parked, *(other.woken for other in own if other.woken < call.woken)])
+        since += 2 * (record.case.distance + JITTER)  # Another request may have to find it there.
+        ahead = Counter(x.a for x in earlier if x.woken > since and x.priority <= call.priority)
+        if max(ahead.values(), default=0) > len(call.needs):
+            yield f"{call} was the first of its tenant while others had {dict(ahead)} turns"
+
+
+def _goes_before(call, other):
+    return call.parked < other.parked and call.priority >= other.priority
 
 
 def _stands_in_line(call):
@@ -340,6 +349,14 @@ def _first_chance(record, call, now):
     return max([now, *ends]) + max(intervals, default=0)
 
 
+def _joins_the_shared_line(record, call):
+    """Keys take turns at a need. So it goes behind all that wait there once its own key is free."""
+    if "a" not in call.kind.holds or not call.kind.option("lock_needs"):
+        return 0.0
+    start = call.runs[0].start
+    return max((x.end for x, _ in record.holders[call.a] if x.start < start), default=0.0)
+
+
 def starvation(record):
     """Once no older call waits, a call with several needs or a high cost is soon served."""
     if not record.is_calm or record.case.pauses or record.case.overrides:
@@ -352,7 +369,8 @@ def starvation(record):
             until = call.runs[0].start
             others = [r.call for r in record.runs if since < r.start < until]
             ahead = [c for c in others if _stands_in_line(c) and call.needs & c.needs]
-            ahead = [other for other in ahead if _urgency(other) <= _urgency(call)]
+            joined = _joins_the_shared_line(record, call)
+            ahead = [x for x in ahead if _urgency(x) <= _urgency(call) and x.parked >= joined]
             if len(ahead) > _MOST_OVERTAKES:
                 yield f"{call} was the oldest waiter, and {len(ahead)} calls overtook it"
         oldest_since = max([oldest_since, *(visit.left for visit in call.visits)])
@@ -364,7 +382,9 @@ def debounce(record):
         for other in calls:
             if other.a == run.call.a and other.visits and other.revoked_at == math.inf:
                 came = other.visits[0]
-                if run.start - DEBOUNCE + 0.002 < came.arrived and came.left < (run.woken or run.asked):
+                if run.start - DEBOUNCE + 0.002 < came.arrived and came.left < (
+                    run.woken or run.asked
+                ):
                     yield f"{run} started too soon after {came}"
 
 

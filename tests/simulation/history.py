@@ -24,6 +24,8 @@ class Call:
     #: When `delay` was called, and when it returned. It never does if it fails.
     sending: float = math.inf
     sent: float = math.inf
+    #: When its sender read the store's clock, or else when `delay` was called.
+    dated: float = math.inf
     #: The id of the pending call that `delay` gave instead.
     stand_in: str = ""
     #: When the store first kept it as a waiter.

@@ -22,7 +22,7 @@ def play(stage, seed, tracer=None, kinds=()):
     if seed % 25 == 24 and not kinds:
         case, faults, steps = _everyday(dice), 10, 7
     else:
-        case, steps = _crowded(dice, kinds, is_faulty=faults > 0), 12
+        case, steps = _crowded(dice, seed, kinds, is_faulty=faults > 0), 12
     numbers = {dice.randint(1, steps * len(case.calls)) for _ in range(faults)}
     # Faults that come close together strike the recovery from each other.
     numbers |= {number + dice.randint(1, 30) for number in sorted(numbers) if dice.random() < 0.3}
@@ -41,10 +41,10 @@ def _everyday(dice):
     return Case(calls, workers=3, slots=3, direct=True, transit=(0.0, 0.001))
 
 
-def _crowded(dice, kinds, is_faulty):
+def _crowded(dice, seed, kinds, is_faulty):
     """A few calls of any kind, on so few keys that most of them meet."""
     among = dice.choice([list(KINDS), list(KINDS), dice.choice(_RIVALS)])
-    kinds = kinds or dice.sample(among, min(dice.choice([1, 2, 2, 3, 4]), len(among)))
+    kinds = kinds or [among[seed % len(among)], *dice.sample(among, dice.choice([0, 1, 1, 2, 3]))]
     keys, gap = "xyzw"[: dice.randint(2, 4)], dice.choice([0.001, 0.01, 0.03, 0.1])
     calls, now = [], 0.0
     for _ in range(dice.choice([3, 5, 8, 15, 40])):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tests.simulation.checks import check
 from tests.simulation.faults import DELAYS, Fault, Planned
-from tests.simulation.history import Call, Case, Pause
+from tests.simulation.history import Call, Case, Override, Pause
 from tests.simulation.scheduler import Violation
 
 
@@ -27,6 +27,13 @@ CASES = {
     "lock": _three("queue", "lock", "queue"),
     "shared-lock": _three("lock", "shared-lock", "queue"),
     "direct-transfer": _three(Call("queue", a="y"), "direct-transfer", "queue"),
+    "direct": _three("queue", direct=True),
+    "direct-child": _three("queue", direct=True, prefork=True),
+    "direct-early-ack": _three("early-ack", direct=True, prefork=True),
+    "direct-ordered": _three("ordered", direct=True, prefork=True),
+    "tenants": _three("fair-key", "fair-key", Call("fair-key", a="y")),
+    "quota": _three("heavy-quota", "heavy-quota", "quota"),
+    "override": _three("light", overrides=[Override("gpu", 0.0005, 0, 0.1)]),
     "pause": _three("queue", "skip", "reader", pauses=[Pause("x", 0.0005, 0.1)]),
 }
 

@@ -22,6 +22,7 @@ class Tables(StepBackend):
         self.on_expiry = lambda name, row: None
 
     def names(self, families=None):
+        self._now = micros(self._time())
         for name in list(self._stored):
             rows = self._rows_of(name)
             if rows.by_id and not is_index(name) and (not families or family_of(name) in families):

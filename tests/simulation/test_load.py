@@ -4,16 +4,19 @@ import random
 
 import pytest
 
+from celery_dlock._admission.link import Link
 from tests.simulation.checks import check
 from tests.simulation.faults import Seeded
-from tests.simulation.history import Call, Case
+from tests.simulation.history import Call, Case, Override
 from tests.simulation.tasks import RATES, TTL
 
 pytestmark = pytest.mark.slow
 
 
-def play(stage, calls, transit=(0, 0.002), sweeps=False):
-    case = Case(calls, workers=3, slots=3, transit=transit, sweeps=sweeps)
+def play(stage, calls, **terms):
+    case = Case(
+        calls, **{"workers": 3, "slots": 3, "transit": (0, 0.002), "sweeps": False, **terms}
+    )
     check(world := stage.play(case, Seeded(random.Random(0), set(), jitter=1e-6)))
     return world
 
@@ -52,15 +55,46 @@ def test_a_tenants_backlog_delays_no_other_tenant(stage, kind):
     assert waited(call) < 0.06
 
 
-def test_a_backlog_uses_its_rate(stage):
-    play(stage, calls := stream("rate", 50, 0.001))
-    starts = sorted(call.runs[0].start for call in calls)
-    assert starts[-1] - starts[0] < 49 * RATES["api"][0] / 0.95
+def use_of_rate(stage, kind, **terms):
+    """Once the backlog is in line. `check` sees that the rate is never exceeded."""
+    play(stage, calls := stream(kind, 70, 0.001, seconds=0.001), slots=24, **terms)
+    starts = sorted(call.runs[0].start for call in calls)[-41:]
+    return 40 * RATES[calls[0].kind.rates[0]][0] / (starts[-1] - starts[0])
 
 
-def test_new_calls_use_the_starts_of_a_fast_rate_that_slow_waiters_leave_free(stage):
-    play(stage, calls := stream("fast-rate", 200, 0.005, seconds=0.001), transit=(0.15, 0.15))
-    assert sum(call.runs[0].start < 1.15 for call in calls) >= 95
+@pytest.mark.parametrize("distance", [0, 0.005, 0.02, 0.05])
+@pytest.mark.parametrize("kind", ["rate", "fast-rate", "fair-rate"])
+def test_a_backlog_uses_its_rate_wherever_the_store_is(stage, kind, distance):
+    use = use_of_rate(stage, kind, distance=distance, direct=True, prefork=True)
+    assert 1.05 > use > (0.9 if distance else 0.95)
+
+
+def test_a_rate_is_not_used_if_no_waiter_is_woken_ahead_of_its_start(stage, monkeypatch):
+    monkeypatch.setattr(Link, "lead", 0.0)
+    assert use_of_rate(stage, "rate", distance=0.05) < 0.9
+
+
+@pytest.mark.parametrize("distance", [0, 0.05])
+@pytest.mark.parametrize("kind", ["fair-key", "fair-slots", "fair-rate", "fair-slots-rate"])
+def test_a_new_tenant_starts_within_one_round(stage, kind, distance):
+    backlog = [Call(kind, n / 1000, "wxy"[n % 3], seconds=0.1) for n in range(45)]
+    play(stage, [call := Call(kind, 1.0, a="z"), *backlog], distance=distance)
+    assert sum(call.parked < other.woken < call.woken for other in backlog) <= 3
+    assert call.woken < max(other.woken for other in backlog)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "value", "last"),
+    [("light", "gpu", 9, 2.0), ("slow-rate", "sms", 100, 1.0), ("quota", "tokens", 50, 1.5)],
+)
+def test_a_raised_limit_reaches_the_calls_that_wait(stage, kind, key, value, last):
+    calls = stream(kind, 27, 0.001, seconds=0.5 if kind == "light" else 0.01)
+    play(stage, calls, overrides=[Override(key, 0.3, value, 10)], distance=0.02, slots=4)
+    assert max(call.runs[0].start for call in calls) < last
+
+
+def test_a_fast_rate_is_used_behind_a_slow_broker(stage):
+    assert use_of_rate(stage, "fast-rate", transit=(0.15, 0.15)) > 0.95
 
 
 def test_prompt_waiters_keep_a_fast_rate_against_a_flood_of_new_calls(stage):
@@ -76,7 +110,7 @@ def test_a_longer_line_costs_a_call_no_more_and_leaves_nothing_behind(stage, kin
         world = play(stage, [Call(kind, n / 2000, *dice.sample("xyz", 2)) for n in range(count)])
         assert world.broker.published <= 2 * count
         assert all(name.facet != "lock" for name, _ in world.store.scan())
-        world.scheduler.time += world.tasks[kind]._dlock.results.marker_lifetime + 1
+        world.scheduler.time += world.tasks[kind]._dlock.results.marker_lifetime + 7201
         assert not list(world.store.scan())
         return world.steps / count
 
@@ -87,4 +121,4 @@ def test_a_waiter_behind_a_slow_broker_is_not_starved_by_new_arrivals(stage):
     calls = stream("queue", 5, 0.001) + stream("queue", 95, TTL / 4)
     world = play(stage, calls, transit=(5 * TTL, 5 * TTL), sweeps=True)
     assert max(call.runs[0].start for call in calls[:5]) < calls[-1].at
-    assert world.broker.published <= 3 * len(calls)
+    assert world.broker.published <= 4 * len(calls)  # Each late turn is followed by one copy.

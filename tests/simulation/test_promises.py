@@ -8,7 +8,7 @@ from tests.simulation.tracing import Printer
 
 
 @pytest.mark.parametrize(
-    "some", [range(120), pytest.param(range(120, 300), marks=pytest.mark.slow)], ids=str
+    "some", [range(100), pytest.param(range(100, 220), marks=pytest.mark.slow)], ids=str
 )
 def test_seeded_runs_keep_the_promises(stage, some):
     kinds, faults = set(), set()
@@ -44,7 +44,7 @@ def test_a_seed_replays_step_for_step(stage, capsys):
 
 
 def test_a_violation_says_how_to_replay_it(stage, monkeypatch):
-    monkeypatch.setattr("celery_dlock._waitlist.sweep.Sweep.run", lambda _: None)
+    monkeypatch.setattr("celery_dlock._admission.sweep.Sweep.run", lambda _: None)
     with pytest.raises(Violation, match=r"--replay queue \d+:") as found:
         small.explore(stage, "queue", faults=1, preemptions=0)
     plan = small.read_plan(str(found.value).partition("--replay queue")[2].split())

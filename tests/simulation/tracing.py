@@ -18,7 +18,9 @@ class Printer:
         print(*(f"{k}={v}" for k, v in vars(case).items() if k != "calls"))
         for number, call in enumerate(case.calls):
             print(f"call{number}: {call.kind_name} {call.a} {call.b} at {call.at:.4f}", end=" ")
-            print(f"priority={call.priority} retries={call.retries} fails={call.fails} revoked_at={call.revoked_at:.4f}")
+            print(
+                f"priority={call.priority} retries={call.retries} fails={call.fails} revoked_at={call.revoked_at:.4f}"
+            )
 
     def step(self, process, visit, action, args):
         result = action(*args)
@@ -46,7 +48,9 @@ class Printer:
             name = getattr(change, "name", None)
             if name and not is_index(name) and name.facet not in ("@backlog", "@messages"):
                 id = getattr(change, "id", "")
-                shown.append(f"{_SIGNS.get(type(change), '~')}{_show(name)}:{self._calls.get(id, id)}")
+                shown.append(
+                    f"{_SIGNS.get(type(change), '~')}{_show(name)}:{self._calls.get(id, id)}"
+                )
         return shown and f"{'' if stamp else 'NOT'}({' '.join(shown)})"
 
     def _print(self, *words):

@@ -244,6 +244,7 @@ class World:
 
     def _send(self, call):
         self.next_id, task = call.id, self.tasks[call.kind_name]
+        call.dated = call.sending
         result = Outgoing(task._dlock, (call.a, call.b), {}, None, None, {}).submit()
         call.sent, call.stand_in = self.scheduler.time, result.id if result.id != call.id else ""
 
