@@ -302,7 +302,7 @@ def _woken_alike(record):
             and _stands_in_line(call)
             and not call.kind.option("lock_max_wait")
         ):
-            alike[call.kind_name, *call.holds].append(call)
+            alike[(call.kind_name, *call.holds)].append(call)
     return [sorted(calls, key=lambda call: call.woken) for calls in alike.values()]
 
 
@@ -317,7 +317,7 @@ def priority(record):
 def turns(record):
     """While a call is the first of its tenant, each other tenant has one turn at each need."""
     fair = [x for x in _woken_alike(record) if x[0].kind.option("lock_fair_by")]
-    for calls, call in ((calls, call) for calls in fair for call in calls):
+    for calls, call in ((some, each) for some in fair for each in some):
         earlier = [other for other in calls if other.woken < call.woken]
         if any(x.a == call.a and _goes_before(call, x) for x in earlier):
             yield f"{call} was overtaken by a later call of its tenant"

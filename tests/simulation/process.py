@@ -4,15 +4,17 @@ import math
 
 from greenlet import getcurrent
 
+from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._core.environment import Environment
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._runtime import runtime
 from celery_dlock._store import Store
-from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock.errors import BackendUnavailable
 from tests.simulation.faults import DELAYS, SLOW, STALL, Fault
 from tests.simulation.scheduler import Killed
 from tests.simulation.store import Connection
+
+_REQUESTS = ("read", "write")
 
 
 class Process:
@@ -43,12 +45,8 @@ class Process:
         world, scheduler = self.world, self.scheduler
         if self.is_dead:
             raise Killed
-        visit, is_request = self.visits.get(getcurrent()), kind in ("read", "write")
+        visit, is_request = self.visits.get(getcurrent()), kind in _REQUESTS
         fault = world.next_step(kind, visit, self.main is not self)
-        if is_request and fault in (Fault.LOST_REQUEST, Fault.LOST_REPLY, Fault.SLOW_REPLY):
-            self.mishaps.append(scheduler.time)
-            if visit and fault is not Fault.SLOW_REPLY:
-                visit.missed_the_store = True
         there, back = world.legs() if is_request else (0.0, 0.0)
         if fault and fault not in DELAYS:
             self._before(fault, kind, visit)
@@ -86,6 +84,10 @@ class Process:
 
     def _before(self, fault, kind, visit):
         self.world.note_fault(self, fault, visit)
+        if kind in _REQUESTS and fault in (Fault.LOST_REQUEST, Fault.LOST_REPLY, Fault.SLOW_REPLY):
+            self.mishaps.append(self.scheduler.time)
+            if visit and fault is not Fault.SLOW_REPLY:
+                visit.missed_the_store = True
         if fault is Fault.CRASH:
             self.main.die()
             raise Killed

@@ -44,7 +44,10 @@ def _everyday(dice):
 def _crowded(dice, seed, kinds, is_faulty):
     """A few calls of any kind, on so few keys that most of them meet."""
     among = dice.choice([list(KINDS), list(KINDS), dice.choice(_RIVALS)])
-    kinds = kinds or [among[seed % len(among)], *dice.sample(among, dice.choice([0, 1, 1, 2, 3]))]
+    kinds = kinds or [
+        among[seed % len(among)],
+        *dice.choices(among, k=dice.choice([0, 1, 1, 2, 3])),
+    ]
     keys, gap = "xyzw"[: dice.randint(2, 4)], dice.choice([0.001, 0.01, 0.03, 0.1])
     calls, now = [], 0.0
     for _ in range(dice.choice([3, 5, 8, 15, 40])):

@@ -8,6 +8,7 @@ from celery_dlock.backends._step import Delete, Push, Put, Spend, Step, is_index
 from tests.simulation.celery_side import Trip
 from tests.simulation.worker import Request
 
+_SHOWN = ("priority", "retries", "fails", "revoked_at")
 _SIGNS = {Put: "+", Delete: "-", Push: ">", Spend: "$"}
 
 
@@ -18,9 +19,7 @@ class Printer:
         print(*(f"{k}={v}" for k, v in vars(case).items() if k != "calls"))
         for number, call in enumerate(case.calls):
             print(f"call{number}: {call.kind_name} {call.a} {call.b} at {call.at:.4f}", end=" ")
-            print(
-                f"priority={call.priority} retries={call.retries} fails={call.fails} revoked_at={call.revoked_at:.4f}"
-            )
+            print(*(f"{x}={getattr(call, x)}" for x in _SHOWN))
 
     def step(self, process, visit, action, args):
         result = action(*args)
