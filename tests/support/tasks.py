@@ -93,6 +93,8 @@ class Wary(SingletonTask):
     def before_start(self, task_id, args, kwargs):
         if kwargs.get("other") == "fail early":
             raise ValueError(args[0])
+        if kwargs.get("other") == "requeue early":
+            raise Reject(requeue=True)
         if kwargs.get("other") == "retry early" and not self.request.retries:
             raise self.retry(countdown=0)
 

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from contextlib import ExitStack
+from functools import partial
 from itertools import pairwise
 
 import celery
@@ -340,8 +341,10 @@ def test_a_rejected_call_reaches_the_dead_letter_exchange(tmp_path, rabbitmq, na
         assert lab.seen(name, count=3)["label"] == "rejected"
 
 
-@pytest.mark.skipif(kombu.VERSION[:2] < (5, 5), reason="this kombu gives no count of deliveries")
-def test_a_rejected_call_comes_back_from_sqs(tmp_path, monkeypatch, name):
+@pytest.fixture
+def sqs_lab(tmp_path, monkeypatch):
+    if kombu.VERSION[:2] < (5, 5):
+        pytest.skip("this kombu gives no count of deliveries")
     with SQS() as sqs, ExitStack() as stack:
         for variable, text in sqs.client_environment.items():
             monkeypatch.setenv(variable, text)
@@ -350,15 +353,30 @@ def test_a_rejected_call_comes_back_from_sqs(tmp_path, monkeypatch, name):
         # With no redrive policy, kombu 5.7 deletes a rejected message.
         client = stack.enter_context(lab.app.connection_for_write()).default_channel.sqs()
         dead = client.create_queue(QueueName="dead")["QueueUrl"]
-        arn = client.get_queue_attributes(QueueUrl=dead, AttributeNames=["QueueArn"])["Attributes"]
-        policy = json.dumps({"deadLetterTargetArn": arn["QueueArn"], "maxReceiveCount": 5})
+        read = partial(client.get_queue_attributes, QueueUrl=dead, AttributeNames=["All"])
+        arn = read()["Attributes"]["QueueArn"]
+        policy = json.dumps({"deadLetterTargetArn": arn, "maxReceiveCount": 3})
         attributes = {"RedrivePolicy": policy, "VisibilityTimeout": "2"}
         client.create_queue(QueueName=lab.queue, Attributes=attributes)
+        lab.dead_letters = lambda: int(read()["Attributes"]["ApproximateNumberOfMessages"])
         lab.start(pool="threads")
-        failing = {"task": lab.t.unacknowledged, "kwargs": {"how": "fail_once"}}
-        result = behind_holder(lab, name, "rejected", **failing)
-        assert lab.seen(name, count=3)["at"] - lab.seen(name, count=2)["at"] > 1
-        assert ways(lab, result)[:3] == [False, True, False]
+        yield lab
+
+
+def test_sqs_s_most_receives_count_across_waits(sqs_lab, name):
+    for label in "ab":
+        sqs_lab.t.queue_late.delay(name, label, how="requeue", seconds=1.2)
+    until(lambda: sqs_lab.dead_letters() == 2, what=sqs_lab.logs)
+    assert sorted(sqs_lab.labels(name)) == list("aaabbb")
+    assert sqs_lab.logs().count("] parked") > 1
+
+
+def test_a_rejected_call_comes_back_from_sqs(sqs_lab, name):
+    lab = sqs_lab
+    failing = {"task": lab.t.unacknowledged, "kwargs": {"how": "fail_once"}}
+    result = behind_holder(lab, name, "rejected", **failing)
+    assert lab.seen(name, count=3)["at"] - lab.seen(name, count=2)["at"] > 1
+    assert ways(lab, result)[:3] == [False, True, False]
 
 
 @pytest.mark.parametrize("pool", ["prefork", "threads", "gevent", "solo"])

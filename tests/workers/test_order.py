@@ -105,6 +105,23 @@ def test_a_call_that_before_start_ends_fails_once(lab, name):
     assert lab.logs().count(f"[{failed.id}] received") == 1
 
 
+@pytest.mark.parametrize("how", [{"how": "requeue"}, {"other": "requeue early"}], ids=str)
+def test_a_call_that_was_acknowledged_early_is_not_requeued(lab, name, how):
+    rejected = lab.t.ordered_wary.delay(name, "rejected", **how)
+    assert value(lab.t.ordered_wary.delay(name, "next")) == "next"
+    assert drained(lab, name)[-1] == "next"
+    assert lab.logs().count(f"[{rejected.id}] received") == 1
+
+
+def test_the_line_goes_on_after_an_unknown_task_of_protocol_1(redis_lab, name, monkeypatch):
+    lab = redis_lab(task_protocol=1)
+    lab.start(pool="threads")
+    with monkeypatch.context() as patch:
+        patch.setattr(lab.t.ordered, "name", "unknown")
+        lab.t.ordered.delay(name, "refused")
+    assert value(lab.t.ordered.delay(name, "next")) == "next"
+
+
 @pytest.mark.parametrize("first", ["runs", "waits", "fails early"])
 def test_a_sender_may_have_another_name_for_the_broker(lab, name, first):
     port = urlsplit(url := lab.config["broker_url"]).port

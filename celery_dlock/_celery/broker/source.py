@@ -16,9 +16,10 @@ from celery_dlock._core.header import HEADER
 SOURCE = "dlock_source"
 #: Fields of our header, for one trip: what happened to a message that no broker held at the time.
 REDELIVERED, REJECTED = "redelivered", "rejected"
-#: Our header's field for how often a quorum queue had got the call back before it waited.
+#: Our header's field for how often the broker had got the call back before it waited.
 RETURNS = "returns"
 _MOST_RETURNS = 1000
+_SQS_COUNT = "ApproximateReceiveCount"
 #: These do more with a rejected message than drop it: a dead-letter exchange, or a backoff.
 ACT_ON_REJECTIONS = ("amqp", "sqs")
 #: These give a fanout exchange's messages to whoever listens, and keep them in no queue.
@@ -35,7 +36,7 @@ class Source(NamedTuple):
     fixed_prefetch: bool = False
     #: The worker holds as many messages with an ETA as it may.
     at_eta_limit: bool = False
-    #: It is a quorum queue, and so counts how often a message comes back to it.
+    #: It counts how often a message comes back to it, as a quorum queue and SQS do.
     counts_returns: bool = False
     #: That count, for this message.
     returns: int = 0
@@ -83,7 +84,7 @@ def _watcher(
             return True
         returns = _returns_of(message) if source.counts_returns else 0
         if source.counts_returns and _count_is_behind(message, returns):
-            channel.basic_reject(message.delivery_tag, requeue=True)
+            internals.return_at_once(channel, name, message)
             on_returned(message.headers)
             return True
         full = internals.is_at_eta_limit(consumer)
@@ -102,7 +103,9 @@ def earlier_returns(headers: Mapping[str, Any]) -> int:
 
 
 def _returns_of(message: Message) -> int:
-    """On a first delivery, the header is one that Celery has copied into a retry."""
+    if sqs := message.delivery_info.get("sqs_message"):
+        return int(sqs.get("Attributes", {}).get(_SQS_COUNT, 1)) - 1
+    # On a first delivery, the header is one that Celery has copied into a retry.
     count = (message.headers or {}).get("x-delivery-count")
     return count if isinstance(count, int) and message.delivery_info.get("redelivered") else 0
 
@@ -111,13 +114,14 @@ def _count_is_behind(message: Message, returns: int) -> bool:
     """A call that waits becomes a new message, for which the queue counts from 0.
 
     When that is requeued, the worker returns it until the count is the call's. So the broker
-    applies its own ``x-delivery-limit``, which may come from a policy that a worker can't see.
+    applies its own ``x-delivery-limit`` or ``maxReceiveCount``, which a worker may not know.
     """
     if not isinstance(header := (message.headers or {}).get(HEADER), dict):
         return False
-    if message.delivery_info.get("redelivered"):
+    if returns or message.delivery_info.get("redelivered"):
         return 0 < returns <= earlier_returns(message.headers)
-    return bool(header.get(REDELIVERED))
+    sqs = message.delivery_info.get("sqs_message")  # Before 5.5, kombu asks SQS for no count.
+    return bool(header.get(REDELIVERED)) and (not sqs or _SQS_COUNT in sqs.get("Attributes", ()))
 
 
 def _awaits_rejection(message: Message) -> bool:
@@ -126,7 +130,7 @@ def _awaits_rejection(message: Message) -> bool:
     if not (isinstance(header, dict) and header.get(REJECTED)) or "x-death" in message.headers:
         return False
     sqs = message.delivery_info.get("sqs_message")
-    return not sqs or str(sqs.get("Attributes", {}).get("ApproximateReceiveCount")) == "1"
+    return not sqs or str(sqs.get("Attributes", {}).get(_SQS_COUNT)) == "1"
 
 
 def end_trip(headers: dict[str, Any]) -> bool:
@@ -147,7 +151,7 @@ def describe(app: Celery, reader: Consumer, name: str, driver: str) -> Source:
     fanout = any(exchange.type == "fanout" for exchange in exchanges_of(queue))
     broadcast = isinstance(queue, Broadcast) or (fanout and driver in _PUB_SUB)
     if driver != "amqp":
-        return Source(queue.name, broadcast)
+        return Source(queue.name, broadcast, counts_returns=driver == "sqs")
     arguments = queue.queue_arguments or {}
     kinds = {(q.queue_arguments or {}).get("x-queue-type") for q in app.amqp.queues.values()}
     return Source(

@@ -4,6 +4,7 @@ import pickle
 from contextlib import suppress
 
 from celery import Celery, Task
+from celery.exceptions import Reject
 
 from celery_dlock._admission.arrival import Place
 from celery_dlock._admission.waiter import load
@@ -66,6 +67,11 @@ def time_limit(task: Task, request: TaskRequest) -> float | None:
     of_worker = runtime_of(task.app).time_limit
     limits = (hard or task.time_limit, soft or task.soft_time_limit, of_worker)
     return min((x for x in limits if x and isinstance(x, int | float)), default=None)
+
+
+def is_requeued(task: Task, error: object) -> bool:
+    """A message that was acknowledged early can't be."""
+    return bool(task.acks_late and isinstance(error, Reject) and getattr(error, "requeue", False))
 
 
 def leaves_failures_to_the_broker(task: Task) -> bool:

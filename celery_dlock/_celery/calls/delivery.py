@@ -245,7 +245,7 @@ class Delivery(Execution):
             return result
         except Exception as error:
             finished = not isinstance(error, Reject)
-            self._requeued = not finished and getattr(error, "requeue", False)
+            self._requeued = arrival.is_requeued(self.task, error)
             raise
         finally:
             if self.call.is_ordered:  # It keeps its key until its result is stored.

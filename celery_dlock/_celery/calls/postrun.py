@@ -6,10 +6,9 @@ from logging import ERROR, WARNING
 from typing import cast
 
 from celery import Task, states
-from celery.exceptions import Reject
 
 from celery_dlock._celery.broker.messages import RECEIVED
-from celery_dlock._celery.calls import unreadable
+from celery_dlock._celery.calls import arrival, unreadable
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.locking import is_locked, locking_of
 from celery_dlock._celery.results import NotStarted
@@ -31,7 +30,7 @@ def on_postrun(task: Task, state: str | None = None, retval: object = None, **_:
     elif not is_locked(task):
         if HEADER in (headers := task.request.headers or {}):
             unreadable.free_place(task.app, {**headers, "id": task.request.id})
-    elif RECEIVED in (task.request.properties or ()) and not _comes_again(state, retval):
+    elif RECEIVED in (task.request.properties or ()) and not _comes_again(task, state, retval):
         _discard(task)
 
 
@@ -42,10 +41,10 @@ def _discard(task: Task) -> None:
         Delivery(locking_of(task), request).discard()
 
 
-def _comes_again(state: str | None, retval: object) -> bool:
+def _comes_again(task: Task, state: str | None, retval: object) -> bool:
     if state is None:  # An exception is passing through Celery.
         return not isinstance(sys.exc_info()[1], Exception)
-    return isinstance(retval, Reject) and bool(getattr(retval, "requeue", False))
+    return arrival.is_requeued(task, retval)
 
 
 def _settle_locks(task: Task, *, failed: bool) -> None:

@@ -12,19 +12,20 @@ from functools import partial
 from celery import Celery, signals
 from kombu import Message
 
+from celery_dlock._admission.arrival import Place
 from celery_dlock._celery import internals
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import StoredMessage
 from celery_dlock._celery.calls.arrival import note_broker, place_of
 from celery_dlock._celery.types import ConnectedConsumer
-from celery_dlock._core.header import Header
+from celery_dlock._core.header import HEADER, Header
 from celery_dlock._core.ids import token
 from celery_dlock._runtime import runtime
 from celery_dlock.errors import DlockError
 
 
 def free_place(app: Celery, headers: Mapping[str, object], refused: Message | None = None) -> None:
-    place = place_of(Header.read(headers, str(headers.get("id"))))
+    place = _place_in(headers)
     with suppress(DlockError):  # Then it is sent again, and that is the next try.
         if not (place.waiter and (store := runtime_of(app).store()).can_park):
             return
@@ -33,6 +34,13 @@ def free_place(app: Celery, headers: Mapping[str, object], refused: Message | No
             store.gate.leave(place, in_any_state=True)
         elif refused.errors:  # Its body is still compressed, so only the version can vouch for it.
             store.gate.leave(place)
+
+
+def _place_in(headers: Mapping[str, object]) -> Place:
+    """Under protocol 1 the task's id is in the body, which may be what can't be read."""
+    ours = headers.get(HEADER)
+    task_id = headers.get("id") or (ours.get("id") if isinstance(ours, dict) else "")
+    return place_of(Header.read(headers, str(task_id)))
 
 
 def _is_the_same(parked: bytes, refused: Message) -> bool:
@@ -59,11 +67,11 @@ def watch_decoding(consumer: ConnectedConsumer) -> None:
 
 
 def on_returned(consumer: ConnectedConsumer, headers: Mapping[str, object]) -> None:
-    """A quorum queue has got the message back, and may drop it for its delivery limit."""
+    """The broker has got the message back, and may drop it for its delivery limit."""
 
     def leave_to_the_broker() -> None:
         with suppress(DlockError):
             runtime_of(consumer.app).store().gate.leave_to_the_broker(place)
 
-    if (place := place_of(Header.read(headers, str(headers.get("id"))))).waiter:
+    if (place := _place_in(headers)).waiter:
         runtime.timers.set(token(), 0, leave_to_the_broker)

@@ -202,6 +202,19 @@ def watch_deliveries(channel: Any, watcher_for: Callable[[str], Callable[[Any], 
     channel.basic_consume = basic_consume
 
 
+def return_at_once(channel: Any, queue: str, message: Message) -> None:
+    """Requeue it. On SQS, kombu would hide it for as long as one poll lasts."""
+    if not (sqs := message.delivery_info.get("sqs_message")):
+        channel.basic_reject(message.delivery_tag, requeue=True)
+        return
+    channel.qos.ack(message.delivery_tag)  # This only frees its prefetch slot.
+    channel.sqs(queue=channel.canonical_queue_name(queue)).change_message_visibility(
+        QueueUrl=message.delivery_info["sqs_queue"],
+        ReceiptHandle=sqs["ReceiptHandle"],
+        VisibilityTimeout=0,
+    )
+
+
 def is_at_eta_limit(consumer: Consumer) -> bool:
     """Whether `worker_eta_task_limit` (Celery 5.6) keeps the prefetch count from growing."""
     limit = getattr(consumer.qos, "max_prefetch", None)
