@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 
-from celery_dlock._admission import state
+from celery_dlock._admission import quiet, state
 from celery_dlock._admission.waiter import UNSTAMPED, Waiter
 from celery_dlock._core.holders import Caller, as_shared
 from celery_dlock._core.ids import token
@@ -46,7 +46,7 @@ def stored(waiter: Waiter, message: str, due_in: float) -> list[Change]:
     changes = [*restated(waiter._replace(lines=()), waiter), due(waiter, due_in)]
     if not waiter.listener:
         changes += [Put(state.messages_of(waiter), waiter.id, "", message, 0), counted(waiter)]
-    return changes
+    return changes + quiet.noted(waiter)
 
 
 def removed(waiter: Waiter) -> list[Change]:
@@ -54,6 +54,8 @@ def removed(waiter: Waiter) -> list[Change]:
     names = [state.roster_of(waiter), *waiter.lines]
     if not waiter.listener:
         names += [state.messages_of(waiter), state.backlog_of(waiter)]
+    if waiter.quiet:
+        names.append(state.items_of(waiter))
     return [
         *(Delete(name, waiter.id) for name in names),
         Delete(state.DUE, state.due_id(waiter)),

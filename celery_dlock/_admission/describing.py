@@ -5,6 +5,7 @@ from typing import Any
 from celery_dlock._admission import changes
 from celery_dlock._admission.waiter import UNSTAMPED, Waiter
 from celery_dlock._core.call import Call
+from celery_dlock._values import LONGEST
 from celery_dlock.backends import Claim
 
 #: The peers of a call under ``"join"``.
@@ -20,6 +21,8 @@ def waiter_for(call: Call, **more: Any) -> Waiter:
             more |= {"peers": call.peers, "order": header.order}
         elif call.joins:
             more["peers"] = JOINERS
+        elif call.options.collect:
+            more |= _as_collected(call, call.options.collect.most)
     needs, ttl = (*own, *call.needs), call.options.ttl
     return Waiter(
         **{"id": "", **more},
@@ -31,6 +34,15 @@ def waiter_for(call: Call, **more: Any) -> Waiter:
         tag=call.tag,
         tenant=call.tenant,
     )
+
+
+def _as_collected(call: Call, most: int) -> dict[str, object]:
+    """Neither a retry is debounced, nor a call that has been woken."""
+    options, header = call.options, call.header
+    if not options.debounce or call.continues or header.turn or header.misses:
+        return {"items": call.items}
+    longest = min(options.debounce_max, LONGEST)
+    return {"items": call.items, "quiet": options.debounce, "longest": longest, "enough": most}
 
 
 def claim_for(call: Call, owner: str, replacing: str = "") -> Claim:

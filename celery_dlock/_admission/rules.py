@@ -19,7 +19,7 @@ from math import inf
 from time import time
 from typing import Literal, NamedTuple
 
-from celery_dlock._admission import changes, limits, rates, state
+from celery_dlock._admission import changes, limits, quiet, rates, state
 from celery_dlock._admission.state import START, WAKE, View
 from celery_dlock._admission.waiter import UNSTAMPED, Waiter, waiter_in
 from celery_dlock._core.ids import token
@@ -75,9 +75,9 @@ class Standing(NamedTuple):
 
 def check(waiter: Waiter, view: View, standing: Standing) -> tuple[list[Lack], list[Guard]]:
     """What the call lacks. If that is nothing, it may start for as long as the guards hold."""
-    lacks, guards = [], []
-    if waiter.not_before > view.now:
-        lacks.append(Lack(_timer_of(waiter), view.seconds_until(waiter.not_before), timed=True))
+    lacks, (wait, guards) = [], quiet.wait_for(waiter, view)
+    if wait := max(wait, view.seconds_until(waiter.not_before)):
+        lacks.append(Lack(_timer_of(waiter), wait, timed=True))
     for asked in waiter.stages:
         need, unchanged = limits.in_force(asked, view)
         ahead, in_order = _ahead(waiter, need, view, standing)

@@ -6,6 +6,9 @@
 ``quota``            what has been spent of a quota, and the turns of woken waiters
 ``limit``            the number that each task last asked for, and an operator's override
 ``latest.*``         when the latest of a task's calls that replace each other was sent
+``quiet.*``          the time until which a task's collected calls wait for one more
+``memory``           the run that has succeeded, under ``lock_remember``
+``@items.*``         a task's debounced, collected calls, each with the weight of its items
 ``@line.*``          the waiters that stand in line for one of the first three
 ``@group.*``         waiters that need the same things
 ``@peers.*``         waiters that replace each other, or share a result
@@ -58,6 +61,14 @@ def latest_among(key: str, peers: str) -> Name:
     return Name(key, f"latest.{peers}")
 
 
+def items_of(waiter: Waiter) -> Name:
+    return Name(waiter.home.key, f"@items.{digest(waiter.task_name)}")
+
+
+def quiet_of(waiter: Waiter) -> Name:
+    return Name(waiter.home.key, f"quiet.{digest(waiter.task_name)}")
+
+
 def sign_of_life(listener: str) -> Name:
     """Has a row for as long as this process, in which waiters block, is alive."""
     return Name(listener, "listening")
@@ -104,6 +115,8 @@ def reads_of_waiter(waiter: Waiter, depth: int = DEPTH, when: int = 0) -> list[R
     reads = [read for need in waiter.stages for read in reads_of_line(need.line, depth, when)]
     if waiter.order:
         reads += [Read(latest_of(waiter), when=when), Read(waiter.peer_line, "", depth, 0, when)]
+    if waiter.quiet:
+        reads += [Read(name(waiter), count=1, when=when) for name in (items_of, quiet_of)]
     if waiter.listener:
         reads.append(Read(sign_of_life(waiter.listener), when=when))
     return reads

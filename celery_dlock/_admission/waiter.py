@@ -55,6 +55,12 @@ class Waiter(NamedTuple):
     not_before: int = 0
     #: The store's time at which the first of the peers that it has replaced began to wait.
     first: int = 0
+    #: What it counts for in a run that collects it. 0 if it can't be collected.
+    items: int = 0
+    #: Then also its debounce, that debounce's maximum, and the number of items that ends it.
+    quiet: float = 0.0
+    longest: float = 0.0
+    enough: int = 0
 
     # These change while it waits.
     #: The owner of its rows. It is new with each change.

@@ -75,6 +75,9 @@ class Results:
             logger.warning("The state of %s[%s] can't be read: %r", self._task.name, task_id, error)
         return str(states.PENDING)
 
+    def is_revoked(self, task_id: str) -> bool:
+        return self.state(task_id) == states.REVOKED
+
     def has_ended(self, task_id: str) -> bool:
         return self.state(task_id) in states.READY_STATES
 

@@ -95,8 +95,10 @@ def _once(call: Outgoing, parcel: Parcel) -> Put | None:
 def _waiter_of(call: Outgoing, delay: float, parcel: Parcel) -> Waiter:
     header, options = call.header, call.options
     time_left = min(call.timing.expires, delay + options.max_wait)
+    caller = Caller(call.task_name, header.id)
+    items = options.collect.count(call.args, call.kwargs) if options.collect else 0
     return waiter_for(
-        Call(Caller(call.task_name, header.id), options, call.keys, header, parcel.attempt),
+        Call(caller, options, call.keys, header, parcel.attempt, items=items),
         broker=call.broker,
         queue=parcel.queue,
         since=header.since,

@@ -36,6 +36,8 @@ class Call(NamedTuple):
     peers: str = ""
     #: Names its group under ``lock_fair_by``.
     tenant: str = ""
+    #: What it counts for under ``lock_collect_max``.
+    items: int = 0
 
     @property
     def tag(self) -> str:

@@ -11,7 +11,15 @@ logger = logging.getLogger("celery_dlock")
 
 Kind = Literal["acquired", "released", "conflict", "lost", "backend_error"]
 Outcome = Literal[
-    "skipped", "raised", "retrying", "parked", "timed_out", "dropped", "joined", "cancelled"
+    "skipped",
+    "raised",
+    "retrying",
+    "parked",
+    "timed_out",
+    "dropped",
+    "joined",
+    "cancelled",
+    "collected",
 ]
 
 

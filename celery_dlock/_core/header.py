@@ -28,6 +28,8 @@ class Header(NamedTuple):
     from_holder: bool = False
     #: It has the key's reservation.
     reserved: bool = False
+    #: Under ``lock_collect``: its own list stands for those of the calls up to this rank.
+    covers: int = 0
 
     # Set by a worker that makes it wait.
     #: It has found another delivery of the same message running.
@@ -116,7 +118,7 @@ _VALID: dict[str, Callable[[object], bool]] = {
     **dict.fromkeys(("sending", "on_conflict", "reason", "turn", "seen"), _text("[ -~]{0,2048}")),
     **dict.fromkeys(_SWITCHES, _number(1, (bool, int))),
     **dict.fromkeys(("sent", "since"), _number(1e10)),
-    **dict.fromkeys(("waits", "misses", "rank", "order"), _number(2**53, (int,))),
+    **dict.fromkeys(("waits", "misses", "rank", "order", "covers"), _number(2**53, (int,))),
     "delay": _number(60),
     "entry": _text("[0-9a-f]{0,64}"),
     "awaited": _text("(?s).{0,4096}"),

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from celery_dlock._core.collected import Collected
 from celery_dlock._core.declared import DeclaredNeeds, FairBy
 from celery_dlock._core.ids import digest
 from celery_dlock._core.policies import Policy, policy_named
@@ -46,6 +47,8 @@ class Options:
     needs: DeclaredNeeds | None = None
     fair_by: FairBy | None = None
     remember: float = 0.0
+    #: With it, the calls are ``ordered`` too.
+    collect: Collected | None = None
     debounce: float = 0.0
     debounce_max: float = math.inf
     inputs: Inputs = Inputs()  # noqa: RUF009 (it is immutable)
@@ -67,6 +70,9 @@ class Options:
     def under(self, policy: object) -> "Options":
         """The options of one call that overrides the policy."""
         options = replace(self, policy=policy_named(policy))
+        if self.collect:
+            options.check_policy(self.keys.several)
+            return self
         if options.policy.joins and not self.policy.joins:
             remedy = "give it to the task, not to one call: other calls share no result"
             raise wrong("on_conflict", options.policy.name, remedy)
@@ -77,7 +83,9 @@ class Options:
         return options
 
     def check_policy(self, several_keys: bool) -> None:
-        if self.ordered and self.policy.name != "queue":
+        if self.collect and self.policy.name != "coalesce":
+            raise wrong("on_conflict", self.policy.name, 'lock_collect needs "coalesce"')
+        if self.ordered and not self.collect and self.policy.name != "queue":
             raise wrong("on_conflict", self.policy.name, 'lock_ordered needs "queue"')
         if self.debounce and self.policy.name != "coalesce":
             raise wrong("on_conflict", self.policy.name, 'lock_debounce needs "coalesce"')

@@ -94,9 +94,12 @@ class KeyMaker:
         self._make: Callable[[Arguments, Headers], list[str]]
         #: Whether each call is known to have more than one key.
         self.several = False
+        #: Whether the argument of this name is known to count towards the keys.
+        self.uses: Callable[[str], bool] = lambda name: False
         if lock_key is None:
+            self.uses = self._read_unique_on(unique_on)
             self._spelt_defaults = _spell_defaults(self._parameters.defaults)
-            self._make = partial(self._derive, self._read_unique_on(unique_on))
+            self._make = partial(self._derive, self.uses)
         elif callable(lock_key):
             wanted = self._headers_taken_by(lock_key)
             self._function = partial(
@@ -108,6 +111,7 @@ class KeyMaker:
         else:
             templates = self._read_templates(lock_key)
             self.several = len(templates) > 1
+            self.uses = lambda name: any(name in template.names_in(x) for x in templates)
             self._make = partial(self._fill, templates)
 
     def __call__(self, args: Args, kwargs: Kwargs, headers: Headers = NO_HEADERS) -> list[str]:

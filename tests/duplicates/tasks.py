@@ -5,6 +5,8 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+from celery.exceptions import Ignore
+
 from celery_dlock import SingletonTask
 from tests.line.tasks import record
 
@@ -33,6 +35,28 @@ def add_tasks(app, folder):
             record(folder, "end", name, label=label)
         return label
 
+    def index(self, name, ids, label=None, gate=None, how=None):
+        record(folder, "start", name, ids=ids, label=label, pid=os.getpid())
+        pass_gate(gate)
+        if how == "fail":
+            raise ValueError(name)
+        if how == "ignore":
+            raise Ignore
+        if how == "retry" and not self.request.retries:
+            raise self.retry(countdown=0.2)
+        if how == "retry odd" and not self.request.retries:
+            raise self.retry(args=(name, [id for id in ids if id % 2]), countdown=0.2)
+        record(folder, "end", name, ids=ids)
+        return ids
+
+    collecting = {
+        "collect": {},
+        "collect_five": {"lock_collect_max": "5"},
+        "collect_late": LATE,
+        "collect_quietly": {"lock_debounce": 1},
+        "collect_until_full": {"lock_debounce": 600, "lock_collect_max": 5},
+        "collect_at_most": {"lock_debounce": 1, "lock_debounce_max": 1.5},
+    }
     options = {
         "remember": REMEMBER,
         "remember_late": {**REMEMBER, **LATE},
@@ -45,6 +69,8 @@ def add_tasks(app, folder):
     }
     common = {"base": SingletonTask, "bind": True, "shared": False, "unique_on": "name"}
     tasks = {x: app.task(work, name=x, **common, **own) for x, own in options.items()}
+    common |= {"on_conflict": "coalesce", "lock_collect": "ids"}
+    tasks |= {x: app.task(index, name=x, **common, **own) for x, own in collecting.items()}
     return SimpleNamespace(**tasks)
 
 

@@ -7,6 +7,8 @@ import pytest
 from celery_dlock import ConfigurationError, SingletonTask
 from tests.unit.helpers import define
 
+COLLECT = {"unique_on": "a", "on_conflict": "coalesce", "lock_collect": "b"}
+
 
 @pytest.mark.parametrize(
     ("options", "message"),
@@ -45,6 +47,19 @@ from tests.unit.helpers import define
         ({"on_conflict": "cancel", "lock_debounce": 1}, 'lock_debounce needs "coalesce"'),
         ({"on_conflict": "cancel", "lock_ordered": True}, 'lock_ordered needs "queue"'),
         ({"on_conflict": "cancel", "dedupe_on_send": True}, "does not go with"),
+        ({**COLLECT, "on_conflict": "queue"}, 'lock_collect needs "coalesce"'),
+        ({**COLLECT, "on_conflict": "cancel"}, 'lock_collect needs "coalesce"'),
+        ({**COLLECT, "lock_collect": "c"}, "'c' is no parameter"),
+        ({**COLLECT, "lock_collect": ["b"]}, "the name of one argument"),
+        ({**COLLECT, "unique_on": None}, "counts towards the key"),
+        ({**COLLECT, "unique_on": None, "lock_key": "k:{b}"}, "counts towards the key"),
+        ({**COLLECT, "lock_collect_max": 0}, "lock_collect_max=0: give a whole number"),
+        ({**COLLECT, "lock_remember": 5}, "later items would be lost"),
+        ({**COLLECT, "lock_ordered": True}, "in order anyway"),
+        ({**COLLECT, "skip_result": None}, "skips no call"),
+        ({**COLLECT, "lock_needs": lambda a, b: []}, "only the first call's items"),
+        ({**COLLECT, "dedupe_on_send": True}, "does not go with"),
+        ({"lock_collect_max": 5}, "give lock_collect too"),
         ({"lock_tll": 5}, "Did you mean lock_ttl?"),
         ({"LOCK_KEYS": "k"}, "Did you mean lock_key?"),
         ({"once": {"graceful": True}}, "celery-once"),

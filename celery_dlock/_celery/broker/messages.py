@@ -13,6 +13,7 @@ from celery_dlock._celery.broker.source import (
     Source,
     earlier_returns,
 )
+from celery_dlock._celery.internals.revocations import Revocations
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._core.header import HEADER
 
@@ -44,6 +45,8 @@ class ReceivedMessage(NamedTuple):
     source_fields: tuple[Any, ...] = ()
     #: ``None`` if a broker has delivered it. Otherwise see `Woken`.
     handover: bytes | None = None
+    #: For a call that will collect others.
+    revocations: Revocations | None = None
 
     @classmethod
     def of(cls, properties: dict[str, Any]) -> "ReceivedMessage":

@@ -50,6 +50,9 @@ def current_lease() -> Lease:
 class Execution:
     """Carries one call out, in this thread."""
 
+    #: Under ``lock_collect``: the rank of the last call that its run stands for.
+    collected_until = 0
+
     def __init__(
         self, locking: Locking, request: TaskRequest, header: Header, args: Args, kwargs: Kwargs
     ) -> None:
@@ -79,6 +82,9 @@ class Execution:
             for need in needs:
                 self.store.check_limit(need)
             self.call = self.call._replace(needs=needs)
+        if options.collect:
+            options.collect.items(args, kwargs)
+            self.call = self.call._replace(items=options.collect.count(args, kwargs))
         if options.fair_by:
             with as_in_the_body(self.task, self.request):
                 tenant = options.fair_by.of_call(args, kwargs, self.headers)

@@ -16,6 +16,7 @@ from celery_dlock._admission.waiter import ORDINARY
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import ReceivedMessage
 from celery_dlock._celery.calls import arrival, sending
+from celery_dlock._celery.calls.collecting import Collection
 from celery_dlock._celery.calls.common import Execution
 from celery_dlock._celery.calls.waiting import Waiting
 from celery_dlock._celery.locking import Locking
@@ -64,6 +65,7 @@ class Delivery(Execution):
     _tries = 0
     _lease: Lease | None = None
     _result: SharedResult | None = None
+    _collection: Collection | None = None
 
     def __init__(self, locking: Locking, request: TaskRequest) -> None:
         self.received, self._pid = ReceivedMessage.of(request.properties), os.getpid()
@@ -170,7 +172,7 @@ class Delivery(Execution):
         """Workers keep revocations in memory, so one that started later may not know of it."""
         header = self.call.header
         unheard = header.entry and header.since < runtime.started
-        if unheard and self.locking.results.state(header.id) == states.REVOKED:
+        if unheard and self.locking.results.is_revoked(header.id):
             self.call = self.call.with_header(header._replace(reason="revoked"))
 
     def _decide(self, said: Said | Busy) -> Decision:
@@ -230,6 +232,11 @@ class Delivery(Execution):
         self._lease = Lease(got, call.own)
         return None
 
+    def _admit(self) -> Busy | None:
+        if not (busy := super()._admit()) and self.call.options.collect and self._place.waiter:
+            self._collection = Collection(self, self._place.waiter)
+        return busy
+
     def _run(self, body: Body) -> object:
         assert self._lease
         finished = False
@@ -240,7 +247,8 @@ class Delivery(Execution):
             if self.locking.tracks_started and not self.request.ignore_result:
                 started = {"pid": os.getpid(), "hostname": self.request.hostname}
                 self.task.update_state(state=states.STARTED, meta=started)
-            result = self.run_body(self._lease, body)
+            run = self._collection.run if self._collection else self.run_body
+            result = run(self._lease, body)
             finished = True
             return result
         except Exception as error:

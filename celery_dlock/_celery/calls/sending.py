@@ -13,11 +13,13 @@ from kombu.utils.uuid import uuid
 from celery_dlock._asyncio_scope import held_by_current_task
 from celery_dlock._celery import sentry
 from celery_dlock._celery.app import runtime_of
+from celery_dlock._celery.calls import collecting
 from celery_dlock._celery.calls.capture import Capturing
 from celery_dlock._celery.calls.common import execution_of
 from celery_dlock._celery.calls.late import LateProducer
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.results import unix_time
+from celery_dlock._celery.types import TaskRequest
 from celery_dlock._conditions.base import Parcel, Send, Timing
 from celery_dlock._core.header import HEADER, Header
 from celery_dlock._core.ids import token
@@ -100,6 +102,8 @@ class OutgoingCall:
             self.keys = self.options.keys(self.args, self.kwargs, self._headers)
             if self.options.needs:
                 self.options.needs.check(self.args, self.kwargs, self.keys, self._headers)
+        if self.options.collect:
+            collecting.label(self, cast(TaskRequest, self._task.request))
         leases = current_scope().held() + held_by_current_task()
         self._held = {held.name.key for held in leases}
         if self._needs_final_keys and (self._route_may_add_headers or may_change()):

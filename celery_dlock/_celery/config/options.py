@@ -4,6 +4,7 @@ import difflib
 import inspect
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, cast
 
@@ -11,9 +12,11 @@ from celery import Task
 
 from celery_dlock._celery.config.headers import key_headers
 from celery_dlock._celery.internals.models import validator_of
+from celery_dlock._core.collected import DEFAULT_MOST, LARGEST_MOST, Collected
 from celery_dlock._core.declared import DeclaredNeeds, FairBy
 from celery_dlock._core.options import DEFAULT_TTL, UNSET, Options
 from celery_dlock._core.policies import policy_named
+from celery_dlock._core.policies.collect import CollectPolicy
 from celery_dlock._keys.limits import LARGEST_LIMIT
 from celery_dlock._keys.maker import Inputs, KeyMaker
 from celery_dlock._values import count, seconds, switch, wrong
@@ -43,6 +46,9 @@ class Defaults:
     lock_needs: Any = None
     lock_fair_by: Any = None
     lock_remember: Any = None
+    lock_collect: Any = None
+    #: ``None`` is 1,000.
+    lock_collect_max: Any = None
     lock_debounce: Any = None
     lock_debounce_max: Any = None
 
@@ -64,6 +70,8 @@ def read_options(task: Task | type[Task], translated: Attributes) -> Options:
         values = {name: given.get(name, getattr(Defaults, name)) for name in NAMES}
         options = _read(task, values)
         _refuse_pairs(options, values, given)
+        if options.collect:
+            options = replace(options, ordered=True, policy=CollectPolicy())
     except ConfigurationError as error:
         raise ConfigurationError(f"task {task.name}: {error}") from None
     return options
@@ -146,6 +154,7 @@ def _read(task: Task | type[Task], values: Attributes) -> Options:
         min_hold=seconds("lock_min_hold", values["lock_min_hold"] or 0),
         max_hold=bound("lock_max_hold", 0.1),
         max_wait=bound("lock_max_wait", 0),
+        collect=_read_collect(task.name, signature, values),
         remember=seconds("lock_remember", values["lock_remember"] or 0),
         debounce=seconds("lock_debounce", values["lock_debounce"] or 0),
         debounce_max=bound("lock_debounce_max", 0.001),
@@ -153,6 +162,16 @@ def _read(task: Task | type[Task], values: Attributes) -> Options:
         dedupe=switch("dedupe_on_send", values["dedupe_on_send"]),
         reservation_ttl=seconds("reservation_ttl", values["reservation_ttl"], least=0.1),
     )
+
+
+def _read_collect(task_name: str, of: inspect.Signature, values: Attributes) -> Collected | None:
+    name, given = values["lock_collect"], values["lock_collect_max"]
+    if name is None and given is not None:
+        raise wrong("lock_collect_max", given, "give lock_collect too")
+    most = count(
+        "lock_collect_max", DEFAULT_MOST if given is None else given, least=1, most=LARGEST_MOST
+    )
+    return None if name is None else Collected(task_name, of, name, most)
 
 
 def _signature(task: Task | type[Task]) -> inspect.Signature:
@@ -177,6 +196,24 @@ def _faults_of_join_and_debounce(options: Options, keyed: bool) -> list[tuple[st
             "lock_max_wait",
             debounce and options.max_wait <= debounce,
             "each call waits for lock_debounce, so none would run. Give more than that",
+        ),
+    ]
+
+
+def _faults_of_collect(options: Options, values: Attributes) -> list[tuple[str, object, str]]:
+    if not options.collect:
+        return []
+    is_in_key = isinstance(options.keys, KeyMaker) and options.keys.uses(options.collect.name)
+    return [
+        ("lock_collect", is_in_key, "it counts towards the key. Name the others in unique_on"),
+        ("lock_ordered", options.ordered, "collected calls are in order anyway. Remove it"),
+        ("lock_remember", options.remember, "with lock_collect, later items would be lost"),
+        ("lock_fair_by", options.fair_by, "with lock_collect, one run is for many calls"),
+        ("skip_result", options.skip_result is not UNSET, "lock_collect skips no call"),
+        (
+            "lock_needs",
+            callable(values["lock_needs"]),
+            "with lock_collect, a function would see only the first call's items. Give a list",
         ),
     ]
 
@@ -208,6 +245,7 @@ def _refuse_pairs(options: Options, values: Attributes, given: Attributes) -> No
         ("lock_key", keyed and undecided, decide),
         ("lock_remember", options.remember and keyed, "it is for equal calls. Use unique_on"),
         ("lock_remember", options.remember and shared, "it needs lock_limit=1. Remove one of them"),
+        *_faults_of_collect(options, values),
         *_faults_of_join_and_debounce(options, keyed),
         ("lock_limit", shared and undecided, decide),
         ("lock_min_hold", shared and options.min_hold, "it needs lock_limit=1. Remove one of them"),

@@ -17,6 +17,8 @@ from celery_dlock._admission.rules import token_in
 from celery_dlock._celery import internals
 from celery_dlock._celery.broker.messages import RECEIVED, Route
 from celery_dlock._celery.broker.source import SOURCE, Source, end_trip
+from celery_dlock._celery.internals.revocations import Revocations
+from celery_dlock._celery.locking import locking_of
 from celery_dlock._celery.results import NotStarted, SentAway, Skipped
 from celery_dlock._celery.worker.children import monitor_of
 from celery_dlock._celery.worker.direct.message import DirectMessage
@@ -69,7 +71,8 @@ class LockingRequest(Request):
         self._restore_route(Route.read(message.headers))
         content = (message.body, message.content_type, message.content_encoding)
         as_sent = {**message.headers, "eta": eta}
-        received = (own_token, time.time(), as_sent, *content, tuple(source), handover)
+        revoked = Revocations.known() if locking_of(self.task).options.collect else None
+        received = (own_token, time.time(), as_sent, *content, tuple(source), handover, revoked)
         # Not a header, which Celery would copy into a retry.
         self.request_dict["properties"] = {**self.request_dict["properties"], RECEIVED: received}
 
