@@ -187,3 +187,18 @@ def test_an_old_worker_waits_for_a_key_that_this_release_holds(redis_lab, releas
         lab.logged(result, "retrying", count=2)
         assert lab.history(name) == []
     assert value(result) == "after"
+
+
+def test_a_direct_start_that_a_killed_old_worker_had_not_acknowledged_runs(redis_lab, releases):
+    lab, release = redis_lab(), releases["0.2.0"]
+    old = release.start(lab, pool="threads")
+    send(lab, release, "queue.delay('key', 'holder', gate='holder')")
+    lab.seen("key")
+    (result,) = park(lab, release, "queue_brief.delay('key', 'direct', gate='direct')")
+    lab.open("holder")
+    lab.seen("key", count=2)
+    old.teardown()
+    lab.open("direct")
+    lab.start(pool="threads")
+    assert (value(result), lab.labels("key")) == ("direct", ["holder", "direct", "direct"])
+    until(lambda: not stored(lab.backend), what=lab.logs)
