@@ -19,7 +19,7 @@ from celery_dlock._core.ids import digest
 from celery_dlock._core.needs import Need, read_needs
 from celery_dlock.backends import Name
 from celery_dlock.backends._step import Batch, Load, Put, micros
-from celery_dlock.backends._version1 import OldEntry
+from celery_dlock.backends._version1 import OldData, OldEntry
 from celery_dlock.errors import BackendUnavailable
 
 _PAGE = 50
@@ -38,8 +38,13 @@ def ensure(link: Link) -> None:
 
 
 def run(link: Link) -> None:
-    old = link.backend.old
-    for name in old.lists() if old else ():
+    if old := link.backend.old:
+        _move_lists(link, old)
+    link.known.is_migrated = True
+
+
+def _move_lists(link: Link, old: OldData) -> None:
+    for name in old.lists():
         try:
             while entries := old.entries(name, _PAGE):
                 link.ask([batch for entry in entries for batch in _parking(name, entry)])
@@ -47,7 +52,6 @@ def run(link: Link) -> None:
         except BackendUnavailable as error:
             link.now()  # Raises if the whole store is away.
             logger.warning("The old waitlist of key %r can't be moved yet: %s", name.key, error)
-    link.known.is_migrated = True
 
 
 def _parking(name: Name, entry: OldEntry) -> list[Batch]:

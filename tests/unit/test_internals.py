@@ -109,6 +109,13 @@ def test_a_consumer_s_messages_pass_through_basic_consume(connection):
     assert seen == ["watched"]
 
 
+def test_a_consumer_reports_decode_errors_through_a_method_of_its_own():
+    consumer, message, seen = Consumer.__new__(Consumer), Mock(body=b"", headers={}), []
+    internals.after_decode_error(consumer, seen.append)
+    consumer.on_decode_error(message, ValueError())
+    assert (seen, message.ack.call_count) == ([message], 1)
+
+
 def test_the_client_routes_and_remembers_declarations(connection):
     connection.Producer().maybe_declare(Queue("bound", Exchange("topics", "topic"), "a.*"))
     assert internals.bound_queues(connection.default_channel, "topics", "a.b") == ["bound"]

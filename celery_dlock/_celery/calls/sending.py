@@ -236,7 +236,7 @@ class OutgoingCall:
     def _route_may_add_headers(self) -> bool:
         """Celery uses the headers of a route only for a call that has none."""
         options = self.celery_options
-        has_routes = options.get("router") or self._task.app.amqp.router.routes
+        has_routes = options.get("router") or self._task.app.conf.task_routes
         return bool(has_routes) and options.get("headers") is None and not self.is_eager
 
     def _final_options(self) -> dict[str, Any]:
