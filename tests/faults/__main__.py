@@ -64,6 +64,8 @@ def report(history, verdict, explain=False):
     yield f"runs: {len(history.runs)}, of which {direct} started directly"
     yield f"final states: {tally(task.outcome for task in history.tasks.values())}"
     yield f"faults: {tally(fault.kind for fault in history.faults)}"
+    longest = max((sum(waiting.values()) for *_, waiting in history.backlogs), default=0)
+    yield f"readings of the backlog: {len(history.backlogs)}, of up to {longest} calls"
     yield f"writes stopped by the fence: {sum(len(run.refused) for run in history.runs)}"
     for allowance in Allowance:
         if excuses := [x for x in verdict.excuses if x.allowance is allowance]:

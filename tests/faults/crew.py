@@ -1,4 +1,4 @@
-"""The workers and the senders. Each start of one has a new name in the journal."""
+"""The workers, the senders and the observer. Each start of one has a new name in the journal."""
 
 import json
 import os
@@ -116,3 +116,8 @@ class Sender(_Member):
             numbers = self._numbers = numbers[numbers.index(last["number"]) + 1 :]
         self._settings["numbers"] = [numbers.start, numbers.stop, numbers.step]
         return super().start()
+
+
+class Observer(_Member):
+    def command(self):
+        return [sys.executable, "-m", "tests.faults.observer"]

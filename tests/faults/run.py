@@ -11,7 +11,7 @@ from tests.faults import faults, schedule
 from tests.faults.brokers import BROKERS
 from tests.faults.checker.draining import idle_bound
 from tests.faults.counter import Counters
-from tests.faults.crew import Sender, Worker
+from tests.faults.crew import Observer, Sender, Worker
 from tests.faults.journal import Journal
 from tests.faults.stores import STORES
 from tests.faults.terms import BACK_OFF, RESERVATION_TTL, SENDERS, SLACK, TTL, WORKERS
@@ -20,6 +20,8 @@ from tests.support.waiting import until
 
 #: For how many seconds the senders can go on past their number, while faults are still to come.
 _OVERTIME = 1800
+#: These events show no progress. A call that is stuck may be woken again and again.
+_IDLE = "wake", "wake_called_off", "backlog"
 _RESULT = "celery-task-meta-"
 
 
@@ -70,6 +72,7 @@ class Run:
             Worker(*member(f"{pool}{i}", url, distances[i]), pool=pool)
             for i, (pool, url) in enumerate(zip(pools, cycle(store.urls)))
         )
+        (self._observer,) = self._hire([Observer(*member("observer", store.url, 0))])
         self._senders = self._hire(
             Sender(
                 *member(f"sender{i}", store.url, farthest * i / SENDERS),
@@ -110,10 +113,8 @@ class Run:
 
         def is_over():
             time.sleep(0.25)
-            # A call that is stuck may be woken again and again.
-            quiet = time.monotonic() - next(
-                x["at"] for x in lines()[::-1] if "wake" not in x["event"]
-            )
+            latest = next(x for x in reversed(lines()) if x["event"] not in _IDLE)
+            quiet = time.monotonic() - latest["at"]
             # A message that was acknowledged early is in neither store nor broker for a moment.
             return quiet > TTL and (not any(self._leftovers()) or quiet > patience())
 
@@ -125,8 +126,12 @@ class Run:
         yield from (f"the broker's {name}" for name in self._broker.contents())
 
     def _conclude(self):
-        for worker in self._workers:
-            assert worker.running, worker.logs()[-4000:]
+        for member in *self._workers, self._observer:
+            assert member.running, member.logs()[-4000:]
+        now = time.monotonic()
+        until(
+            lambda: self._journal.latest("backlog").get("began", 0) > now, what=self._observer.logs
+        )
         results = self._results.client
         states, values = {}, {}
         for text in results.mget(results.keys(f"{_RESULT}*")):

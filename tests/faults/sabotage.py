@@ -1,11 +1,12 @@
 """Broken builds, patched into a worker, that the checker must catch."""
 
-from celery_dlock._admission import arrival, rules
+from celery_dlock._admission import arrival, changes, rules, state
 from celery_dlock._admission.gate import Gate
 from celery_dlock._admission.lines import Lines
 from celery_dlock._admission.sweep import SWEEP_INTERVAL, Sweep
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._core.decisions import Skip
+from celery_dlock.backends._step import Delete
 from tests.faults.taps import around
 
 
@@ -41,7 +42,13 @@ def wake_up(store):
 
 
 def woken_message(store):
-    """A waiter leaves the store and is never published, which no sweep can make up for."""
+    """A waiter leaves the store and is never published, which no sweep can make up for.
+
+    It stays in the backlog's count.
+    """
+    around(changes, "removed")(
+        lambda original, waiter: [x for x in original(waiter) if x.name.facet != state.BACKLOG]
+    )
 
     @around(Lines, "_send")
     def send(original, lines, move, waiter, *_):
@@ -49,7 +56,11 @@ def woken_message(store):
 
 
 def conditions(store):
-    """The last in line goes first, no rate or debounce is kept, and "skip" needs no rival."""
+    """The last in line goes first, no rate or debounce is kept, and "skip" needs no rival.
+
+    A parked call is not counted in the backlog.
+    """
+    around(changes, "counted")(lambda _, waiter: Delete(state.backlog_of(waiter), waiter.id))
     rules._CHECKS["rate"] = lambda *_: (None, [])
     around(rules, "rates_of")(lambda *_: [])
     around(rules, "_ahead")(lambda *_: ([], []))

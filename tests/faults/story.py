@@ -35,7 +35,8 @@ class Story:
 
     def park(self, id, at):
         self.visit(id, at - 0.01)
-        self.note("park", at, id=id, began=at)
+        self.note("parking", at - 0.001, id=id, entry=id)
+        self.note("park", at - 0.001, id=id, began=at - 0.001)
 
     def fetch(self, id, at, worker="w1", tag=None, attempt=0, **facts):
         delivery = next(self._numbers)

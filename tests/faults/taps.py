@@ -131,6 +131,8 @@ def _tap_the_line(notes):
     @around(Gate, "park")
     def park(original, gate, request, *rest, **options):
         began, id = time.monotonic(), request.waiter.task_id
+        if id:
+            notes.write("parking", id=id, entry=request.waiter.id)
         is_parked = original(gate, request, *rest, **options)
         if is_parked and id and not request.place.waiter.turn:
             notes.write("park", id=id, began=began)

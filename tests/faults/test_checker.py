@@ -618,3 +618,26 @@ class TestTiming:
         story.states["a"] = SKIPPED
         story.run("b", start, 6)
         assert story.judge() == verdict
+
+
+class TestBacklog:
+    @pytest.mark.parametrize(
+        ("at", "count", "verdict"),
+        [
+            (0.5, 0, CLEAN),
+            (0.5, 1, broken(7)),
+            (2, 1, CLEAN),
+            (2, 0, broken(7)),
+            (2, 2, broken(7)),
+            (7, 0, CLEAN),
+            (7, 1, broken(7)),
+        ],
+    )
+    def test_a_call_counts_from_its_parking_to_its_start(self, story, at, count, verdict):
+        story.send("a")
+        story.park("a", 1)
+        story.run("a", 5, 9, tag="woken")
+        story.note("start_reported", 5.1, "w1", id="a")
+        story.note("backlog", at, began=at - 0.1, waiting={"charge": count})
+        story.note("backlog", 20, began=19, waiting={})
+        assert story.judge() == verdict

@@ -30,6 +30,8 @@ def runs(tmp_path_factory):
         ("owner-check", 1, "slow had at once"),
         ("wake-up", 4, "stayed"),
         ("woken-message", 3, "is left as RETRY"),
+        ("woken-message", 7, "the backlog in the end"),
+        ("conditions", 7, "was 0, not [1-9]"),
         ("conditions", 3, "no rival ran"),
         ("conditions", 5, "started after the later"),
         ("conditions", 5, "was passed in line"),

@@ -8,6 +8,7 @@ import redis
 from celery import signals
 from kombu.transport.redis import Channel
 
+from celery_dlock._admission.lines import Lines
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.worker import steps
 from tests.faults import clock, sabotage
@@ -21,6 +22,13 @@ redelivery.look_every_second()
 steps._UPKEEP_INTERVAL = PURGE_INTERVAL
 if settings["sabotage"]:
     sabotage.BUILDS[settings["sabotage"]](runtime_of(app).store())
+
+
+@around(Lines, "announce")
+def announce_until_calm(original, *arguments):
+    """Running workers keep their broker's name in the store, which the run is to see empty."""
+    if not (Path(settings["folder"]) / "faults-over").exists():
+        original(*arguments)
 
 
 @around(Channel, "_connparams")

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tests.faults.checker import (
+    backlog,
     draining,
     exclusion,
     fences,
@@ -14,7 +15,7 @@ from tests.faults.checker import (
 )
 from tests.faults.checker.findings import Breach, Excuse
 
-RULES = range(1, 7)
+RULES = range(1, 8)
 
 
 class Verdict(NamedTuple):
@@ -23,6 +24,6 @@ class Verdict(NamedTuple):
 
 
 def judge(history):
-    rules = exclusion, fences, outcomes, repeats, rivals, draining, order, timing
+    rules = exclusion, fences, outcomes, repeats, rivals, draining, order, timing, backlog
     found = [finding for rule in rules for finding in rule.check(history)]
     return Verdict(*([x for x in found if isinstance(x, kind)] for kind in (Breach, Excuse)))

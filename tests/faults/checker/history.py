@@ -61,6 +61,8 @@ class Task:
     #: When each parking began and ended, and when each wake-up began.
     parks: list = field(default_factory=list)
     wakes: dict[str, float] = field(default_factory=dict)
+    #: For each of its messages that has tried to park, when it first did.
+    entries: dict[str, float] = field(default_factory=dict)
     puts: list[Put] = field(default_factory=list)
     #: The time and the attempt of each publishing that raised.
     failed_puts: list = field(default_factory=list)
@@ -121,8 +123,8 @@ class Run:
     assured: float = -inf
     told: bool = False
     ended: bool = False
-    #: It had waited, and the store has confirmed that it knows of this start.
-    reported: bool = False
+    #: If it had waited: when the store confirmed that it knew of this start.
+    reported: float = inf
     #: The keys whose counters turned it away.
     refused: list[str] = field(default_factory=list)
 
@@ -137,7 +139,7 @@ class Run:
 class History:
     def __init__(self, lines):
         self.calls, self.tasks, self.faults, self.runs = [], {}, [], []
-        self.deliveries, self.pauses = {}, []
+        self.deliveries, self.pauses, self.backlogs = {}, [], []
         self._calling, self._unacked = {}, defaultdict(list)
         for line in sorted(lines, key=lambda line: line["at"]):
             if line["event"] != "ready":
@@ -228,7 +230,14 @@ class History:
 
     def _on_start_reported(self, line):
         for run in self.tasks[line["id"]].runs:
-            run.reported |= run.delivery.worker == line["who"]
+            if run.delivery.child == line["pid"]:
+                run.reported = min(run.reported, line["at"])
+
+    def _on_parking(self, line):
+        self.tasks[line["id"]].entries.setdefault(line["entry"], line["at"])
+
+    def _on_backlog(self, line):
+        self.backlogs.append((line["began"], line["at"], line["waiting"]))
 
     def _on_ask(self, line):
         self.deliveries[line["delivery"]].asks.append(line["at"])

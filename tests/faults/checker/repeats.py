@@ -58,7 +58,7 @@ def _unrecorded(history, delivery):
         return None
     if fault := death(history, delivery, done):
         if not _could_return(delivery, fault):
-            is_stored = delivery.task.parks and not run.reported and fault.child is None
+            is_stored = delivery.task.parks and run.reported == inf and fault.child is None
             return (Allowance.START_NOT_REPORTED, fault) if is_stored else None
         return Allowance.UNRECORDED if run.ended else Allowance.INTERRUPTED, fault
     if done == inf or not partings(history, delivery, done):
