@@ -1,15 +1,16 @@
-"""A pytest fixture for testing your own tasks, with no server and no sleeping.
+"""For testing your own tasks, with no server and no sleeping.
 
-Load it in your top ``conftest.py`` with ``pytest_plugins = ["celery_dlock.testing"]``.
+Under pytest, put ``pytest_plugins = ["celery_dlock.testing"]`` in your top ``conftest.py``. Under
+Django's runner or unittest, use `DlockTestMixin`.
 """
 
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
+from unittest import TestCase, TestResult
 
-import pytest
 from kombu.utils.uuid import uuid
 
 from celery_dlock import _values
@@ -34,7 +35,7 @@ from celery_dlock.backends import Claim
 from celery_dlock.backends._memory import EPOCH, MemoryBackend
 from celery_dlock.errors import LockNotHeld, LockTimeout
 
-__all__ = ["DlockFixture", "dlock"]
+__all__ = ["DlockFixture", "DlockTestMixin", "dlock"]
 
 #: The backend's clock counts in these.
 _TICK = 0.001
@@ -124,11 +125,41 @@ def _leases_of(task: SingletonTask, args: Args, kwargs: Kwargs) -> list[Need]:
     return [*(Need(key, limit=options.limit) for key in keys), *(n for n in needs if n.is_lease)]
 
 
-@pytest.fixture
-def dlock() -> Iterator[DlockFixture]:
-    """Puts every lock of the test in an empty memory store, whose clock stands still."""
+@contextmanager
+def _in_memory() -> Iterator[DlockFixture]:
     fixture = DlockFixture()
     runtime.overrides.append(store := fixture._store)  # noqa: SLF001
-    yield fixture
-    runtime.overrides.remove(store)
-    runtime.flush_events()  # Or the next test's receivers would hear of this one.
+    try:
+        yield fixture
+    finally:
+        runtime.overrides.remove(store)
+        runtime.flush_events()  # Or the next test's receivers would hear of this one.
+
+
+class DlockTestMixin(TestCase):
+    """Gives each test what the fixture `dlock` does, as ``self.dlock``. List it first."""
+
+    dlock: DlockFixture
+
+    @classmethod
+    def setUpClass(cls) -> None:
+        """Django's ``setUpTestData`` may run tasks too. What they leave, no test sees."""
+        stack = ExitStack()
+        cls.addClassCleanup(stack.close)
+        stack.enter_context(_in_memory())
+        super().setUpClass()
+
+    def run(self, result: TestResult | None = None) -> TestResult | None:
+        """Not in ``setUp``, which a subclass may replace."""
+        with _in_memory() as self.dlock:
+            return super().run(result)
+
+
+with suppress(ImportError):
+    import pytest
+
+    @pytest.fixture
+    def dlock() -> Iterator[DlockFixture]:
+        """Puts every lock of the test in an empty memory store, whose clock stands still."""
+        with _in_memory() as fixture:
+            yield fixture

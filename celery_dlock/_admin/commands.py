@@ -10,7 +10,7 @@ _PAUSE_SECONDS = 300
 
 def for_key(dlock: str, key: Detail, kind: Kind, *, can_pause: bool) -> dict[str, str]:
     """By what each does. ``dlock`` is the start of the command, with its options."""
-    if (word := _quoted(key.key)) is None:
+    if (word := quoted(key.key)) is None:
         return {}
     word = f"-- {word}" if key.key.startswith("-") else word
     states = {holder.state for holder in key.holders}
@@ -25,7 +25,7 @@ def for_key(dlock: str, key: Detail, kind: Kind, *, can_pause: bool) -> dict[str
     return {title: f"{dlock} {rest}" for title, (fits, rest) in offered.items() if fits}
 
 
-def _quoted(text: str) -> str | None:
+def quoted(text: str) -> str | None:
     """``None`` for text that no command's argument can hold."""
     if text.isprintable():
         return shlex.quote(text)

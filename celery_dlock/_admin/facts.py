@@ -131,9 +131,9 @@ class Usage:
 class Override:
     """What `set_limit` has left."""
 
-    #: For a rate, in starts a second.
     number: float
-    is_rate: bool
+    #: A rate's period in seconds, if it was given one.
+    per: float | None
     #: Unix time, on the store's clock.
     since: float
 

@@ -7,7 +7,9 @@ from typing import cast
 
 from celery_dlock._admin.facts import Waiting
 from celery_dlock._admission import migration
+from celery_dlock._admission.describing import JOINERS
 from celery_dlock._admission.state import ASIDE, WAITERS, View
+from celery_dlock._admission.waiter import peers_of
 from celery_dlock._core.needs import CALLS
 from celery_dlock._store import Store
 from celery_dlock.backends import Name, StepBackend
@@ -15,7 +17,8 @@ from celery_dlock.backends._step import Read, family_of
 
 #: How many waiters of each list are read at first.
 FRONT = 5
-_LINE, _GROUP = "@line", "@group"
+_LINE, _GROUP, _PEERS = "@line", "@group", "@peers"
+_JOINERS = peers_of("", JOINERS).facet
 _READS_PER_STEP, _PAGE = 200, 500
 
 
@@ -48,14 +51,15 @@ class Lists:
 
     @cached_property
     def lengths(self) -> dict[Name, int]:
-        return names_of(self._store, _LINE, _GROUP, WAITERS, ASIDE)
+        return names_of(self._store, _LINE, _GROUP, _PEERS, WAITERS, ASIDE)
 
     @cached_property
     def lines(self) -> dict[str, list[Name]]:
         """By key: its own lines, and the groups whose first waiter stands in one of those."""
         found = defaultdict(list)
         for name in sorted(self.lengths):
-            if family_of(name) in (_LINE, _GROUP):
+            # A debounced call stands only among its peers. A joiner is always in a line too.
+            if family_of(name) in (_LINE, _GROUP, _PEERS) and name.facet != _JOINERS:
                 for key in self._keys_awaited_in(name):
                     found[key].append(name)
         return dict(found)

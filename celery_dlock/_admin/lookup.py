@@ -104,6 +104,19 @@ class Lookup:
         self._refuse_a_wrong_task(name)
         return self._hints(name)
 
+    def why_no_need(self, name: str) -> list[str]:
+        """Hints about a name that may be no ``Slots``, ``Rate`` or ``Quota`` at all."""
+        self.refuse_a_task(name)
+        waiting = (need for who in self._survey.waiters(name, 1) for need in who.needs)
+        with suppress(ConfigurationError):
+            listed = (x for task in self._tasks.values() for x in templates.need_shapes(task))
+            if any(x.declared and x.key == name for x in waiting) or any(
+                templates.fits(name, need.key) for need in listed
+            ):
+                return []
+        hint = "no task lists this key in lock_needs. An override never changes a task's own key."
+        return [hint, *self._hints(name)]
+
     def refuse_a_task(self, name: str) -> None:
         """Raises `Mistake` if a task's name was given where a key belongs."""
         if name in self._tasks and not (self._may_be_a_key(name) or name in self._survey.in_use):

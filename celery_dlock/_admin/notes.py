@@ -42,7 +42,7 @@ def _workflow(facets: Facets) -> Iterator[str]:
     listed = (each for facet, each in facets.items() if _lists_messages(facet))
     steps, queued = workflows.running_steps(leases), sum(map(len, listed))
     yield f"An exclusive workflow holds the key. Its tasks: {len(steps)} running, {queued} queued."
-    yield from (f"Running: {step}, for {wording.age(step.since)}." for step in steps[:_MOST_STEPS])
+    yield from (f"Running: {wording.holder(step)}." for step in steps[:_MOST_STEPS])
     if not steps:
         left = duration(max(lease.remaining for lease in leases))
         yield f"Unless one of them starts, the workflow loses the key in {left}."

@@ -28,7 +28,7 @@ class Numbers:
 
     def kind(self, key: str, lines: Iterable[Name]) -> Kind:
         rate, quota, override = Need.rate(key), Need.quota(key), self.override(key)
-        if rate.line in lines or self._view[rate.name].rows or (override and override.is_rate):
+        if rate.line in lines or self._view[rate.name].rows or (override and override.per):
             return "rate"
         return "quota" if quota.line in lines or self._view[quota.name].rows else "lock"
 
@@ -36,7 +36,7 @@ class Numbers:
         row = self._view[limits_of(key)].get(OVERRIDE)
         if not (row and (stored := limits.read(row.data))):
             return None
-        return Override(stored[1], stored[0] == "rate", row.since / 1e6)
+        return Override(stored.number, stored.per or None, row.since / 1e6)
 
     def pace(self, key: str, waiters: Sequence[Waiting]) -> Pace:
         need = self._in_force(Need.rate(key), waiters)

@@ -27,8 +27,11 @@ def need_shapes(locking: Locking) -> list[Need]:
 def fits_any(key: str, tasks: Iterable[Locking]) -> bool:
     """Whether a template that is more than its fields can give this key."""
     shapes = (x for t in tasks for x in (*own_shapes(t), *(need.key for need in need_shapes(t))))
-    texts = (shape.split("{}") for shape in shapes if isinstance(shape, str))
-    return any(any(x) and re.fullmatch(".*".join(map(re.escape, x)), key) for x in texts)
+    return any(isinstance(x, str) and x.replace("{}", "") and fits(key, x) for x in shapes)
+
+
+def fits(key: str, shape: str) -> bool:
+    return bool(re.fullmatch(".*".join(map(re.escape, shape.split("{}"))), key))
 
 
 def _blank(template: str) -> str:

@@ -138,7 +138,7 @@ def usage(of: Usage) -> str:
 
 
 def override(set: Override) -> str:
-    number = frequency(1 / set.number, 1) if set.is_rate and set.number else f"{set.number:.12g}"
+    number = frequency(set.per / set.number, 1) if set.per and set.number else f"{set.number:.13g}"
     return f"{number}, set at {moment(set.since)}"
 
 

@@ -45,5 +45,5 @@ def _as_collected(call: Call, most: int) -> dict[str, object]:
     return {"items": call.items, "quiet": options.debounce, "longest": longest, "enough": most}
 
 
-def claim_for(call: Call, owner: str, replacing: str = "") -> Claim:
-    return call.claim(owner, replacing, **changes.leases_beside(call.needs))
+def claim_for(call: Call, owner: str, replacing: str = "", **facts: object) -> Claim:
+    return call.claim(owner, replacing, **facts, **changes.leases_beside(call.needs))

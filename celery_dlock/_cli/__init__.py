@@ -19,6 +19,7 @@ from celery_dlock._cli.moving import Moving
 from celery_dlock._cli.terminal import hint, say, warn
 from celery_dlock._conditions.reservation import FACET
 from celery_dlock._core.holders import pause_among
+from celery_dlock._limit import set_limit_in
 from celery_dlock._pause import pause_in, resume_in
 from celery_dlock._store import Store
 from celery_dlock.backends import Name
@@ -146,6 +147,26 @@ def resume(cli: CLIContext, key: str) -> None:
     return say(f"Key {key} was not paused.")
 
 
+@dlock.command()
+@click.argument("key")
+@click.argument("value", required=False)
+@click.option("--clear", is_flag=True, help="End the override.")
+@click.pass_obj
+def limit(cli: CLIContext, key: str, value: str | None, clear: bool) -> None:
+    """Override the number of a Slots, Rate or Quota. VALUE is as 10 or 5/s."""
+    if clear == (value is not None):
+        raise click.UsageError("Give either a VALUE or --clear.")
+    survey = Survey(cli.app, _store(cli.app))
+    hints = Lookup(survey).why_no_need(key)
+    had_one = set_limit_in(survey.store, key, value, cli.app)
+    if not clear:
+        say(f"The limit of {key} is {value}, until `dlock limit --clear`.")
+    else:
+        say(f"The override of {key} has ended." if had_one else f"Key {key} had no override.")
+    for line in () if had_one else hints:
+        hint(line)
+
+
 @dlock.command("backlog")
 @_json_option
 @click.pass_obj
@@ -226,7 +247,7 @@ def check(cli: CLIContext, strict: bool) -> None:
 def web(ctx: click.Context, port: int) -> None:
     """Serve a live, read-only page of the keys, to this host only."""
     _store(ctx.obj.app)  # A wrong setting is reported here, and not only on the page.
-    serving.serve(ctx.obj.app, port, ctx.find_root().params.get("app"))
+    serving.serve(ctx, port)
 
 
 def _explain(app: Celery, store: Store, key: str) -> None:

@@ -124,6 +124,7 @@ class Call(NamedTuple):
         options, tag = self.options, self.tag
         if len(self.keys) > 1:
             facts["last"] = self.keys[-1]
+        facts["ttl"] = round(options.ttl * 1000)
         info = self.caller.info(sending=self.header.sending, attempt=self.attempt, **facts)
         return Claim(tagged(tag, owner), options.ttl, info, 1, options.min_hold, tag, replacing)
 

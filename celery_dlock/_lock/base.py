@@ -3,7 +3,7 @@
 import math
 import os
 from datetime import timedelta
-from functools import cache, partial
+from functools import lru_cache, partial
 
 from celery import Celery
 
@@ -86,7 +86,7 @@ class BaseLock:
             store.check_limit(need)
         # A reader never passes the line, or a stream of readers would starve a writer.
         passes = (need,) if this.passes or not (patience > 0 or shared) else ()
-        claim = Claim(token(), self._ttl, _info(os.getpid()))
+        claim = Claim(token(), self._ttl, _info(os.getpid(), self._ttl))
         request = Request(self._waiter, claim, this.place, None, passes)
         return store.locker.acquire(
             request, _CALLER, reenter=scope, max_hold=self._max_hold, waited=this.waited
@@ -148,6 +148,6 @@ def _store_on(backend: str | Backend, app: Celery | None) -> Store:
     raise ConfigurationError(f"backend is a {type(backend).__name__}: give a URL or a Backend")
 
 
-@cache
-def _info(pid: int) -> str:
-    return _CALLER.info()
+@lru_cache(maxsize=64)
+def _info(pid: int, ttl: float) -> str:
+    return _CALLER.info(ttl=round(ttl * 1000))

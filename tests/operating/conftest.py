@@ -3,6 +3,7 @@
 import pytest
 
 from tests.operating.desk import Desk, RedisLab
+from tests.support.databases import PostgreSQL
 
 
 @pytest.fixture
@@ -13,6 +14,17 @@ def sqlite_settings(tmp_path):
 @pytest.fixture
 def redis_settings(redis_server):
     return {"dlock_backend_url": redis_server.url}
+
+
+@pytest.fixture(scope="package")
+def postgresql_server():
+    with PostgreSQL() as server:
+        yield server
+
+
+@pytest.fixture
+def postgresql_settings(postgresql_server):
+    return {"dlock_backend_url": postgresql_server.url}
 
 
 WITH_WAITLIST = ["sqlite", pytest.param("redis", marks=pytest.mark.server)]

@@ -58,16 +58,24 @@ class Desk(Lab):
         assert self.backend.acquire(Name(key), claim).fence
         return claim.owner
 
+    def define(self, name, **options):
+        """A task that takes any arguments, and returns them."""
+
+        def body(*args, **kwargs):
+            return args
+
+        return self.app.task(body, name=name, base=SingletonTask, shared=False, **options)
+
     def plant(self, name, id, data):
         """Store a row, as another program might have."""
         self.backend.apply(Step([Batch((), [Put(name, id, "", data, 0)])]))
 
-    def work(self, most=None):
+    def work(self, most=None, queue=None, worker=None):
         """Deliver every message that is in the broker, and return their ids."""
         ids = []
-        while len(ids) != most and (message := self.take_message()):
+        while len(ids) != most and (message := self.take_message(queue)):
             message.accept = prepare_accept_content(self.app.conf.accept_content)
-            request = LockingRequest(message, app=self.app)
+            request = LockingRequest(message, app=self.app, hostname=worker)
             request.execute()
             ids.append(request.id)
         return ids

@@ -1,15 +1,20 @@
 """Finding a call by its id or its task, and naming an operator's mistakes."""
 
 import getpass
+import json
 import socket
+import sqlite3
 import time
 import uuid
+from contextlib import closing
 
 import pytest
 
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.needs import CALLS
 from celery_dlock.backends import Claim, Name
+from tests.operating.desk import Desk
+from tests.stores.tables import OLD_WAITERS, digest
 
 
 @pytest.fixture
@@ -64,11 +69,22 @@ def test_an_unknown_id_may_also_be_an_idle_key(desk):
     assert desk.json("show", id)[0]["holders"] == []
 
 
-def test_an_entry_of_the_first_release_has_waited_since_its_rank(desk):
-    entry = WaiterInfo("memory://", "queue", "old-id", 1, 30).wrap(b"{}")
-    rank = int((time.time() - 7230) * 1e6)
-    desk.backend.waitlist.park(Name("k"), "ab", entry, due=60, room=9, rank=rank)
-    assert "queue[old-id], for 2h00m" in desk.run("show", "k")
+@pytest.mark.parametrize("command", [("show", "k"), ("backlog",)])
+def test_an_entry_of_the_first_release_has_waited_since_its_rank(
+    tmp_path, sqlite_settings, command
+):
+    with Desk(tmp_path, **sqlite_settings) as desk:
+        info = {"v": 1, "broker": "memory://", "task_name": "queue", "task_id": "old-id"}
+        info |= {"limit": 1, "turn": 30, "lane": "", "sent": 0}
+        data = json.dumps(info).encode() + b'\n{"routing_key": "old-queue"}'
+        names = digest(desk.queue, "k", "lock"), "ab", digest(desk.queue), '["k", "lock"]'
+        row = (*names, int((time.time() - 7230) * 1e6), 0, data)
+        with closing(sqlite3.connect(tmp_path / "locks.db")) as database, database:
+            database.execute(OLD_WAITERS.format("BLOB"))
+            database.execute("INSERT INTO dlock_waiters VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        output = desk.run(*command)
+    assert "2h00m" in output
+    assert "old-queue" in output
 
 
 def test_a_call_that_waits_by_retry_is_shown_until_it_has_run(desk):

@@ -67,7 +67,9 @@ def test_a_pattern_is_a_glob_or_the_key_itself(desk):
     assert keys(desk, "a") == []
 
 
-def test_the_list_asks_no_more_for_more_keys_and_reads_no_markers(desk, monkeypatch):
+def test_the_list_asks_no_more_for_more_keys_and_reads_no_markers(parking_desk, monkeypatch):
+    desk = parking_desk
+
     def add(numbers):
         for number in numbers:
             desk.occupy(f"res:{number}")
@@ -125,7 +127,9 @@ def test_show_gives_the_waiters_in_order(parking_desk, monkeypatch):
     assert [waiter["task_id"] for waiter in shown["waiters"]] == ids
     output = desk.run("show", "res:a")
     assert "their.task[holder-id]" in output
-    assert re.search(rf"1\. queue\[{ids[0]}\], for [\d.]+s, queue \w+\n    2\. queue\[{ids[1]}\]", output)
+    assert re.search(
+        rf"1\. queue\[{ids[0]}\], for [\d.]+s, queue \w+\n    2\. queue\[{ids[1]}\]", output
+    )
 
 
 def test_show_finds_the_keys_of_a_call(desk):

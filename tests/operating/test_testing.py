@@ -200,3 +200,61 @@ def test_a_conftest_loads_it_as_a_plugin(tmp_path):
     environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = [sys.executable, "-m", "pytest", "-W", "error"]
     assert b"1 passed" in subprocess.check_output(command, cwd=tmp_path, env=environment)
+
+
+DJANGO_TESTS = """
+import sys, time
+
+sys.modules["pytest"] = None
+
+import django
+from celery import Celery
+from django.conf import settings
+from django.core.management import call_command
+from django.test import TestCase
+
+from celery_dlock import Rate, SingletonTask
+from celery_dlock.testing import DlockTestMixin
+
+settings.configure(DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3"}})
+django.setup()
+app = Celery(broker="memory://")
+app.conf.dlock_backend_url = sys.argv[1]
+time.sleep = None
+
+
+@app.task(base=SingletonTask, lock_min_hold=600, lock_needs=[Rate("mail", "1/h")])
+def digest(shop):
+    return shop
+
+
+class Digests(DlockTestMixin, TestCase):
+    @classmethod
+    def setUpTestData(cls):
+        digest(7)
+
+    def setUp(self):
+        self.assertEqual(digest(7), 7)
+
+    def test_a_hold_lasts_until_the_clock_moves(self):
+        self.assertEqual(digest.apply([7]).state, "REVOKED")
+        self.dlock.advance(600)
+        self.assertEqual(digest(7), 7)
+
+    def test_a_rate_does_not_sleep(self):
+        self.assertEqual([digest(8), digest(9)], [8, 9])
+        self.dlock.hold(digest, 1)
+
+    def test_nothing_is_left_from_another_test(self):
+        self.assertEqual(digest(1), 1)
+
+
+call_command("test", "__main__")
+"""
+
+
+@pytest.mark.slow
+def test_djangos_runner_gets_the_same_from_a_mixin_without_pytest():
+    command = [sys.executable, "-c", DJANGO_TESTS, f"redis://127.0.0.1:{free_port()}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "Ran 3 tests" in done.stderr) == (0, True), done.stderr

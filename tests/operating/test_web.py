@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.test import Client
 
@@ -16,9 +17,9 @@ from tests.operating.desk import Desk
 from tests.support.servers import free_port
 
 
-@pytest.fixture
-def desk(tmp_path, sqlite_settings):
-    with Desk(tmp_path, **sqlite_settings) as desk:
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.server)])
+def desk(request, tmp_path):
+    with Desk(tmp_path, **request.getfixturevalue(f"{request.param}_settings")) as desk:
         yield desk
 
 
@@ -40,7 +41,7 @@ def test_it_shows_waiters_in_order_and_no_arguments(desk, get):
     desk.occupy("res:a")
     ids = [desk.t.queue.delay("a", "s3cret").id for _ in range(7)]
     desk.work()
-    shown = re.compile(r'class="id".*?>(.*)</a>').findall
+    shown = re.compile(r'class="id">(.*?)<').findall
     assert shown(get()) == ["holder-id", *ids[:5]]
     assert "2 more" in get()
     assert shown(get(key="res:a")) == ["holder-id", *ids]
@@ -111,6 +112,28 @@ def test_it_is_read_only_and_works_under_any_path(desk):
         with client.get(f"/ops/locks/{link}") as linked:
             assert linked.status_code == 200, link
     assert client.post("/ops/locks/").status_code == 405
+
+
+def test_it_serves_the_backlog_as_json_and_as_gauges(desk):
+    client, queue = create_app(desk.app).test_client(), 'a "queue" \\ é'
+    assert client.get("/backlog.json").json == []
+    desk.occupy("res:a")
+    desk.queue_up("a", 3)
+    desk.run("move", "--to-queue", queue, "--yes")
+    (row,) = client.get("/backlog.json").json
+    assert 0 < row.pop("oldest") < 60
+    assert row == {"queue": queue, "task": "queue", "waiting": 3}
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    (waiting,), (oldest,) = (family.samples for family in families)
+    assert waiting[:3] == ("dlock_waiting", {"queue": queue, "task": "queue"}, 3)
+    assert (oldest.name, 0 < oldest.value < 60) == ("dlock_oldest_wait_seconds", True)
+
+
+@pytest.mark.parametrize("path", ["/backlog.json", "/metrics"])
+def test_a_store_that_is_down_is_no_empty_backlog(desk, path):
+    desk.app.conf.dlock_backend_url = f"redis://:hunter2@127.0.0.1:{free_port()}/0"
+    reply = create_app(desk.app).test_client().get(path)
+    assert (reply.status_code, "hunter2" in reply.text) == (503, False)
 
 
 def test_it_says_that_the_store_is_down_without_its_password(desk):

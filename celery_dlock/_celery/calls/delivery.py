@@ -199,7 +199,8 @@ class Delivery(Execution):
         waiter = waiter_for(
             call, tier=ORDINARY + runtime_of(self.task.app).publisher.tier(priority)
         )
-        claim = claim_for(call, f"{self.received.token}.{self._tries}", replacing)
+        owner = f"{self.received.token}.{self._tries}"
+        claim = claim_for(call, owner, replacing, worker=self.request.hostname)
         if not self.store.can_park or self.received.source.broadcast:
             # A call that can't be parked would never get past a line that is never empty.
             return Request(

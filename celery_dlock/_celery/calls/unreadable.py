@@ -3,6 +3,8 @@
 Its body may not be decoded or verified, its task may be unknown or no longer locked, or its
 arguments may give no key. It would otherwise be sent again and again, and an ordered call would
 hold up its line for ever.
+
+A call whose task is unknown is not ended, since a deploy may only have renamed the task.
 """
 
 from collections.abc import Mapping
@@ -12,7 +14,10 @@ from functools import partial
 from celery import Celery, signals
 from kombu import Message
 
+from celery_dlock._admission import changes, rules
 from celery_dlock._admission.arrival import Place
+from celery_dlock._admission.lines import ASIDE_RETRY
+from celery_dlock._admission.waiter import UNKNOWN_TASK, Waiter
 from celery_dlock._celery import internals
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import StoredMessage
@@ -21,7 +26,10 @@ from celery_dlock._celery.types import ConnectedConsumer
 from celery_dlock._core.header import HEADER, Header
 from celery_dlock._core.ids import token
 from celery_dlock._runtime import runtime
+from celery_dlock._values import LONGEST
 from celery_dlock.errors import DlockError
+
+_LONGEST_ASIDE = 600.0
 
 
 def free_place(app: Celery, headers: Mapping[str, object], refused: Message | None = None) -> None:
@@ -64,6 +72,40 @@ def on_refused(sender: ConnectedConsumer, message: Message, **_: object) -> None
 def watch_decoding(consumer: ConnectedConsumer) -> None:
     """Celery acknowledges a message that it can't decode, and sends no signal."""
     internals.after_decode_error(consumer, partial(on_refused, consumer))
+
+
+def watch_unknown_tasks(consumer: ConnectedConsumer) -> None:
+    """Celery would store FAILURE for such a call, though the store still has it."""
+
+    def takes(message: Message) -> bool:
+        waiter = _place_in(message.headers).waiter
+        if not (waiter and waiter.task_name == message.headers.get("task")):
+            return False
+        if waiter.reason not in ("", "due", UNKNOWN_TASK):  # It was sent only to be ended.
+            return False
+        runtime.timers.set(token(), 0, partial(_keep_aside, consumer.app, waiter))
+        return True
+
+    internals.intercept_unknown_tasks(consumer, takes)
+
+
+def _keep_aside(app: Celery, waiter: Waiter) -> None:
+    """Later calls pass it. So an ordered one runs only if an operator says so."""
+    again_in = min(changes.silence_seconds(waiter, ASIDE_RETRY), _LONGEST_ASIDE)
+    move = rules.dismissal(
+        waiter, UNKNOWN_TASK, again_in=LONGEST if waiter.is_ordered else again_in
+    )
+    problem = (
+        f"{waiter.task_name}[{waiter.task_id}] is kept aside, since this worker does not know its "
+        "task. See `celery dlock move` and `celery dlock flush`"
+    )
+    with suppress(DlockError):  # Then it is sent again, and that is the next try.
+        if (store := runtime_of(app).store()).can_park:
+            note_broker(app, store, Place(waiter))
+            store.gate.lines.move(
+                [move._replace(problem="" if waiter.reason == UNKNOWN_TASK else problem)]
+            )
+            store.gate.lines.try_to_advance([*waiter.lines, *changes.lines_freed_by(waiter)])
 
 
 def on_returned(consumer: ConnectedConsumer, headers: Mapping[str, object]) -> None:

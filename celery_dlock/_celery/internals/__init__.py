@@ -16,6 +16,8 @@ from celery.worker.consumer import Consumer
 from celery.worker.request import Request
 from kombu import Connection, Message, Queue
 
+from celery_dlock._core.events import logger
+
 _in_soft_shutdown = threading.Event()
 
 
@@ -125,6 +127,19 @@ def intercept_requests(
 
     consumer.on_task_request = lambda request: intercept(request, partial(handle, request))
     consumer.pool.apply_async = to_the_pool
+
+
+def intercept_unknown_tasks(consumer: Any, takes: Callable[[Message], bool]) -> None:
+    """A message that is taken is acknowledged, and Celery does nothing else about it."""
+    fail = consumer.on_unknown_task
+
+    def on_unknown_task(body: object, message: Message, error: Exception) -> None:
+        if takes(message):
+            message.ack_log_error(logger, consumer.connection_errors)
+        else:
+            fail(body, message, error)
+
+    consumer.on_unknown_task = on_unknown_task
 
 
 def after_decode_error(consumer: Any, then: Callable[[Message], object]) -> None:

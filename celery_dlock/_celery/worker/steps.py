@@ -141,6 +141,7 @@ class ConsumerStep(bootsteps.StartStopStep):
     def __init__(self, consumer: ConnectedConsumer, **options: object) -> None:
         strategies.adopt_requests(consumer)
         unreadable.watch_decoding(consumer)
+        unreadable.watch_unknown_tasks(consumer)
 
     def start(self, consumer: ConnectedConsumer) -> None:
         source.watch(consumer, checks.report_broadcast, partial(unreadable.on_returned, consumer))

@@ -67,9 +67,12 @@ class WorkflowLeases:
         """The owner of the lease of one run of a step."""
         return f"{_RUNNING}.{run}.{self.workflow.id}"
 
-    def enter(self, run: str, task_name: str, task_id: str) -> bool:
+    def enter(self, run: str, task_name: str, task_id: str, worker: str | None) -> bool:
         """Acquire a step's lease. Returns false if the workflow no longer has its key."""
-        return self._add(self.owner_of(run), step=task_name, step_id=task_id)
+        ttl = round(self.workflow.ttl * 1000)
+        return self._add(
+            self.owner_of(run), step=task_name, step_id=task_id, worker=worker, ttl=ttl
+        )
 
     def renew(self, run: str = "") -> None:
         """Renew the queued leases, and this run's lease if it has one."""
@@ -122,7 +125,7 @@ class WorkflowLeases:
         if self.store.locker.drop(self._name, self.owner_of(run)):
             self.after_leaving()
 
-    def _add(self, owner: str, also: Sequence[Renewal] = (), **facts: str) -> bool:
+    def _add(self, owner: str, also: Sequence[Renewal] = (), **facts: object) -> bool:
         workflow = self.workflow
         is_queued = owner.startswith(_QUEUED)
         idle = workflow.max_idle if self._is_work or not is_queued else self._idle_time_left()

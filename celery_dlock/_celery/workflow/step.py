@@ -88,7 +88,8 @@ class Step:
 
         def attempt() -> HeldLease | None:
             held = _StepLease(leases, self._run, self._caller, store.clock.now())
-            return held if leases.enter(self._run, self._task.name, self._task_id) else None
+            name, worker = self._task.name, self._task.request.hostname
+            return held if leases.enter(self._run, name, self._task_id, worker) else None
 
         self._members[leases] = held = self._persevere(attempt, workflow, workflow.max_idle)
         if held:

@@ -5,7 +5,7 @@
 const INTERVAL = 2000;
 const PATIENCE = 60000;
 const TYPING = 250;
-const [main, search, live, offline, said] = ["main", "q", "live", "offline", "said"].map((id) =>
+const [main, search, live, alerts, said] = ["main", "q", "live", "alerts", "said"].map((id) =>
   document.getElementById(id),
 );
 const switchedOn = live.querySelector("input");
@@ -47,19 +47,30 @@ function patchChildren(old, fresh) {
   });
 }
 
+// Gives the new content, or else the id of the alert to show.
+async function load() {
+  try {
+    // The page itself never redirects, so a redirect leads to the site's login.
+    const options = { redirect: "manual", signal: AbortSignal.timeout(PATIENCE) };
+    const reply = await fetch(location.href, options);
+    const page = new DOMParser().parseFromString(await reply.text(), "text/html");
+    const fresh = page.querySelector("#alerts + #main");
+    if (!fresh) {
+      const wantsLogin = reply.type === "opaqueredirect" || [200, 401, 403].includes(reply.status);
+      return { alert: wantsLogin ? "login" : "offline" };
+    }
+    return reply.status === 503 && !main.querySelector("#problem") ? { alert: "away" } : { fresh };
+  } catch {
+    return { alert: "offline" };
+  }
+}
+
 async function refresh() {
   clearTimeout(timer);
   const mine = (latest = {});
-  let fresh = null;
-  try {
-    const reply = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE) });
-    const page = new DOMParser().parseFromString(await reply.text(), "text/html");
-    fresh = page.querySelector("#offline + #main"); // A site's login page has none.
-  } catch {
-    // It is reported below.
-  }
+  const { fresh, alert } = await load();
   if (mine !== latest) return;
-  offline.hidden = Boolean(fresh);
+  for (const each of alerts.children) each.hidden = each.id !== alert;
   if (fresh) patchChildren(main, fresh);
   timer = setTimeout(tick, INTERVAL);
 }
@@ -72,7 +83,9 @@ function find(delay) {
   clearTimeout(timer);
   latest = null;
   timer = setTimeout(() => {
-    const query = search.value ? new URLSearchParams({ q: search.value }) : "";
+    const query = new URLSearchParams(search.value ? { q: search.value } : {});
+    const sort = new URLSearchParams(location.search).get("sort");
+    if (sort) query.set("sort", sort);
     history.replaceState(null, "", `?${query}`);
     refresh();
   }, delay);
@@ -101,7 +114,10 @@ search.form.addEventListener("submit", (event) => {
   find(0);
 });
 main.addEventListener("click", ({ target }) => target.matches("button") && copy(target));
-switchedOn.addEventListener("change", tick);
+switchedOn.addEventListener("change", () => {
+  tick();
+  sessionStorage.setItem("dlock-live", switchedOn.checked);
+});
 document.addEventListener("visibilitychange", tick);
 document.addEventListener("keydown", (event) => {
   if (event.key !== "/" || event.target === search || event.ctrlKey || event.metaKey) return;
@@ -110,3 +126,5 @@ document.addEventListener("keydown", (event) => {
 });
 live.hidden = false;
 timer = setTimeout(tick, INTERVAL);
+// Last, since a browser that blocks storage throws here.
+switchedOn.checked = sessionStorage.getItem("dlock-live") !== "false";
