@@ -43,6 +43,7 @@ class Sweep:
         #: By waiter: since when another broker's message has kept a free key idle.
         self._idle_since: dict[str, float] = {}
         self._still_idle: set[str] = set()
+        self._has_sent = False
         self._failing: set[str] = set()
         self._migrated = -_MIGRATION_INTERVAL
 
@@ -60,11 +61,13 @@ class Sweep:
         if self._link.backend.acquire(
             Name(self._broker or "listeners", "sweep"), self._claim
         ).fence:
-            self._still_idle = set()
+            self._still_idle, self._has_sent = set(), False
             # Waiters first, so that one that returns to its line does so before the line moves.
             self._go_through(DUE, view.now, self._look_at_waiters)
             self._go_through(SCHEDULE, view.now, self._look_at_lines)
             self._idle_since = {k: x for k, x in self._idle_since.items() if k in self._still_idle}
+            if self._has_sent:  # Waiters that came in a stream fall due in one.
+                return _SHORTEST_INTERVAL
         return SWEEP_INTERVAL
 
     def _go_through(self, index: Name, now: int, look: Callable[[Sequence[Row]], None]) -> None:
@@ -114,6 +117,7 @@ class Sweep:
                 unchanged = Has(roster, found.id, found.owner) if found else Lacks(roster, entry.id)
                 moves.append(Move(Batch([unchanged], [Delete(DUE, row.id)])))
         self._lines.move(moves)
+        self._has_sent |= any(move.sends for move in moves)
 
     def _when_due(self, waiter: Waiter, view: View) -> Move:
         if waiter.listener:  # If it is alive after all, it takes its place again.

@@ -85,7 +85,8 @@ def _watcher(
         returns = _returns_of(message) if source.counts_returns else 0
         if source.counts_returns and _count_is_behind(message, returns):
             internals.return_at_once(channel, name, message)
-            on_returned(message.headers)
+            if returns <= 1:
+                on_returned(message.headers)
             return True
         full = internals.is_at_eta_limit(consumer)
         its_own = (full or returns) and tuple(source._replace(at_eta_limit=full, returns=returns))
