@@ -1,41 +1,40 @@
 import argparse
 import os
 import platform
+import time
 from importlib.metadata import version
 from pkgutil import resolve_name
 
-from tests.support.servers import Redis
+from benchmarks import sites
 
 #: Each benchmark's module.
 BENCHMARKS = {
     "cycle": "cycle",
-    "throughput": "tasks",
-    "drain": "tasks",
-    "line": "line",
-    "length": "line",
-    "rates": "rates",
-    "waiters": "growth",
-    "leases": "growth",
-    "sweeps": "growth",
-    "memory": "tasks",
     "stores": "cycle",
-    "natives": "cycle",
-    "renewals": "cycle",
+    "rivals": "rivals",
+    "tasks": "tasks",
+    "interfaces": "interfaces",
+    "commands": "commands",
+    "growth": "growth",
+    "contention": "growth",
+    "rates": "limits",
+    "tenants": "limits",
 }
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints Markdown tables.")
 parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; by default all")
 names = parser.parse_args().names or list(BENCHMARKS)
 if unknown := set(names) - set(BENCHMARKS):
     parser.error(f"there is no benchmark {unknown.pop()!r}")
 
-with Redis() as server:
-    os.environ["BENCHMARK_REDIS"] = server.url  # Read on import, here and in the workers.
+with sites.servers:
     print(
         f"Python {platform.python_version()}, Celery {version('celery')}, "
-        f"redis-py {version('redis')}, Redis {server.client.info()['redis_version']}, "
+        f"redis-py {version('redis')}, Redis {sites.redis().client.info()['redis_version']}, "
         f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}"
     )
     for name in names:
-        server.client.flushall()
+        print(f"\n## {name}", flush=True)
+        started = time.monotonic()
         resolve_name(f"benchmarks.{BENCHMARKS[name]}:{name}")()
+        print(f"\nThis took {time.monotonic() - started:.0f} s.")

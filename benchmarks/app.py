@@ -1,6 +1,7 @@
 """The tasks that are measured, and the workers that run them."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -8,104 +9,101 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import redis
+import celery_once
+import celery_singleton
 from celery import Celery
 from celery.signals import worker_ready
-from celery_singleton import Singleton
 
-from celery_dlock import Rate, SingletonTask
-from celery_dlock.backends import Claim, Name, open_backend
+from benchmarks import runs
+from benchmarks.sites import Site
+from celery_dlock import Rate, SingletonTask, Slots, compat
+from celery_dlock._celery.app import find_store
+from celery_dlock._core.ids import token
+from celery_dlock.backends import Name
+from celery_dlock.backends._step import Alone
 
-URL = os.environ["BENCHMARK_REDIS"]
-app = Celery("benchmarks", broker=URL, backend=URL)
-app.conf.dlock_backend_url = URL
-store = redis.Redis.from_url(URL)
-backend = open_backend(URL)
-
-
-def empty(n: int) -> None:
-    pass
+SHARED_SLOTS, SHARED_RATE = 10, 100
 
 
-def two_round_trips(n: int) -> None:
-    """The least that a lock can do, if it is taken and released in the worker."""
-    backend.acquire(Name(str(n)), Claim("owner", 30))
-    backend.release(Name(str(n)), "owner")
+def create(site: Site, prefix: str = "") -> Celery:
+    """Each app has its own queue and prefix, so nothing is left over from another."""
+    app, prefix = Celery(broker=site.broker, backend=site.broker, set_as_current=False), prefix or token()
+    app.conf.update(
+        task_default_queue=prefix,
+        task_ignore_result=True,
+        dlock_backend_url=site.store,
+        dlock_prefix=prefix,
+        singleton_backend_url=site.broker,
+        ONCE={"backend": "celery_once.backends.Redis", "settings": {"url": site.broker}},
+    )
+    ours = {"base": SingletonTask}
+    shared = {"Slots": Slots("shared", SHARED_SLOTS), "Rate": Rate("shared", f"{SHARED_RATE}/s")}
+    tasks: dict[str, dict[str, Any]] = {
+        "plain": {},
+        "member": {"ignore_result": False},
+        "ours": ours,
+        "queued": {**ours, "lock_key": "busy", "on_conflict": "queue"},
+        "singleton": {"base": celery_singleton.Singleton},
+        "once": {"base": celery_once.QueueOnce},
+        "compat.Singleton": {"base": compat.Singleton},
+        "compat.QueueOnce": {"base": compat.QueueOnce},
+        "rate": {**ours, "lock_key": [], "lock_needs": lambda n, **_: [Rate(f"r{n}", f"{n}/s")]},
+    }
+    for kind, need in shared.items():
+        limited = {**ours, "lock_needs": [need], "on_conflict": "queue"}
+        tasks[f"{kind}, `lock_fair_by`"] = {**limited, "lock_key": [], "lock_fair_by": "{n}"}
+        tasks[f"{kind}, a key for each tenant"] = {**limited, "lock_key": "tenant:{n}"}
+    for name, options in tasks.items():
+        app.task(runs.body, name=name, shared=False, lazy=False, **options)
+
+    @app.task(name="two requests", shared=False, lazy=False)
+    def _(n: int) -> None:
+        two_requests(backend, str(n))
+        runs.body(n)
+
+    backend = find_store(app).backend
+    return app
 
 
-def brief(n: int) -> None:
-    time.sleep(0.005)
-    if store.decr("left") == 0:
-        store.rpush("done", 1)
-
-
-def brief_or_retry(self: Any, n: int) -> None:
-    lock = store.lock("peer", timeout=30)
-    if not lock.acquire(blocking=False):
-        raise self.retry(countdown=0.05, max_retries=10**6)
-    try:
-        brief(n)
-    finally:
-        lock.release()
-
-
-@app.task(name="flag", ignore_result=True)
-def flag() -> None:
-    store.rpush("done", 1)
-
-
-def timed(kind: str, seconds: float) -> None:
-    started = time.monotonic()
-    time.sleep(seconds)
-    store.rpush(kind, f"{started} {time.monotonic()}")
-
-
-timed_plain = app.task(timed, name="timed_plain", ignore_result=True)
-timed_ours = app.task(
-    timed, name="timed_ours", base=SingletonTask, lock_key="line", on_conflict="queue"
-)
-at_a_rate = app.task(
-    timed,
-    name="at_a_rate",
-    ignore_result=True,
-    base=SingletonTask,
-    lock_key=[],
-    lock_needs=lambda kind, seconds: [Rate(f"rate:{kind}", kind)],
-)
-empty_plain = app.task(empty, name="empty_plain", ignore_result=True)
-empty_peer = app.task(empty, name="empty_peer", ignore_result=True, base=Singleton)
-empty_ours = app.task(empty, name="empty_ours", ignore_result=True, base=SingletonTask)
-empty_floor = app.task(two_round_trips, name="empty_floor", ignore_result=True)
-brief_plain = app.task(brief, name="brief_plain")
-brief_peer = app.task(brief_or_retry, name="brief_peer", bind=True)
-brief_ours = app.task(
-    brief, name="brief_ours", base=SingletonTask, lock_key="one", on_conflict="queue"
-)
-
-
-@worker_ready.connect
-def _announce(**_: Any) -> None:
-    store.rpush("done", 1)
-
-
-def wait() -> None:
-    """For the signal that the work is done."""
-    for _ in range(900):  # One long BLPOP would outlast the client's timeout.
-        if store.blpop(["done"], timeout=1):
-            return
-    raise TimeoutError("the worker did not finish")
+def two_requests(backend: Any, key: str) -> None:
+    """The least that a lock can do, with none of our code above the store."""
+    name, others = Name(key), [Name(key, "@line.lock")]
+    backend.apply_alone(Alone(name, "owner", "owner", others, "{}", 30_000_000))
+    backend.apply_alone(Alone(name, "owner", "owner", others))
 
 
 @contextmanager
-def worker(queue: str, slots: int, broker: str = URL, name: str = "") -> Iterator[int]:
-    command = [sys.executable, "-m", "celery", "-q", "-A", __name__, "-b", broker]
-    command += ["worker", "-l", "ERROR"]
-    command += ["-Q", queue, "-n", name or queue, "-c", str(slots)]
-    command += ["--without-mingle", "--without-gossip"]
+def process(*arguments: str) -> Iterator[None]:
+    """Runs Python until the block ends. It says with one run that it is ready."""
     environment = {**os.environ, "C_FORCE_ROOT": "1", "PYTHONWARNINGS": "ignore"}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
+    runs.clear()
+    with subprocess.Popen(
+        [sys.executable, *arguments], env=environment, stdout=subprocess.DEVNULL, start_new_session=True
+    ) as started:
         try:
-            wait()
-            yield process.pid
+            runs.until(lambda: runs.so_far() or started.poll() is not None)
+            assert started.poll() is None, f"{arguments} did not start"
+            runs.clear()
+            yield
         finally:
-            process.terminate()
+            os.killpg(started.pid, signal.SIGKILL)
+
+
+def worker(app: Celery, slots: int) -> Any:
+    conf = app.conf
+    return process("-m", __name__, conf.broker_url, conf.dlock_backend_url, conf.dlock_prefix, str(slots))
+
+
+def send_and_run(task: Any, calls: int, seconds: float = 0) -> float:
+    runs.clear()
+    started, first = time.monotonic(), time.monotonic_ns()
+    for n in range(first, first + calls):
+        task.delay(n, seconds) if seconds else task.delay(n)
+    return runs.wait_for(calls)[-1].end - started
+
+
+if __name__ == "__main__":
+    broker, store, prefix, slots = sys.argv[1:]
+    worker_ready.connect(lambda **_: runs.body(), weak=False)
+    options = ["-l", "ERROR", "-c", slots, "-n", token(), "--without-mingle", "--without-gossip"]
+    create(Site("", broker, store), prefix).worker_main(["worker", *options])

@@ -1,152 +1,143 @@
-"""How costs grow from 1,000 to 10,000."""
+"""What a step costs when its key has many holders, many waiters, or many processes."""
 
-import _thread
-import json
+import multiprocessing
+import statistics
 import time
-from contextlib import closing
+import tracemalloc
+from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from benchmarks.app import URL, store
-from benchmarks.measure import Trial, compare, timed
+from benchmarks import lines, sites
+from benchmarks.measure import interleaved, ms, row, table, timed
 from celery_dlock import Lock
+from celery_dlock._admission.arrival import Place, Request
+from celery_dlock._admission.gate import Gate
+from celery_dlock._admission.link import Link
+from celery_dlock._admission.terms import Granted, Taken
+from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
 from celery_dlock._runtime import runtime
-from celery_dlock._waitlist.dispatch import Wake, waitlist_of
-from celery_dlock._waitlist.sweep import SWEEP_INTERVAL, Sweep
-from celery_dlock._waitlist.waiter import WaiterInfo
-from celery_dlock.backends import Claim, Name, open_backend
-from celery_dlock.backends._swap import digest
-from tests.support.databases import MariaDB, MySQL, PostgreSQL
+from celery_dlock.backends import Claim, open_backend
+from celery_dlock.backends import _leases as leases
+from celery_dlock.backends._step import Batch, Step
 
-SIZES = (1000, 10_000)
-WAITER = WaiterInfo("broker", "task", "id", limit=1, turn=600)
-MESSAGE = b"x" * 1000
+HOLDERS, WAITERS = (1, 10_000), (1, 50_000)
+PROCESSES, SECONDS = 32, 3
+_TTL, _MESSAGE = 3600, "x" * 1000
 
 
-class _Line:
-    """Waitlists with no broker behind them, whose cost does not depend on the waiters."""
+class _Key:
+    """A key with no Celery around it. It is its own courier."""
 
-    def __init__(self, url: str = URL) -> None:
-        self.backend = open_backend(url, prefix=f"growth-{token()}")
-        self.store = runtime.store_on(self.backend, lambda _: self._publish)
-        self.owner = "holder"
+    def __init__(self, url: str, limit: int = 1) -> None:
+        self.store = runtime.store_on(open_backend(url, prefix=token()), lambda _: self)
+        self.gate, self.need = self.store.gate, Need("key", limit=limit)
+        self.holder = self._acquire(self._request())
 
-    def fill(self, keys: int, waiters: int) -> "_Line":
-        for key in map(str, range(keys)):
-            self.backend.acquire(Name(key), Claim(self.owner, 3600))
-            for _ in range(waiters):
-                self._park(key)
-        return self
+    def with_holders(self, holders: int) -> Callable[[], None]:
+        for made in range(1, holders, 500):
+            owners = (token() for _ in range(min(500, holders - made)))
+            puts = [x for owner in owners for x in leases.put(self.need.name, owner, "{}", _TTL)]
+            self.store.backend.apply(Step([Batch((), puts)]))
+        return self._replace_holder
 
-    def fill_quietly(self, keys: int) -> "_Line":
-        """Held keys with one waiter each, as a sweep leaves them."""
-        waitlist, entry = waitlist_of(self.backend), WAITER.wrap(MESSAGE)
-        for first in range(0, keys, 1000):
-            for key in map(str, range(first, first + 1000)):
-                self.backend.acquire(Name(key), Claim(self.owner, 3600))
-                waitlist.park(Name(key), token(), entry, due=3600, room=1)
-            for name in waitlist.neglected(2000):
-                waitlist.postpone(name, 3600)
-        return self
+    def with_waiters(self, waiters: int) -> Callable[[], None]:
+        self._park()
+        lines.lengthen(self.store, lines.last(self.store, "key"), waiters - 1)
+        return self._hand_over
 
-    def copy_rows(self, server: Any, keys: int) -> "_Line":
-        """The same on SQL, in bulk: a commit for each row would take a quarter of an hour."""
-        self.backend.acquire(Name("0"), Claim(self.owner, 3600))
-        prefix, entry = self.backend.prefix, WAITER.wrap(MESSAGE)
-        scope, schedule = digest(prefix), digest(prefix, "schedule")
-        ((record, end),) = server.run(
-            f"SELECT record, expires FROM dlock_leases WHERE scope = '{scope}'"
-        )
-        self.backend.release(Name("0"), self.owner)
-        names = {digest(prefix, str(n), "lock"): json.dumps([str(n), "lock"]) for n in range(keys)}
-        rows = sorted(names.items())
-        with closing(server.connect()) as connection:
-            cursor = connection.cursor()
-            cursor.execute("BEGIN")
-            cursor.executemany(
-                "INSERT INTO dlock_leases VALUES (%s, %s, %s, %s, %s, %s)",
-                [(row, scope, name, record, "v", end) for row, name in rows],
-            )
-            cursor.executemany(
-                "INSERT INTO dlock_waiters VALUES (%s, %s, %s, %s, %s, %s, %s)",
-                [(row, "a", scope, name, 1, end, entry) for row, name in rows]
-                + [(schedule, row, schedule, "", 1, end, b"") for row, _ in rows],
-            )
-            cursor.execute("COMMIT")
-            table = "" if server.scheme == "postgresql" else "TABLE"
-            cursor.execute(f"ANALYZE {table} dlock_leases, dlock_waiters")
-        return self
+    def starts_here(self, waiter: Waiter) -> bool:
+        return True
 
-    def hand_over(self) -> None:
-        """The holder leaves, the oldest is woken, and one more joins to keep the length."""
-        self.backend.release(Name("0"), self.owner)
-        self.store.line.wake(Name("0"))
-        self._park("0")
+    def wake(self, waiter: Waiter, message: bytes, handover: Any, *, redelivered: bool) -> None:
+        self._woken = self._request(waiter, Place(waiter, waiter.turn, handover))
 
-    def sweep(self, broker: str = "") -> None:
-        """By default as a new broker, so that this sweep is the elected one."""
-        Sweep(self.store.env, self.store.line, broker or token()).run()
+    def _replace_holder(self) -> None:
+        self._release()
+        self.holder = self._acquire(self._request())
 
-    def _park(self, key: str) -> None:
-        self.store.line.park(WAITER._replace(id=token(), needs=(Need(key),)), MESSAGE)
+    def _hand_over(self) -> None:
+        """The holder leaves, the oldest starts, and one more joins to keep the length."""
+        self._release()
+        self.holder = self._acquire(self._woken)
+        self._park()
 
-    def _publish(self, message: bytes, wake: Wake) -> None:
-        self.owner = wake.turn
+    def _request(self, waiter: Waiter | None = None, place: Place | None = None) -> Request:
+        waiter = waiter or Waiter(token(), self.need.name, (self.need,), _TTL, broker="broker")
+        return Request(waiter, Claim(token(), _TTL, "{}"), place or Place())
+
+    def _acquire(self, request: Request) -> tuple[Taken, Place]:
+        assert isinstance(got := self.gate.acquire(request), Granted)
+        return Taken(self.need.name, got.turn or request.claim.owner), request.place
+
+    def _release(self) -> None:
+        self.gate.release([self.holder[0]], self.holder[1])
+
+    def _park(self) -> None:
+        self.gate.acquire(request := self._request())
+        assert self.gate.park(request, _MESSAGE, _TTL, always=True)
 
 
-def waiters() -> None:
-    trials = {f"{n:,} waiters": timed(_Line().fill(1, n).hand_over, 200) for n in SIZES}
-    compare("One hand-over", trials, 21)
+def _bytes(work: Callable[[], None]) -> float:
+    def so_far() -> int:
+        info = sites.redis().client.info("stats")
+        return info["total_net_input_bytes"] + info["total_net_output_bytes"]
+
+    first, before = so_far(), so_far()
+    timed(work, 100)()
+    return (so_far() - before - (before - first)) / 100
 
 
-def _scripts_run() -> int:
-    stats: Any = store.info("commandstats")
-    return int(stats["cmdstat_evalsha"]["calls"])
+def _memory(work: Callable[[], None]) -> int:
+    tracemalloc.start()
+    work()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
 
 
-def leases() -> None:
-    print("\nLeases held by one process for 15 s at ttl=3")
-    for n in SIZES:
-        locks = [Lock(f"held:{i}", backend=URL, ttl=3) for i in range(n)]
-        held = [lock.__enter__() for lock in locks]
-        before = _scripts_run()
-        time.sleep(15)
-        requests, lost = _scripts_run() - before, sum(lease.lost for lease in held)
-        for lock in locks:
-            lock.release()
-        print(f"  {n:>6,} leases: {lost} lost, {requests} requests, {_thread._count()} thread")
+def _filled(url: str) -> dict[str, Callable[[], None]]:
+    work = {f"{n:,} holding": _Key(url, HOLDERS[-1]).with_holders(n) for n in HOLDERS}
+    return work | {f"{n:,} waiting": _Key(url).with_waiters(n) for n in WAITERS}
 
 
-def _among(trial: Trial, others: int) -> float:
-    store.mset({f"other:{i}": 1 for i in range(others)})
-    try:
-        return trial()
-    finally:
-        store.delete(*(f"other:{i}" for i in range(others)))
+def growth() -> None:
+    on_redis, on_postgresql = _filled(sites.redis().url), _filled(sites.postgresql().url)
+    times = [
+        interleaved({name: timed(each, 20) for name, each in work.items()}, 11)
+        for work in (on_redis, on_postgresql)
+    ]
+    table("", "ms on Redis", "ms on PostgreSQL", "kB to and from Redis", "kB of memory in Python")
+    for name, work in on_redis.items():
+        medians = (ms(statistics.median(each[name])) for each in times)
+        row(name, *medians, f"{_bytes(work) / 1000:.1f}", f"{_memory(work) / 1000:.0f}")
+    sites.redis().client.flushall()
 
 
-def _redis_cpu() -> float:
-    info: Any = store.info("cpu")
-    return float(info["used_cpu_sys"] + info["used_cpu_user"])
+def _contend(url: str, start: float) -> Counter[str]:
+    counts = Counter[str]()
+
+    def counted(method: Any, what: str) -> Any:
+        return lambda *args, **kwargs: counts.update([what]) or method(*args, **kwargs)
+
+    for name in "acquire", "park", "release":
+        setattr(Gate, name, counted(getattr(Gate, name), "steps"))
+    for name in "ask", "ask_alone":
+        setattr(Link, name, counted(getattr(Link, name), "requests"))
+    time.sleep(max(start - time.monotonic(), 0))
+    while time.monotonic() < start + SECONDS:
+        with Lock("contended", backend=url):
+            counts["cycles"] += 1
+    return counts
 
 
-def sweeps() -> None:
-    trials = {f"{n:,} keys": timed(_Line().fill_quietly(n).sweep, 3) for n in (1000, 100_000)}
-    compare("A sweep on Redis, when each key has a waiter and nothing is due", trials, 11)
-    store.flushall()
-    for kind in PostgreSQL, MariaDB, MySQL:
-        with kind() as server:
-            lines = {n: _Line(server.url).copy_rows(server, n) for n in (1000, 100_000)}
-            trials = {f"{n:,} keys": timed(line.sweep, 3) for n, line in lines.items()}
-            compare(f"The same on {kind.__name__}", trials, 11)
-    sweep = timed(_Line().fill(10, 1).sweep, 20)
-    trials = {f"among {n:,} other keys": partial(_among, sweep, n) for n in (*SIZES, 100_000)}
-    compare("The elected worker's sweep of 10 keys with waiters", trials, 11)
-    print("\nRedis CPU for the sweeps of 1,000 idle workers, as a share of one core")
-    for name, line in ("no one waits", _Line()), ("10 keys have waiters", _Line().fill(10, 1)):
-        before = _redis_cpu()
-        for _ in range(10_000):
-            line.sweep("broker")
-        print(f"  {name:<34}{(_redis_cpu() - before) / 10 / SWEEP_INTERVAL:6.1%}")
+def contention() -> None:
+    table(f"{PROCESSES} processes on one key", "requests for a step", "cycles a second")
+    for site in sites.on_redis(), sites.on_postgresql():
+        with multiprocessing.get_context("fork").Pool(PROCESSES) as pool:
+            arguments = [time.monotonic() + 0.5] * PROCESSES
+            counts = sum(pool.map(partial(_contend, site.store), arguments, 1), Counter[str]())
+        row(site.name, f"{counts['requests'] / counts['steps']:.2f}", counts["cycles"] // SECONDS)

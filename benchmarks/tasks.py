@@ -1,95 +1,66 @@
-"""Work on real prefork workers."""
+"""Many calls on real prefork workers, from the first ``delay`` to the last end."""
 
 import statistics
 import time
-from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import psutil
+from celery import Celery, chord
 
-from benchmarks import app
-from benchmarks.measure import compare, resident
-from celery_dlock import Lock
+from benchmarks import app as apps
+from benchmarks import lines, runs, sites
+from benchmarks.app import send_and_run
+from benchmarks.measure import Trial, interleaved, ratio, row, table
+from celery_dlock import exclusive
+from celery_dlock._celery.app import find_store
 
-
-def _send_and_run(task: Any, queue: str, numbers: range) -> float:
-    started = time.perf_counter()
-    for n in numbers:
-        task.apply_async((n,), queue=queue)
-    app.flag.apply_async(queue=queue)
-    app.wait()
-    return time.perf_counter() - started
+EMPTY, BRIEF, PARKED, MEMBERS = 1000, 300, 10_000, 1000
 
 
-def throughput() -> None:
-    tasks = {
-        "celery-singleton": app.empty_peer,
-        "celery-dlock": app.empty_ours,
-        "our two Redis scripts alone": app.empty_floor,
-        "no lock": app.empty_plain,
-    }
-    costs = defaultdict(list)
-
-    def trial(name: str) -> float:
-        before = [_cpu(process) for process in processes]
-        took = _send_and_run(tasks[name], "one", range(1500))
-        costs[name].append([_cpu(p) - was for p, was in zip(processes, before, strict=True)])
-        return took
-
-    with app.worker("one", slots=1) as pid:
-        main, server = psutil.Process(pid), psutil.Process(app.store.info()["process_id"])
-        processes = [psutil.Process(), main, main.children()[0], server]
-        trials = {name: partial(trial, name) for name in tasks}
-        compare("Send and run 1,500 empty tasks with different keys, one slot", trials, 15)
-    print("  Microseconds of CPU a task: sender, main process, child, Redis")
-    for name, rounds in costs.items():
-        medians = (statistics.median(column) / 1500 * 1e6 for column in zip(*rounds, strict=True))
-        print(f"  {name:<34}", *(f"{median:6.0f}" for median in medians))
+def _report(work: str, peer: str, baseline: Trial, rounds: int, trials: dict[str, Trial]) -> None:
+    times = interleaved({peer: baseline, **trials}, rounds)
+    for name in trials:
+        own = times[name]
+        row(name or work, peer, f"{ratio(own, times[peer]):.2f}", f"{statistics.median(own):.2f}")
 
 
-def _cpu(process: psutil.Process) -> float:
-    return float(sum(process.cpu_times()[:2]))
+def _park(app: Celery) -> float:
+    task, store = app.tasks["queued"], find_store(app)
+    with runs.holding(task.delay):
+        started = time.monotonic()
+        for n in range(PARKED):
+            task.delay(n)
+        runs.until(lambda: lines.count(store, "busy") >= PARKED)
+        return time.monotonic() - started
 
 
-def _drain(task: Any, queue: str) -> float:
-    app.store.set("left", 300)
-    started = time.perf_counter()
-    for n in range(300):
-        task.apply_async((n,), queue=queue)
-    app.wait()
-    return time.perf_counter() - started
+def _chord(app: Celery, wrap: Callable[[Any], Any]) -> float:
+    runs.clear()
+    member, started = app.tasks["member"], time.monotonic()
+    wrap(chord([member.si(n) for n in range(MEMBERS)], member.si(), app=app)).delay()
+    return runs.wait_for(MEMBERS + 1)[-1].end - started
 
 
-def _park_and_drain() -> float:
-    """The worst case: the key is held until all have left their slots for the waitlist."""
-    app.store.set("left", 300)
-    started = time.perf_counter()
-    with Lock("one", backend=app.URL):
-        for n in range(300):
-            app.brief_ours.apply_async((n,), queue="four")
-        app.flag.apply_async(queue="four")
-        app.wait()
-    app.wait()
-    return time.perf_counter() - started
+def tasks() -> None:
+    table("work", "against", "ratio", "s")
+    one, four = apps.create(sites.on_redis()), apps.create(sites.on_redis())
+    with apps.worker(one, 1), apps.worker(four, 4):
+        empty = {name: partial(send_and_run, task, EMPTY) for name, task in one.tasks.items()}
+        floors = {
+            "our two requests, from a plain task": empty["two requests"],
+            "the same tasks with no lock": empty["plain"],
+        }
+        work = f"{EMPTY:,} empty tasks with different keys, one slot"
+        _report(work, "celery-singleton", empty["singleton"], 5, {"": empty["ours"], **floors})
 
+        plain, ours = (partial(send_and_run, x, BRIEF, 0.005) for x in (one.tasks["plain"], four.tasks["queued"]))
+        work = f"{BRIEF} calls of 5 ms on one key, four slots"
+        _report(work, "no lock on one slot", plain, 3, {"": ours})
 
-def drain() -> None:
-    trials = {
-        "no lock, one slot": partial(_drain, app.brief_plain, "one"),
-        'celery-dlock, "queue"': partial(_drain, app.brief_ours, "four"),
-        "the same, all parked first": _park_and_drain,
-        "redis-py's Lock with self.retry": partial(_drain, app.brief_peer, "four"),
-    }
-    with app.worker("one", slots=1), app.worker("four", slots=4):
-        compare("Drain 300 tasks of 5 ms on one key, four slots", trials, 7)
+        plain = partial(_chord, four, lambda workflow: workflow)
+        ours = partial(_chord, four, partial(exclusive, key="chord", on_conflict="queue"))
+        _report(f"a chord of {MEMBERS:,} inside `exclusive`", "the plain chord", plain, 3, {"": ours})
 
-
-def memory() -> None:
-    print("\nGrowth of a worker (main process and child) over 20,000 tasks with different keys")
-    for name, task in ("no lock", app.empty_plain), ("celery-dlock", app.empty_ours):
-        with app.worker("one", slots=1) as pid:
-            before = resident(pid)
-            _send_and_run(task, "one", range(20_000))
-            stored = len(list(app.store.scan_iter("dlock:*")))
-            print(f"  {name:<34}{resident(pid) - before:6.1f} MB, {stored} keys left", flush=True)
+        plain, ours = partial(send_and_run, four.tasks["plain"], PARKED), partial(_park, four)
+        _report(f"parking {PARKED:,} calls", "running as many empty tasks", plain, 1, {"": ours})
