@@ -81,7 +81,8 @@ class Gate:
             if fence := (stamps[-1] if stamps else 0) or _own_fence(request, view):
                 place.waiter, place.view = attempt.started, view or None
                 fences = dict.fromkeys((x.name for x in request.waiter.needs), fence)
-                return self._await_start(attempt, view) or Granted(fences, started)
+                busy = self._await_start(attempt, view, is_booked=bool(stamps and stamps[-1]))
+                return busy or Granted(fences, started)
             place.look_up(request.waiter, view)
         return Busy(request.waiter.needs[0])
 
@@ -127,6 +128,7 @@ class Gate:
                 view, lines if waiter.is_ordered or waiter.order or before else ()
             )
             reads = state.reads_of_waiter(waiter) + place.read(waiter)
+            reads += [Read(request.marker, when=-len(batches))] if request.marker else []
             stamps, view = self.lines.carry_out(plan, batches, reads)
             if stamp := stamps[len(batches) - 1]:
                 place.waiter, place.view, place.turn = waiter.stamped(stamp), None, ""
@@ -134,6 +136,8 @@ class Gate:
                 self._settle(place.waiter, lines, view)
                 return True
             place.look_up(waiter, view)
+            if request.marker and view[request.marker].load:
+                break  # A copy of its message has just ended. It finds that out as it tries again.
             if not (before or place.waiter):
                 return False
         raise self._link.backend.unavailable(f"others kept changing key {waiter.home.key!r}")
@@ -324,15 +328,17 @@ class Gate:
         except BackendUnavailable:
             return self._link.ask(batches, reads)  # Perhaps only the reply was lost.
 
-    def _await_start(self, attempt: Attempt, view: View) -> Busy | None:
+    def _await_start(self, attempt: Attempt, view: View, *, is_booked: bool) -> Busy | None:
+        """After a lost reply the booked time is not known, since others may have booked since."""
         if not (needs := attempt.rates):
             return None
         tolerance, delay = max(_TOLERANCE, min(x.seconds for x in needs) / 10), attempt.delay
         for _ in range(_TRIES):
-            start = self._link.local(max(rates.booked_start(x, view, delay) for x in needs))
-            self._clock.sleep(max(start - self._clock.now(), 0))
-            if self._clock.now() - start <= tolerance:
-                return None
+            if is_booked:
+                start = self._link.local(max(rates.booked_start(x, view, delay) for x in needs))
+                self._clock.sleep(max(start - self._clock.now(), 0))
+                if self._clock.now() - start <= tolerance:
+                    return None
             lead = self._link.lead
             waits = (
                 rates.wait_for(need, view.as_of(self._clock.now()), (START,)) for need in needs
@@ -341,7 +347,7 @@ class Gate:
             guards = [x for n in needs for x in rates.within(n, lead * rates.FURTHEST, (START,))]
             bookings = [rates.booking(x, START, attempt.waiter, view, delay) for x in needs]
             stamps, view = self._link.ask([Batch(guards, bookings)], attempt.reads(0))
-            if not stamps[0]:
+            if not (is_booked := bool(stamps[0])):
                 break
         return Busy(needs[0], is_undone=False)
 

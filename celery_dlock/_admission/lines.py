@@ -51,8 +51,9 @@ class Lines:
                 self._set_timers(plan)
                 return plan.stops
             lines, (_, view) = plan.stops, self.carry_out(plan)
-        for line in lines:
-            self.advance_later(line)
+        for line in lines:  # A fast rate has no time for a request that only looks.
+            is_rate = line == Need.rate(line.key).line
+            self.advance_later(line, 0, deepcopy(view) if is_rate else None)
         return dict.fromkeys(lines)
 
     def try_to_advance(self, lines: Sequence[Name], view: View | None = None) -> None:
@@ -87,7 +88,7 @@ class Lines:
 
         If the broker is away, this raises only when there are no batches of the caller's.
         """
-        depth = max(state.DEPTH, 2 * len(plan.moves))
+        depth = plan.depth
         wanted = [
             *reads,
             *(read for line in plan.stops for read in state.reads_of_line(line, depth)),

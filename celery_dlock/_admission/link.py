@@ -14,6 +14,8 @@ from celery_dlock.backends._step import Alone, Batch, Read, Step
 
 #: A request that takes longer says more of an outage than of the distance.
 _SLOWEST = 0.25
+#: If the only reply so far took this long, it has told the store's time too roughly.
+_ROUGH = 0.06
 #: The two clocks may drift apart by this share of the time that passes.
 _DRIFT = 0.001
 
@@ -27,6 +29,7 @@ class Known:
     #: This host's monotonic time less the store's time, and when that was worked out.
     offset: float = math.inf
     measured: float = 0.0
+    is_rough: bool = False
     #: The waitlists of earlier releases have been moved.
     is_migrated: bool = False
     #: By another name of a broker, the name that its workers use. And when they were last read.
@@ -71,11 +74,14 @@ class Link:
 
     def local(self, at: int) -> float:
         """The monotonic time at which the store's clock will have reached ``at``."""
+        if self.known.is_rough:
+            self.now()
         return at / 1e6 + self.known.offset
 
     def _learn(self, sent: float, received: float, now: float) -> None:
         known, took = self.known, min(received - sent, _SLOWEST)
         known.round_trip += (took - known.round_trip) * (0.3 if took > known.round_trip else 0.1)
+        known.is_rough = known.offset == math.inf and took > _ROUGH
         # The quickest reply has told the time best, unless the store's clock has since gone back.
         best = known.offset + (received - known.measured) * _DRIFT
         known.offset, known.measured = max(min(best, received - now), sent - now), received

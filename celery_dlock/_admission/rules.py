@@ -251,6 +251,13 @@ class Plan:
     stops: dict[Name, Stop | None] = field(default_factory=dict)
     judged: list[Waiter] = field(default_factory=list)
 
+    @property
+    def depth(self) -> int:
+        """How many waiters of a line to read next. A rate may let several go in one round trip."""
+        paced = (x for each in self.judged for x in each.needs if x.kind == "rate")
+        due = max((self.lead / (x.seconds * x.cost or inf) for x in paced), default=0)
+        return max(state.DEPTH, 2 * len(self.moves), min(int(due), _MOST_MOVES))
+
     def advance(self, lines: Iterable[Name]) -> "Plan":
         pending = dict.fromkeys(lines)
         while pending:

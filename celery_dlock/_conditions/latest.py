@@ -21,7 +21,7 @@ class Latest(Condition):
         policy = call.header.on_conflict
         options = call.options.under(policy) if policy else call.options
         if options.policy.coalesces and not (call.is_eager or call.timing.due):
-            with suppress(DlockError):  # Then it counts as sent when a worker receives it.
+            with suppress(DlockError):  # Then the sender's own clock has to do.
                 if call.store.can_park:
                     call.header = call.header._replace(order=call.store.gate.now())
         return send()
@@ -29,5 +29,6 @@ class Latest(Condition):
     def when_arrived(self, call: Call, store: Store) -> Call:
         if call.header.order or not (call.is_replaceable and store.can_park):
             return call
-        age = 0 if call.scheduled else max(time.time() - call.received, 0)
-        return call.with_header(call.header._replace(order=store.gate.now() - micros(age)))
+        now = store.gate.now()
+        age = 0 if call.scheduled else max(time.time() - min(call.header.sent, call.received), 0)
+        return call.with_header(call.header._replace(order=now - micros(age)))

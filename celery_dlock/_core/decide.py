@@ -125,7 +125,7 @@ def _try_again(call: Call, busy: Busy, duplicate: Tenure | None) -> Acquire | No
         weaker = call.own_hold(busy) or _younger_turn(call.header.rank, busy)
         return weaker and Acquire(call.header, weaker.owner, final=True)
     header = call.header._replace(met_duplicate=True, copied=True)
-    theirs = info_of(duplicate).get("sending", "")
+    theirs = info_of(duplicate).get("sending", header.sending)  # A turn does not say.
     if duplicates.are_separate(theirs, header.sending):
         return None
     if theirs != header.sending:  # Its done marker is the one to look for.

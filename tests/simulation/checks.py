@@ -350,15 +350,22 @@ def _first_chance(record, call, now):
 
 
 def _joins_the_shared_line(record, call):
-    """Keys take turns at a need. So it goes behind all that wait there once its own key is free."""
-    if "a" not in call.kind.holds or not call.kind.option("lock_needs"):
+    """At a need from ``lock_needs``, the calls with the same keys and needs have one place.
+
+    So the next of them goes behind all that wait there once the one before it has run.
+    """
+    if not call.kind.option("lock_needs") or len(call.needs) == 1:
         return 0.0
-    start = call.runs[0].start
-    return max((x.end for x, _ in record.holders[call.a] if x.start < start), default=0.0)
+    start, own = call.runs[0].start, {call.a} & call.needs
+    earlier = (x for x in record.runs if x.call.needs == call.needs or own & x.call.needs)
+    return max((run.end for run in earlier if run.start < start), default=0.0)
 
 
 def starvation(record):
-    """Once no older call waits, a call with several needs or a high cost is soon served."""
+    """Once no older call waits, a call with several needs or a high cost is soon served.
+
+    It is in no line while its woken message waits for a worker slot.
+    """
     if not record.is_calm or record.case.pauses or record.case.overrides:
         return
     waiters = sorted((c for c in record.calls if c.parked < math.inf), key=lambda c: c.parked)
@@ -367,7 +374,9 @@ def starvation(record):
         if len(call.needs) * call.kind.cost > 1 and call.runs and _stands_in_line(call):
             since = _first_chance(record, call, max(oldest_since, call.parked))
             until = call.runs[0].start
-            others = [r.call for r in record.runs if since < r.start < until]
+            trips = [(v.woken, v.arrived) for v in call.visits if v.woken is not None]
+            others = [r for r in record.runs if since < r.start < until]
+            others = [r.call for r in others if not any(a < r.asked < b for a, b in trips)]
             ahead = [c for c in others if _stands_in_line(c) and call.needs & c.needs]
             joined = _joins_the_shared_line(record, call)
             ahead = [x for x in ahead if _urgency(x) <= _urgency(call) and x.parked >= joined]
@@ -380,7 +389,8 @@ def debounce(record):
     calls = [call for call in record.calls if call.kind_name == "debounce" and record.is_calm]
     for run in (run for call in calls for run in call.runs if not run.attempt):
         for other in calls:
-            if other.a == run.call.a and other.visits and other.revoked_at == math.inf:
+            is_later = other.a == run.call.a and other.dated >= run.call.dated
+            if is_later and other.visits and other.revoked_at == math.inf:
                 came = other.visits[0]
                 if run.start - DEBOUNCE + 0.002 < came.arrived and came.left < (
                     run.woken or run.asked
@@ -398,9 +408,11 @@ def draining(record):
         if kept and record.is_calm:
             yield f"a lease on {name.key!r} is left"
     # A turn expires if its call waits that long for a worker slot.
-    has_free_slots = record.is_calm and all(call.seconds < TTL for call in record.calls)
-    for key in record.world.expired if has_free_slots else ():
-        yield f"a lease on {key!r} was left to expire"
+    woken = [visit for call in record.calls for visit in call.visits if visit.woken is not None]
+    late = (v.call for v in woken if v.arrived - v.woken > TTL - record.case.distance - JITTER)
+    for key in set(record.world.expired).difference(*(call.holds for call in late)):
+        if record.is_calm:
+            yield f"a lease on {key!r} was left to expire"
 
 
 CHECKS = (

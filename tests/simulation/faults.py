@@ -82,4 +82,4 @@ class Planned:
 
     def fault(self, number, *step):
         self.choices.append(possible(*step))
-        return self._plan.get(number)
+        return fault if (fault := self._plan.get(number)) in self.choices[-1] else None

@@ -140,6 +140,8 @@ class Case:
     prefork: bool = False
     #: A worker starts the calls that it wakes.
     direct: bool = False
+    #: A sender can tell from the store that workers read its broker.
+    announced: bool = True
     #: The seconds that a request to the store takes, there and back.
     distance: float = 0.0
     #: The least and the most time that a message spends in the broker.

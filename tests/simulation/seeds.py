@@ -44,10 +44,8 @@ def _everyday(dice):
 def _crowded(dice, seed, kinds, is_faulty):
     """A few calls of any kind, on so few keys that most of them meet."""
     among = dice.choice([list(KINDS), list(KINDS), dice.choice(_RIVALS)])
-    kinds = kinds or [
-        among[seed % len(among)],
-        *dice.choices(among, k=dice.choice([0, 1, 1, 2, 3])),
-    ]
+    others = dice.choices(among, k=dice.choice([0, 1, 1, 2, 3]))
+    kinds = kinds or [among[seed % len(among)], *others]
     keys, gap = "xyzw"[: dice.randint(2, 4)], dice.choice([0.001, 0.01, 0.03, 0.1])
     calls, now = [], 0.0
     for _ in range(dice.choice([3, 5, 8, 15, 40])):
@@ -67,6 +65,7 @@ def _crowded(dice, seed, kinds, is_faulty):
         workers=dice.randint(1, 3),
         slots=dice.randint(1, 3),
         sweeps=is_faulty or is_slow,
+        announced=seed % 7 > 0,
         prefork=dice.random() < 0.5,
         direct=dice.random() < 0.7,
         distance=dice.choice([0.0, 0.0, 0.002, dice.uniform(0, 0.05), 0.05]),

@@ -57,9 +57,9 @@ def test_a_tenants_backlog_delays_no_other_tenant(stage, kind):
 
 def use_of_rate(stage, kind, **terms):
     """Once the backlog is in line. `check` sees that the rate is never exceeded."""
-    play(stage, calls := stream(kind, 70, 0.001, seconds=0.001), slots=24, **terms)
-    starts = sorted(call.runs[0].start for call in calls)[-41:]
-    return 40 * RATES[calls[0].kind.rates[0]][0] / (starts[-1] - starts[0])
+    play(stage, calls := stream(kind, 100, 0.001, seconds=0.001), slots=24, **terms)
+    starts = sorted(call.runs[0].start for call in calls)[-51:]
+    return 50 * RATES[calls[0].kind.rates[0]][0] / (starts[-1] - starts[0])
 
 
 @pytest.mark.parametrize("distance", [0, 0.005, 0.02, 0.05])

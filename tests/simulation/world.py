@@ -16,6 +16,7 @@ from greenlet import getcurrent
 
 from celery_dlock import Lock, SingletonTask
 from celery_dlock._admission.couriers import BrokerUnavailable
+from celery_dlock._admission.state import workers_of
 from celery_dlock._admission.sweep import SWEEP_INTERVAL
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls import sending
@@ -27,7 +28,7 @@ from celery_dlock._leases.lease import parts_of
 from celery_dlock._limit import set_limit_in
 from celery_dlock._pause import pause_in, resume_in
 from celery_dlock._runtime import runtime
-from celery_dlock.backends import Name
+from celery_dlock.backends import Claim, Name
 from celery_dlock.backends._leases import is_hold
 from celery_dlock.errors import DlockError
 from tests.simulation.celery_side import Broker, Failed, Outgoing, Results
@@ -131,6 +132,8 @@ class World:
 
     def run(self):
         self.workers += [Worker(self, f"worker{n}") for n in range(self.case.workers)]
+        if self.case.announced:
+            self.store.acquire(workers_of(Broker.broker), Claim("workers", _PATIENCE))
         for number, call in enumerate(self.case.calls):
             call.id = f"call{number}"
             self.calls[call.id] = call

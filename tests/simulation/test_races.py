@@ -1,0 +1,72 @@
+"""Races that the simulation has found. Each case has one fault, or one pre-emption, anywhere."""
+
+import pytest
+
+from celery_dlock._admission import changes, rules, state
+from celery_dlock._admission.waiter import Waiter
+from celery_dlock._core.needs import Need
+from celery_dlock.backends import Claim
+from celery_dlock.backends._step import Batch, Step
+from tests.simulation import small
+from tests.simulation.faults import Fault
+from tests.simulation.history import Call, Case
+from tests.simulation.store import Tables
+
+#: The case, and what strikes it.
+RACES = {
+    "a first reply is slow, and tells the store's time wrongly": (
+        Case([Call("slow-rate"), Call("slow-rate", 0.01), Call("slow-rate", 0.02)], workers=3),
+        Fault.SLOW_REPLY,
+    ),
+    "another start is booked before a lost reply is made up for": (
+        Case(
+            [Call("slow-rate", n / 1000) for n in range(4)],
+            workers=1,
+            slots=3,
+            distance=0.05,
+            transit=(0, 0.3),
+        ),
+        Fault.LOST_REPLY,
+    ),
+    "a copy meets the turn that was handed to its call": (
+        Case([Call("queue"), Call("ordered", 0.001)], direct=True, announced=False),
+        Fault.LAG,
+    ),
+    "an older call's sender can't read the store's clock": (
+        Case([Call("queue", seconds=0.5), *(Call("coalesce", x) for x in (0.01, 0.02))]),
+        Fault.OUTAGE,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RACES)
+def test_a_race_breaks_no_promise(stage, monkeypatch, name):
+    case, fault = RACES[name]
+    monkeypatch.setitem(small.CASES, name, case)
+    steps = [n for n, some in enumerate(small.play(stage, name, {}), 1) if fault in some]
+    assert steps
+    for number in steps:
+        small.play(stage, name, {number: fault})
+
+
+def test_a_timer_that_is_out_of_date_does_not_displace_the_next(stage, monkeypatch):
+    """The revoked call is woken, and wakes the next. With no sweep, only a timer wakes the last."""
+    calls = [Call("slow-rate", n / 1000) for n in (0, 1, 2, 170, 171)]
+    calls[1].revoked_at = 0.1
+    monkeypatch.setitem(small.CASES, "timers", Case(calls, workers=1, slots=2))
+    small.play(stage, "timers", {})
+
+
+def test_a_waiter_stays_in_its_line_if_the_move_that_it_follows_from_fails():
+    store, x, y = Tables(lambda: 1000.0), Need("x"), Need("y")
+    first = Waiter("first", y.name, (y,), 2, version="1", rank=1, lines=(y.line,))
+    both = Waiter("both", x.name, (x, y), 2, version="1", rank=2, lines=(x.line,))
+    stored = [Batch((), changes.stored(each, "", 60)) for each in (first, both)]
+    reads = state.reads_of_waiter(first) + state.reads_of_waiter(both)
+    reply = store.apply(Step(stored, reads))
+    view = state.View.of(reads, reply.found, reply.now, 0)
+    moves = rules.Plan(view, lambda _: "there", 0).advance([y.line, x.line]).moves
+    assert [move.before.id for move in moves] == ["first", "both"]
+
+    store.acquire(y.name, Claim("another", 60))
+    assert store.apply(Step([move.batch for move in moves])).stamps == [0, 0]
