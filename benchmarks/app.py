@@ -27,7 +27,10 @@ SHARED_SLOTS, SHARED_RATE = 10, 100
 
 def create(site: Site, prefix: str = "") -> Celery:
     """Each app has its own queue and prefix, so nothing is left over from another."""
-    app, prefix = Celery(broker=site.broker, backend=site.broker, set_as_current=False), prefix or token()
+    app, prefix = (
+        Celery(broker=site.broker, backend=site.broker, set_as_current=False),
+        prefix or token(),
+    )
     app.conf.update(
         task_default_queue=prefix,
         task_ignore_result=True,
@@ -78,7 +81,10 @@ def process(*arguments: str) -> Iterator[None]:
     environment = {**os.environ, "C_FORCE_ROOT": "1", "PYTHONWARNINGS": "ignore"}
     runs.clear()
     with subprocess.Popen(
-        [sys.executable, *arguments], env=environment, stdout=subprocess.DEVNULL, start_new_session=True
+        [sys.executable, *arguments],
+        env=environment,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
     ) as started:
         try:
             runs.until(lambda: runs.so_far() or started.poll() is not None)
@@ -91,7 +97,9 @@ def process(*arguments: str) -> Iterator[None]:
 
 def worker(app: Celery, slots: int) -> Any:
     conf = app.conf
-    return process("-m", __name__, conf.broker_url, conf.dlock_backend_url, conf.dlock_prefix, str(slots))
+    return process(
+        "-m", __name__, conf.broker_url, conf.dlock_backend_url, conf.dlock_prefix, str(slots)
+    )
 
 
 def send_and_run(task: Any, calls: int, seconds: float = 0) -> float:

@@ -68,5 +68,7 @@ def commands() -> None:
     table(f"ms: with {SIZES[0]}, with {SIZES[1]:,}", *(site.name for site in sites.everywhere()))
     for name, by_site in cells.items():
         row(name, *map("; ".join, by_site.values()))
-    start = partial(subprocess.run, [sys.executable, "-m", "celery", "--version"], capture_output=True)
+    start = partial(
+        subprocess.run, [sys.executable, "-m", "celery", "--version"], capture_output=True
+    )
     print(f"\nAny `celery` command takes {ms(timed(start, 2)())} ms to start.")

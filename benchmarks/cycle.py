@@ -49,7 +49,10 @@ def cycle() -> None:
     server, times = sites.redis(), 300
     backend, app = open_backend(server.url), Celery(broker=server.url, set_as_current=False)
     # Celery's current app is known to one thread only.
-    with ThreadPoolExecutor(1) as bare, ThreadPoolExecutor(1, initializer=app.set_current) as of_app:
+    with (
+        ThreadPoolExecutor(1) as bare,
+        ThreadPoolExecutor(1, initializer=app.set_current) as of_app,
+    ):
         work = {
             "redis-py's `Lock`": (bare, partial(redis_py, server.client)),
             "`Lock(key)`, in the app's store": (of_app, partial(ours, None)),

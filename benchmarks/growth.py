@@ -6,10 +6,10 @@ import time
 import tracemalloc
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from benchmarks import lines, sites
+from benchmarks import lines, runs, sites
+from benchmarks.cycle import ours
 from benchmarks.measure import interleaved, ms, row, table, timed
 from celery_dlock import Lock
 from celery_dlock._admission.arrival import Place, Request
@@ -70,7 +70,8 @@ class _Key:
         return Request(waiter, Claim(token(), _TTL, "{}"), place or Place())
 
     def _acquire(self, request: Request) -> tuple[Taken, Place]:
-        assert isinstance(got := self.gate.acquire(request), Granted)
+        got = self.gate.acquire(request)
+        assert isinstance(got, Granted)
         return Taken(self.need.name, got.turn or request.claim.owner), request.place
 
     def _release(self) -> None:
@@ -117,8 +118,9 @@ def growth() -> None:
     sites.redis().client.flushall()
 
 
-def _contend(url: str, start: float) -> Counter[str]:
+def _contend(url: str) -> Counter[str]:
     counts = Counter[str]()
+    ours(url, token())  # To connect.
 
     def counted(method: Any, what: str) -> Any:
         return lambda *args, **kwargs: counts.update([what]) or method(*args, **kwargs)
@@ -127,8 +129,9 @@ def _contend(url: str, start: float) -> Counter[str]:
         setattr(Gate, name, counted(getattr(Gate, name), "steps"))
     for name in "ask", "ask_alone":
         setattr(Link, name, counted(getattr(Link, name), "requests"))
-    time.sleep(max(start - time.monotonic(), 0))
-    while time.monotonic() < start + SECONDS:
+    runs.body()
+    end = runs.wait_for(PROCESSES)[-1].end + SECONDS
+    while time.monotonic() < end:
         with Lock("contended", backend=url):
             counts["cycles"] += 1
     return counts
@@ -137,7 +140,8 @@ def _contend(url: str, start: float) -> Counter[str]:
 def contention() -> None:
     table(f"{PROCESSES} processes on one key", "requests for a step", "cycles a second")
     for site in sites.on_redis(), sites.on_postgresql():
+        runs.clear()
+        ours(site.store)  # To import the driver before the forks.
         with multiprocessing.get_context("fork").Pool(PROCESSES) as pool:
-            arguments = [time.monotonic() + 0.5] * PROCESSES
-            counts = sum(pool.map(partial(_contend, site.store), arguments, 1), Counter[str]())
+            counts = sum(pool.map(_contend, [site.store] * PROCESSES, 1), Counter[str]())
         row(site.name, f"{counts['requests'] / counts['steps']:.2f}", counts["cycles"] // SECONDS)

@@ -44,7 +44,9 @@ async def _enter(lock: Callable[[], Any], times: int) -> None:
             pass
 
 
-def _pairs(site: Site, app: Any, size: Any, stack: ExitStack) -> Iterator[tuple[str, str, Any, Any]]:
+def _pairs(
+    site: Site, app: Any, size: Any, stack: ExitStack
+) -> Iterator[tuple[str, str, Any, Any]]:
     """Each interface, what it is compared with, and a trial of each of the two."""
     (data, key, calls), tasks, loop = size, app.tasks, asyncio.new_event_loop()
     stack.callback(loop.close)
@@ -74,7 +76,12 @@ def _pairs(site: Site, app: Any, size: Any, stack: ExitStack) -> Iterator[tuple[
         connection = psycopg.connect(site.store, autocommit=True, prepare_threshold=None)
         peer = partial(stack.enter_context(cycle.two_statements(connection)), key)
     bare = "redis-py's `Lock`, or two bare statements"
-    yield "a direct call", bare, timed(partial(tasks["ours"], -1, 0, data), calls), timed(peer, calls)
+    yield (
+        "a direct call",
+        bare,
+        timed(partial(tasks["ours"], -1, 0, data), calls),
+        timed(peer, calls),
+    )
     yield "`Lock`", bare, timed(partial(cycle.ours, site.store, key), calls), timed(peer, calls)
     client = redis.asyncio.Redis.from_url(site.broker)
     stack.callback(lambda: loop.run_until_complete(client.aclose()))

@@ -1,9 +1,6 @@
 """How much of a limit a backlog uses, and who gets it."""
 
-import time
 from bisect import bisect_left
-from collections import Counter
-from typing import Any
 
 from celery import Celery
 
@@ -13,6 +10,7 @@ from benchmarks.app import SHARED_RATE, SHARED_SLOTS
 from benchmarks.measure import ms, row, table
 from benchmarks.runs import Run
 from benchmarks.sites import Site
+from celery_dlock._admission.state import WAITERS
 from celery_dlock._celery.app import find_store
 from celery_dlock._pause import pause_in, resume_in
 
@@ -51,20 +49,24 @@ def _script_time() -> tuple[int, int]:
 
 
 def _with_a_newcomer(name: str, tenants: int) -> tuple[int, float, float]:
-    """How many calls start ahead of it, the share of the limit used, and Redis's time for a step."""
+    """The calls that start ahead of it, the share used, and Redis's time for a step."""
     app = apps.create(sites.on_redis())
-    task: Any = app.tasks[name]
     store, seconds = find_store(app), BODY if name.startswith("Slots") else 0
-    each = max(2, 200 // tenants)
+    each, backlog = max(2, 200 // tenants), BACKLOG * tenants // TENANTS
+
+    def park(callers: list[int]) -> None:
+        wanted = lines.count_all(store) + len(callers)
+        for n in callers:
+            app.tasks[name].delay(n, seconds)
+        runs.until(lambda: lines.count_all(store) >= wanted, 0.2)
+
     with apps.worker(app, SHARED_SLOTS + 2):
         pause_in(store, "shared", 600)
-        for n in [*range(1, tenants)] * each + [0] * each:
-            task.delay(n, seconds)
-        runs.until(lambda: lines.count_all(store) >= tenants * each, 0.3)
-        key = max(store.backend.names(["@waiters"]), key=lambda x: x[0].key == "tenant:0")[0].key
-        lines.lengthen(store, lines.last(store, key), BACKLOG - each)
-        task.delay(NEWCOMER, seconds)
-        runs.until(lambda: lines.count_all(store) > (tenants - 1) * each + BACKLOG, 0.3)
+        park([0] * each)
+        ((home, _),) = store.backend.names([WAITERS])
+        lines.lengthen(store, lines.last(store, home.key), backlog - each)
+        park([*range(1, tenants)] * each)
+        park([NEWCOMER])
         before = _script_time()
         resume_in(store, "shared")
         runs.wait_for(max(tenants, 150))

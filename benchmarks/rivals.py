@@ -1,5 +1,6 @@
 """One busy key, beside Procrastinate and DBOS. Run as a module, this is a rival's worker."""
 
+import logging
 import statistics
 import sys
 import time
@@ -23,6 +24,7 @@ Send = Callable[[int, float], object]
 def _procrastinate_app(url: str) -> Any:
     import procrastinate
 
+    logging.getLogger("procrastinate").setLevel(logging.ERROR)
     app = procrastinate.App(connector=procrastinate.PsycopgConnector(conninfo=url))
 
     @app.task(name="body", lock="busy")
@@ -70,7 +72,10 @@ def _drain(send: Send) -> tuple[float, float]:
 
 def rivals() -> None:
     contenders = {
-        "celery-dlock on PostgreSQL": (sites.on_postgresql, partial(_celery, task="queued", slots=SLOTS)),
+        "celery-dlock on PostgreSQL": (
+            sites.on_postgresql,
+            partial(_celery, task="queued", slots=SLOTS),
+        ),
         "celery-dlock on Redis": (sites.on_redis, partial(_celery, task="queued", slots=SLOTS)),
         "Procrastinate, one slot": (sites.on_postgresql, partial(_procrastinate, slots=1)),
         "DBOS": (sites.on_postgresql, _dbos),

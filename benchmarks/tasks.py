@@ -54,13 +54,18 @@ def tasks() -> None:
         work = f"{EMPTY:,} empty tasks with different keys, one slot"
         _report(work, "celery-singleton", empty["singleton"], 5, {"": empty["ours"], **floors})
 
-        plain, ours = (partial(send_and_run, x, BRIEF, 0.005) for x in (one.tasks["plain"], four.tasks["queued"]))
+        plain, ours = (
+            partial(send_and_run, x, BRIEF, 0.005)
+            for x in (one.tasks["plain"], four.tasks["queued"])
+        )
         work = f"{BRIEF} calls of 5 ms on one key, four slots"
         _report(work, "no lock on one slot", plain, 3, {"": ours})
 
         plain = partial(_chord, four, lambda workflow: workflow)
         ours = partial(_chord, four, partial(exclusive, key="chord", on_conflict="queue"))
-        _report(f"a chord of {MEMBERS:,} inside `exclusive`", "the plain chord", plain, 3, {"": ours})
+        _report(
+            f"a chord of {MEMBERS:,} inside `exclusive`", "the plain chord", plain, 3, {"": ours}
+        )
 
         plain, ours = partial(send_and_run, four.tasks["plain"], PARKED), partial(_park, four)
         _report(f"parking {PARKED:,} calls", "running as many empty tasks", plain, 1, {"": ours})
