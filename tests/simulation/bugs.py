@@ -21,12 +21,15 @@ from celery_dlock._core.needs import Need
 from celery_dlock._leases.lease import HeldLease
 from celery_dlock._leases.locker import Locker
 from celery_dlock._leases.renewer import Renewer
+from tests.simulation.history import Call as Sent
+from tests.simulation.history import Case, stream
+from tests.simulation.tasks import TTL
 
 
 class Bug(NamedTuple):
     check: str
-    #: The kinds of call that show it, or the name of a small case.
-    kinds: tuple | str
+    #: The kinds of call that show it, or a case in which at most one fault does.
+    kinds: tuple | Case
     owner: object
     name: str
     #: Is called in place of the real function, with that as its first argument. Or a wrong number.
@@ -94,18 +97,22 @@ def _passing_what_does_not_fit(real, waiter, need, view, standing):
 
 
 _QUEUE, _RATE, _QUOTA = ("queue",), ("rate",), ("quota", "heavy-quota")
+_LONG = [Sent("retry", seconds=2 * TTL), Sent("retry", 0.001)]
+_BUSY_KEYS = stream("queue", 20, 0.1, seconds=0.11) + stream("queue", 20, 0.1, seconds=0.13, a="y")
+_TENANTS = [*stream("fair-slots", 16, 0.001, seconds=0.1), Sent("fair-slots", 0.05, "y")]
+_ORDERED = [Sent("ordered-rate", n / 1000, "xyz"[n % 3]) for n in range(30)]
 
 BUGS = {
     "a key admits one too many": Bug("exclusion", _QUEUE, Call, "own", _one_more),
     "a writer ignores a reader": Bug(
         "exclusion", ("reader", "queue"), Need, "weight", lambda real, need: max(real(need), 0)
     ),
-    "no lease is renewed": Bug("exclusion", ("retry",), Renewer, "add", _returns(None)),
+    "no lease is renewed": Bug("exclusion", Case(_LONG), Renewer, "add", _returns(None)),
     "no lease is renewed for a child": Bug(
-        "exclusion", _QUEUE, children._Child, "renew_if_due", _returns(True)
+        "exclusion", Case(_LONG, prefork=True), children._Child, "renew_if_due", _returns(True)
     ),
     "a living child's key is released": Bug(
-        "exclusion", _QUEUE, children, "is_alive", _returns(False)
+        "exclusion", Case(_LONG, prefork=True), children, "is_alive", _returns(False)
     ),
     "a holder is not told": Bug("loss", _QUEUE, HeldLease, "is_lost", _returns(False)),
     "a direct start has an old fence": Bug(
@@ -113,7 +120,9 @@ BUGS = {
     ),
     "a rate ignores its pause": Bug("pauses", _RATE, rules, "_unpaused", _returns((None, []))),
     "a start is not counted": Bug("rates", _RATE, rates, "booking", _amended(micros=1)),
-    "a late start is not booked again": Bug("rates", ("slow-rate",), gate, "_TOLERANCE", 100),
+    "a late start is not booked again": Bug(
+        "rates", Case(stream("slow-rate", 4, 0.001), slots=2), gate, "_TOLERANCE", 100
+    ),
     "an entry is removed before it is published": Bug(
         "outcomes", _QUEUE, Lines, "_send", _removing_first
     ),
@@ -124,7 +133,7 @@ BUGS = {
     "the sweep does nothing": Bug("draining", _QUEUE, Sweep, "run", _returns(None)),
     "a message is sent back twice": Bug("repeats", ("retry",), Waiting, "_send_back", _copying),
     "the store is not told of a start": Bug(
-        "repeats", ("early-ack",), Gate, "begin", _returns(None)
+        "repeats", Case(stream("early-ack", 2, 0.001, seconds=0.2)), Gate, "begin", _returns(None)
     ),
     "a call is skipped for any holder": Bug(
         "rivals", ("skip", "queue"), Locker, "holders_run", _returns(True)
@@ -141,15 +150,25 @@ BUGS = {
     "a retry goes last": Bug("order", ("ordered",), OutgoingCall, "earlier", _returns(Header(""))),
     "the newest waiter goes first": Bug("fairness", _QUEUE, arrival, "placed", _newest_first),
     "nothing is kept for a waiter": Bug(
-        "starvation", ("transfer", "hold"), rules, "_keeps_place", _returns(False)
+        "starvation",
+        Case([Sent("transfer", 0.05), *_BUSY_KEYS], slots=3),
+        rules,
+        "_keeps_place",
+        _returns(False),
     ),
     "a turn passes every line": Bug(
-        "starvation", ("ordered-rate",), arrival.Attempt, "_standing_of", _passing_every_line
+        "starvation",
+        Case([Sent("heavy-rate", 0.0005), *_ORDERED], slots=3),
+        arrival.Attempt,
+        "_standing_of",
+        _passing_every_line,
     ),
     "a new call is not debounced": Bug(
         "debounce", ("debounce",), arrival, "placed", _amended(not_before=0)
     ),
-    "all calls have one tenant": Bug("turns", ("fair-slots",), FairBy, "of_call", _returns("one")),
+    "all calls have one tenant": Bug(
+        "turns", Case(_TENANTS, slots=3), FairBy, "of_call", _returns("one")
+    ),
     "priority is ignored": Bug("priority", ("light",), Delivery, "_request", _with_no_priority),
     "a heavy call takes one slot": Bug(
         "exclusion", ("heavy", "light"), Need, "weight", _returns(1)
@@ -158,7 +177,11 @@ BUGS = {
         "rates", ("heavy-rate",), rates, "booking", _amended(micros=50_000)
     ),
     "light calls pass a heavy one": Bug(
-        "starvation", ("heavy", *["light"] * 9), rules, "_ahead", _passing_what_does_not_fit
+        "starvation",
+        Case([Sent("heavy", 0.1), *stream("light", 30, 0.02, seconds=0.05)], slots=3),
+        rules,
+        "_ahead",
+        _passing_what_does_not_fit,
     ),
     "a quota forgets too soon": Bug("quotas", _QUOTA, arrival, "Spend", _amended(micros=380_000)),
     "a heavy call spends one unit": Bug("quotas", _QUOTA, arrival, "Spend", _amended(weight=1)),

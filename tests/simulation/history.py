@@ -60,6 +60,10 @@ class Call:
         return f"{self.id} ({self.kind_name} {self.a} {self.b})"
 
 
+def stream(kind, count, gap, **terms):
+    return [Call(kind, n * gap, **terms) for n in range(count)]
+
+
 @dataclass(slots=True, eq=False)
 class Visit:
     """One thread's work on a call: a delivery, or a local call. It is a run if the body started."""

@@ -70,8 +70,11 @@ CASES |= RACES
 
 
 def play(stage, name, plan, tracer=None):
-    """Returns what could have happened at each step. With no fault, there is no sweep."""
-    case = CASES[name]
+    """Returns what could have happened at each step. With no fault, there is no sweep.
+
+    A `Case` may be given in place of a name.
+    """
+    case = name if isinstance(name, Case) else CASES[name]
     case = replace(
         case,
         calls=[replace(call, visits=[], faults=[]) for call in case.calls],
@@ -83,6 +86,8 @@ def play(stage, name, plan, tracer=None):
     try:
         check(stage.play(case, chooser, tracer=tracer))
     except Violation as violation:
+        if isinstance(name, Case):
+            raise Violation(violation.check, f"{violation.text}, at {as_text(plan)}") from None
         raise violation.replayed_by(f"--replay {name} {as_text(plan)}") from None
     return chooser.choices
 

@@ -15,7 +15,8 @@ def runs(stage, bug):
     if isinstance(bug.kinds, tuple):
         return [partial(seeds.play, stage, seed, kinds=bug.kinds) for seed in range(300)]
     steps = enumerate(small.play(stage, bug.kinds, {}), 1)
-    return [partial(small.play, stage, bug.kinds, {n: x}) for n, some in steps for x in some]
+    plans = [{}, *({number: fault} for number, some in steps for fault in some)]
+    return [partial(small.play, stage, bug.kinds, plan) for plan in plans]
 
 
 def is_caught(run, bug):

@@ -7,7 +7,7 @@ import pytest
 from celery_dlock._admission.link import Link
 from tests.simulation.checks import check
 from tests.simulation.faults import Seeded
-from tests.simulation.history import Call, Case, Override
+from tests.simulation.history import Call, Case, Override, stream
 from tests.simulation.tasks import RATES, TTL
 
 pytestmark = pytest.mark.slow
@@ -19,10 +19,6 @@ def play(stage, calls, **terms):
     )
     check(world := stage.play(case, Seeded(random.Random(0), set(), jitter=1e-6)))
     return world
-
-
-def stream(kind, count, gap, **terms):
-    return [Call(kind, n * gap, **terms) for n in range(count)]
 
 
 def waited(call):

@@ -40,21 +40,19 @@ RACES = {
 
 
 @pytest.mark.parametrize("name", RACES)
-def test_a_race_breaks_no_promise(stage, monkeypatch, name):
+def test_a_race_breaks_no_promise(stage, name):
     case, fault = RACES[name]
-    monkeypatch.setitem(small.CASES, name, case)
-    steps = [n for n, some in enumerate(small.play(stage, name, {}), 1) if fault in some]
+    steps = [n for n, some in enumerate(small.play(stage, case, {}), 1) if fault in some]
     assert steps
     for number in steps:
-        small.play(stage, name, {number: fault})
+        small.play(stage, case, {number: fault})
 
 
-def test_a_timer_that_is_out_of_date_does_not_displace_the_next(stage, monkeypatch):
+def test_a_timer_that_is_out_of_date_does_not_displace_the_next(stage):
     """The revoked call is woken, and wakes the next. With no sweep, only a timer wakes the last."""
     calls = [Call("slow-rate", n / 1000) for n in (0, 1, 2, 170, 171)]
     calls[1].revoked_at = 0.1
-    monkeypatch.setitem(small.CASES, "timers", Case(calls, workers=1, slots=2))
-    small.play(stage, "timers", {})
+    small.play(stage, Case(calls, workers=1, slots=2), {})
 
 
 def test_a_waiter_stays_in_its_line_if_the_move_that_it_follows_from_fails():
