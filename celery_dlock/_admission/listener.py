@@ -23,6 +23,7 @@ from celery_dlock._admission.waiter import Waiter, waiter_in
 from celery_dlock._core.holders import Busy
 from celery_dlock._core.ids import token
 from celery_dlock.backends import Claim
+from celery_dlock.backends._connections import going_first
 from celery_dlock.backends._step import Batch, Put, micros
 
 #: How long its process's sign of life lasts, and its turn.
@@ -57,6 +58,8 @@ class Presence:
     """What the listeners of one process share."""
 
     id: str = field(default_factory=token)
+    #: When its sign of life was last sent, and when the last one that has arrived was.
+    asked: float = -math.inf
     shown: float = -math.inf
     sweep: Sweep | None = None
     families: Families = field(default_factory=Families)
@@ -118,11 +121,15 @@ class Listener:
     def show_life(self) -> bool:
         """Returns whether it was time to. There may be no worker to sweep, so then it does that."""
         presence, now = self._presence, self._link.clock.now()
-        if now - presence.shown < LONGEST_SLEEP:
+        was_waiting = now - presence.shown < TTL
+        # While the last sign lasts, one waiter is enough to renew it.
+        if now - (presence.asked if was_waiting else presence.shown) < LONGEST_SLEEP:
             return False
+        presence.asked = now
         sign = Put(state.sign_of_life(presence.id), "alive", "", "", micros(TTL))
-        self._link.ask([Batch((), [sign])])
-        was_waiting, presence.shown = now - presence.shown < TTL, now
+        with going_first():  # Thousands of new waiters may be queueing for a connection.
+            self._link.ask([Batch((), [sign])])
+        presence.shown = max(presence.shown, now)
         if was_waiting:
             presence.sweep = presence.sweep or Sweep(self._gate.lines)
             with suppress(BrokerUnavailable):

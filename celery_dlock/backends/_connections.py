@@ -15,6 +15,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from pkgutil import resolve_name
 from typing import Generic, TypeVar
@@ -33,7 +34,7 @@ _PAUSE = 5.0
 _PATIENCE = 0.1
 _SEMAPHORES = {"gevent": "gevent.lock:Semaphore", "eventlet": "eventlet.semaphore:Semaphore"}
 
-_this_thread = Local()
+_goes_first = ContextVar("celery_dlock.goes_first", default=False)
 
 
 def _socket_library() -> str:
@@ -52,7 +53,17 @@ def sharer() -> tuple[int, int]:
 
 def go_first() -> None:
     """From now on, this thread gets a connection before all others that wait for one."""
-    _this_thread.goes_first = True
+    _goes_first.set(True)
+
+
+@contextmanager
+def going_first() -> Iterator[None]:
+    """The same, for a block."""
+    before = _goes_first.set(True)
+    try:
+        yield
+    finally:
+        _goes_first.reset(before)
 
 
 class Borrowed(Generic[T]):
@@ -95,7 +106,7 @@ class _Pool(Generic[T]):
         self._full_until = 0.0
 
     def wait(self, timeout: float) -> Borrowed[T]:
-        asked, first = time.monotonic(), hasattr(_this_thread, "goes_first")
+        asked, first = time.monotonic(), _goes_first.get()
         while True:
             borrowed = self._wait_in_line(asked, timeout, first)
             if borrowed in self._open:
