@@ -11,7 +11,7 @@ import redis
 from celery import Celery
 
 from celery_dlock import Rate, Shared, SingletonTask, Slots
-from celery_dlock._admission import arrival, limits
+from celery_dlock._admission import arrival, latest, limits
 from celery_dlock._celery.results import Results
 from celery_dlock._conditions import retrying
 from celery_dlock._core import markers
@@ -22,11 +22,14 @@ from tests.faults.terms import (
     API,
     API_BURST,
     API_INTERVAL,
+    CANCEL_QUEUE,
+    COLLECT_MAX,
     DATABASE,
     DATABASE_SLOTS,
     DEBOUNCE,
     DEBOUNCE_MAX,
     KINDS,
+    REMEMBER,
     RESERVATION_TTL,
     TTL,
     keys_of,
@@ -40,7 +43,7 @@ counters = Counters(redis.Redis.from_url(settings["results"]))
 taps.install(journal)
 # What outlives its call does so only briefly here, since the run is to see the store empty.
 _lifetime = settings["mark_lifetime"]
-Results.marker_lifetime = arrival._REMEMBERED = limits._ASKED_FOR = _lifetime
+Results.marker_lifetime = arrival._REMEMBERED = latest._REMEMBERED = limits._ASKED_FOR = _lifetime
 retrying._TTL = RESERVATION_TTL
 taps.around(markers, "done")(lambda original, _: original(_lifetime))
 
@@ -65,7 +68,7 @@ def through_proxy(original, host, port, *rest, **options):
     return original(host, settings["proxies"].get(str(port), port), *rest, **options)
 
 
-def work(name, keys, lease, delivery, seconds):
+def work(name, keys, lease, delivery, seconds, items=(), fails=False):
     kind = KINDS[name]
     if kind.need == "rate":
         fences = {}
@@ -76,25 +79,33 @@ def work(name, keys, lease, delivery, seconds):
         # Timed before the question, so a lease that is not lost was still held at that time.
         journal.write(event, at=time.monotonic(), lost=lease.lost, delivery=delivery, **facts)
 
-    note("start", kind=name, fences=fences)
+    note("start", kind=name, fences=fences, items=items)
     guarded = {key: fence for key, fence in fences.items() if kind.limit_on(key) == 1}
     values = {key: counters.read(key, fence) for key, fence in guarded.items()}
     steps = math.ceil(seconds / _STEP)
-    for _ in range(steps):  # It carries on after a loss, to leave the fence something to stop.
-        time.sleep(seconds / steps)
-        note("step")
+    try:
+        for _ in range(steps):  # It carries on after a loss, to leave the fence something to stop.
+            time.sleep(seconds / steps)
+            note("step")
+    finally:
+        if kind.policy == "cancel":  # It is slow to stop, and the next must wait for that.
+            time.sleep(_STEP)
+            note("step")
     refused = [
         key
         for key, value in values.items()
         if value is None or not counters.write(key, fences[key], value + 1)
     ]
-    note("end", refused=refused)
+    note("end", refused=refused, fails=fails)
 
 
-def body(task, a, b, seconds):
+def body(task, a, b, seconds, items=()):
     """Its value names this run, so a joiner's result shows whose it is."""
     delivery = taps.delivery_of(task.request)
-    work(task.name, keys_of(task.name, a, b), task.lease, delivery, seconds)
+    fails = KINDS[task.name].remembers and b == 0
+    work(task.name, keys_of(task.name, a, b), task.lease, delivery, seconds, items, fails)
+    if fails:
+        raise ArithmeticError("this run is meant to fail")
     if task.request.retries < KINDS[task.name].retries:
         raise task.retry(countdown=0)
     return delivery
@@ -114,7 +125,7 @@ def naming_of(kind):
 def options_of(kind):
     parks = kind.policy in ("queue", "coalesce")
     debounce = {"lock_debounce": DEBOUNCE, "lock_debounce_max": DEBOUNCE_MAX}
-    return {
+    options = {
         **naming_of(kind),
         **(debounce if kind.debounced else {}),
         "on_conflict": "retry" if parks and not settings["parking"] else kind.policy,
@@ -126,9 +137,15 @@ def options_of(kind):
         "reservation_ttl": RESERVATION_TTL,
         "acks_late": kind.acks_late,
         "reject_on_worker_lost": kind.acks_late,
+        "lock_remember": REMEMBER if kind.remembers else None,
     }
+    if kind.policy == "collect":
+        collect = {"lock_collect": "items", "lock_collect_max": COLLECT_MAX}
+        return options | debounce | collect | {"on_conflict": "coalesce", "lock_ordered": False}
+    return options | ({"queue": CANCEL_QUEUE} if kind.policy == "cancel" else {})
 
 
 for name, kind in KINDS.items():
-    if kind.policy != "lock" and (settings["parking"] or not kind.needs_a_line):
+    is_elsewhere = kind.policy == "lock" or (kind.policy == "cancel" and settings.get("threads"))
+    if not is_elsewhere and (settings["parking"] or not kind.needs_a_line):
         app.task(body, name=name, base=SingletonTask, bind=True, **options_of(kind))

@@ -41,7 +41,7 @@ def install(offset):
         def now(cls, tz=None):
             return _TrueDatetime.fromtimestamp(shifted(), tz)
 
-    time.time = shifted
+    time.time, time.time_ns = shifted, lambda: int(shifted() * 1e9)
     for name, module in sys.modules.copy().items():
         if name.startswith(("celery", "kombu")) and name != _SPARED:
             for attribute, value in vars(module).copy().items():

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 import psutil
 
 from tests.faults.clock import Offset
-from tests.faults.terms import SLOTS
+from tests.faults.terms import CANCEL_QUEUE, SLOTS
 from tests.support.proxy import Proxy
 from tests.support.servers import ROOT, Server
 from tests.support.waiting import until
@@ -74,12 +74,13 @@ class Worker(_Member):
     def __init__(self, *member, pool):
         super().__init__(*member)
         self.pool, self.clock = pool, Offset(self.folder / "clock")
-        self._settings["clock"] = str(self.folder / "clock")
+        self._settings |= {"clock": str(self.folder / "clock"), "threads": pool == "threads"}
 
     def command(self):
         return [
             *(sys.executable, "-m", "celery", "-A", "tests.faults.worker", "worker"),
             *("-P", self.pool, "-c", SLOTS, "-n", self.name, "-l", "INFO"),
+            *("-Q", "celery" if self.pool == "threads" else f"celery,{CANCEL_QUEUE}"),
             *("--without-mingle", "--without-gossip", "--without-heartbeat"),
         ]
 

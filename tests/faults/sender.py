@@ -14,7 +14,7 @@ from tests.faults.terms import KINDS, ORDERED_KEYS, PAUSED_KEYS, keys_of, load
 
 #: Senders hold back while the broker has this many, so a slow machine only makes a run longer.
 _BACKLOG = 40
-_LOAD = load(settings["load"], settings["parking"])
+_LOAD = load(settings["load"], settings["parking"], settings["pool"])
 _probe = app.connection_for_write()
 
 
@@ -53,13 +53,18 @@ def send(links, noted):
         locks.start_lock(id, name, keys, seconds=links[0][1][-1])
         return id
     steps = [
-        app.tasks[name].si(*arguments).set(task_id=id)
+        signature(name, arguments, id)
         for (name, arguments), (id, *_) in zip(links, noted, strict=True)
     ]
     try:
         return (chain(steps) if steps[1:] else steps[0]).apply_async().id
     except DuplicateTask as duplicate:
         return duplicate.holder.task_id
+
+
+def signature(name, arguments, id):
+    items = [[id]] if KINDS[name].policy == "collect" else []
+    return app.tasks[name].si(*arguments, *items).set(task_id=id)
 
 
 @signals.before_task_publish.connect

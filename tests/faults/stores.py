@@ -1,5 +1,6 @@
 """The stores that a run can use: how each is started, upset, and looked into."""
 
+import re
 import time
 from contextlib import suppress
 
@@ -131,11 +132,11 @@ class ZooKeeper(_FailsOver):
         self._servers = failovers.ZooKeeperEnsemble()
 
     def contents(self):
-        """The nodes that have data. The empty ones above them are kept by design."""
+        """The nodes that have data. Empty folders and each bucket's fence are kept by design."""
 
         def walk(path):
             with suppress(NoNodeError):
-                if data := client.get(path)[0]:
+                if (data := client.get(path)[0]) and not re.search("/v2/keys/..$", path):
                     yield f"{path} {data[:80]}"
                 for child in client.get_children(path):
                     yield from walk(f"{path}/{child}")
@@ -162,7 +163,7 @@ class Consul(_FailsOver):
 
     def contents(self):
         keys = self.nodes[0].call("GET", "kv/dlock.leases/?keys") or []
-        kept_by_design = "dlock.leases/wait/rank", "dlock.leases/wait/topics/"
+        kept_by_design = "dlock.leases/v2/keys:", "dlock.leases/v2/topics/"  # Fences and wake-ups.
         return [key for key in keys if not key.startswith(kept_by_design)]
 
 

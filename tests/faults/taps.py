@@ -17,6 +17,7 @@ from celery_dlock._admission.gate import Gate
 from celery_dlock._admission.lines import Lines
 from celery_dlock._admission.sequential import SequentialGate
 from celery_dlock._admission.terms import Granted
+from celery_dlock._celery.broker.messages import RECEIVED
 from celery_dlock._celery.worker.direct.message import DirectMessage
 
 _DELIVERY = "fault_run_delivery"
@@ -176,10 +177,14 @@ def _tap_the_keys(notes):
 
 
 def _tap_the_pool(notes):
+    def note(event, request):
+        if RECEIVED in request.properties:  # Celery signals for a collected call too.
+            notes.write(event, delivery=delivery_of(request))
+
     @signals.task_prerun.connect(weak=False)
     def begin(task, **_):
-        notes.write("begin", delivery=delivery_of(task.request))
+        note("begin", task.request)
 
     @signals.task_postrun.connect(weak=False)  # After the library's, which leaves the marker.
     def done(task, **_):
-        notes.write("done", delivery=delivery_of(task.request))
+        note("done", task.request)

@@ -20,12 +20,15 @@ API, API_INTERVAL, API_BURST = "api", 0.2, 2
 #: Seconds for which one of these keys is paused, by this share of the calls.
 PAUSE, PAUSED_KEYS, PAUSE_WEIGHT = 0.5, (API, "ledger"), 1
 DEBOUNCE, DEBOUNCE_MAX = 0.4, 2.0
+REMEMBER, COLLECT_MAX = 1.0, 4
+#: The threads pool can't interrupt a body, so it does not read the queue of calls that cancel.
+CANCEL_QUEUE = "celery-cancel"
 #: A key for each of this many values, under the load "ordered".
 ORDERED_KEYS = 10
 
 
 class Kind(NamedTuple):
-    #: Its ``on_conflict``, or "lock" for a `Lock` in a sender.
+    #: Its ``on_conflict``, "collect" for ``lock_collect``, or "lock" for a `Lock` in a sender.
     policy: str
     #: Its share of the calls.
     weight: int
@@ -43,12 +46,15 @@ class Kind(NamedTuple):
     seconds: float = 0.08
     ordered: bool = False
     debounced: bool = False
+    #: It has ``lock_remember``, and its body fails if ``b`` is 0.
+    remembers: bool = False
     #: "reader" or "rate" in place of a key of its own, or "slots" beside it.
     need: str = ""
 
     @property
     def needs_a_line(self):
-        return self.ordered or self.debounced or bool(self.need) or self.policy == "join"
+        options = self.ordered, self.debounced, self.remembers, self.need
+        return any(options) or self.policy in ("join", "cancel")
 
     def limit_on(self, key):
         """How many bodies of this kind the key takes at once."""
@@ -84,6 +90,9 @@ KINDS = {
     "metered": Kind("queue", 6, 1, (API,), need="rate", seconds=0.01),
     "join": Kind("join", 6, 2, seconds=0.4),
     "debounced": Kind("coalesce", 6, 1, debounced=True),
+    "cancel": Kind("cancel", 4, 1, seconds=2 * TTL),
+    "collected": Kind("collect", 12, 1, ordered=True, seconds=0.3),
+    "remembered": Kind("queue", 8, 2, remembers=True),
     "pooled": Kind("queue", 8, 1, ("pool",), limit=3, seconds=0.3),
     "pooled_retry": Kind("retry", 3, 1, ("pool",), limit=3, acks_late=False),
     # It outlasts the TTL and always has rivals, so a lease that ends early shows as an overlap.
@@ -91,14 +100,19 @@ KINDS = {
     "patient": Kind("queue", 2, 1, ("slow",)),
     "impatient": Kind("retry", 1, 1, ("slow",), max_wait=0.5),
 }
+_DUPLICATES = "cancel", "collected", "remembered", "coalesce", "debounced", "join"
 CHAIN, CHAIN_WEIGHT = ("charge", "skip_flaky", "retry"), 5
 
 
-def load(name, parking):
+def load(name, parking, pools):
     """Each sort of call, with its share of the calls. A sort is the kinds of its links."""
     kinds = {(k,): kind for k, kind in KINDS.items() if parking or not kind.needs_a_line}
+    if set(pools) == {"threads"}:
+        kinds.pop(("cancel",), None)
     if name == "ordered":
-        return {sort: kind.weight for sort, kind in kinds.items() if kind.ordered}
+        return {sort: kind.weight for sort, kind in kinds.items() if kind.ordered and kind.shared}
+    if name == "duplicates":
+        return {(x,): KINDS[x].weight for x in _DUPLICATES if (x,) in kinds}
     others = {CHAIN: CHAIN_WEIGHT, (): PAUSE_WEIGHT * parking}  # A pause has no links.
     mixed = {sort: kind.weight for sort, kind in kinds.items()} | others
     return mixed | {("metered",): sum(mixed.values())} if name == "metered" else mixed

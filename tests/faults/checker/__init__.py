@@ -5,6 +5,7 @@ from typing import NamedTuple
 from tests.faults.checker import (
     backlog,
     draining,
+    duplicates,
     exclusion,
     fences,
     order,
@@ -24,6 +25,17 @@ class Verdict(NamedTuple):
 
 
 def judge(history):
-    rules = exclusion, fences, outcomes, repeats, rivals, draining, order, timing, backlog
+    rules = (
+        exclusion,
+        fences,
+        outcomes,
+        repeats,
+        rivals,
+        duplicates,
+        draining,
+        order,
+        timing,
+        backlog,
+    )
     found = [finding for rule in rules for finding in rule.check(history)]
     return Verdict(*([x for x in found if isinstance(x, kind)] for kind in (Breach, Excuse)))

@@ -29,18 +29,20 @@ def check(history):
 
 
 def _surely_waiting(task):
-    """From each parking until a worker takes up any other message of the call."""
+    """From each parking until a worker takes up any other message of the call, or its item."""
+    collected = [run.start for run in task.collected_by]
     for began, parked in task.parks:
         unfinished = sorted(x.began for x in task.deliveries if x.done > began)
         is_by_worker = bool(unfinished) and unfinished[0] < began and not task.kind.ordered
-        yield parked, min(unfinished[is_by_worker:], default=inf)
+        yield parked, min([*unfinished[is_by_worker:], *collected], default=inf)
 
 
 def _gone(history, task):
     """When the store has heard that its last delivery has started, or has ended."""
     ends = []
-    for x in (x for x in task.deliveries if x.began < inf):
-        if x.run and x.run.reported < inf:
+    deliveries = [*task.deliveries, *(run.delivery for run in task.collected_by)]
+    for x in (x for x in deliveries if x.began < inf):
+        if x.task is task and x.run and x.run.reported < inf:
             ends.append(x.run.reported)
         elif fault := death(history, x, x.done):
             ends.append(fault.until + TTL)

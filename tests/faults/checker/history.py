@@ -67,6 +67,8 @@ class Task:
     #: The time and the attempt of each publishing that raised.
     failed_puts: list = field(default_factory=list)
     deliveries: list["Delivery"] = field(default_factory=list)
+    #: The runs that were given its item.
+    collected_by: list["Run"] = field(default_factory=list)
 
     @property
     def kind(self) -> Kind:
@@ -93,6 +95,7 @@ class Task:
 class Delivery:
     """A message's stay in one worker. What never happened did so at infinity."""
 
+    id: str
     task: Task
     attempt: int
     tag: str
@@ -123,6 +126,10 @@ class Run:
     assured: float = -inf
     told: bool = False
     ended: bool = False
+    #: It ended by raising, as it was meant to.
+    failed: bool = False
+    #: Under ``lock_collect``, the calls whose items it was given.
+    items: list[Task] = field(default_factory=list)
     #: If it had waited: when the store confirmed that it knew of this start.
     reported: float = inf
     #: The keys whose counters turned it away.
@@ -252,7 +259,9 @@ class History:
         task = self.tasks[line["id"]]
         task.misses = max(task.misses, line.get("misses", 0))
         facts = line["attempt"], line["tag"], line["who"], line["at"]
-        delivery = Delivery(task, *facts, line.get("copied", False), line.get("direct", False))
+        delivery = Delivery(
+            line["delivery"], task, *facts, line.get("copied", False), line.get("direct", False)
+        )
         self.deliveries[line["delivery"]] = delivery
         task.deliveries.append(delivery)
         self._unacked[delivery.worker, delivery.tag].append(delivery)
@@ -272,6 +281,9 @@ class History:
         delivery = self.deliveries[line["delivery"]]
         delivery.run = Run(delivery, line["fences"], line["at"])
         self.runs.append(delivery.run)
+        for task in (self.tasks[id] for id in line.get("items", ())):
+            delivery.run.items.append(task)
+            task.collected_by.append(delivery.run)
         self._on_step(line)
 
     def _on_step(self, line):
@@ -283,4 +295,4 @@ class History:
     def _on_end(self, line):
         self._on_step(line)
         run = self.deliveries[line["delivery"]].run
-        run.ended, run.refused = True, line["refused"]
+        run.ended, run.refused, run.failed = True, line["refused"], line.get("fails", False)

@@ -18,9 +18,9 @@ def check(history):
     for task in history.tasks.values():
         if task.state == "SUCCESS":
             ran = any(x.ended and x.delivery.attempt == task.kind.retries for x in task.runs)
-            if not (ran or task.kind.policy == "join"):
+            if not (ran or task.kind.policy in ("join", "collect")):
                 yield Breach(3, f"{task} succeeded without a run to its end")
-        elif not (_was_refused(history, task) or _ended_with_chain(task)):
+        elif not (_was_refused(history, task) or _failed_as_meant(task) or _ended_with_chain(task)):
             cause = (
                 (not task.puts and excused.get(task.parent))
                 or _never_sent(history, task)
@@ -40,18 +40,22 @@ def check(history):
 
 
 def _was_refused(history, task):
-    """Whether its state is one that its options allow, for a call that has not begun."""
+    """Whether its options allow its state, for a call that has not begun or is cancelled."""
     kind = task.kind
-    if task.runs and not _came_again(history, task):
+    if task.runs and kind.policy != "cancel" and not _came_again(history, task):
         return False
-    if kind.policy == "coalesce" and history.parking and task.outcome == _SKIPPED:
+    if kind.policy in ("coalesce", "cancel") and history.parking and task.outcome == _SKIPPED:
         rivals = (x for x in history.tasks.values() if x.keys == task.keys and x is not task)
         return any(rival.call.answered > task.call.at for rival in rivals)
     return (
-        (kind.policy == "skip" and task.outcome == _SKIPPED)
+        ((kind.policy == "skip" or kind.remembers) and task.outcome == _SKIPPED)
         or (kind.policy == "raise" and task.outcome == "FAILURE/DuplicateTask")
         or (kind.max_wait is not None and task.outcome == "FAILURE/LockTimeout")
     )
+
+
+def _failed_as_meant(task):
+    return task.outcome == "FAILURE/ArithmeticError" and any(run.failed for run in task.runs)
 
 
 def _came_again(history, task):

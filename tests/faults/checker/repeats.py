@@ -32,7 +32,7 @@ def _runs(task, attempt):
 def _causes(history, task, attempt):
     """Each is an allowance and a fault."""
     deliveries = [delivery for delivery in task.deliveries if delivery.attempt == attempt]
-    causes = [_unrecorded(history, x) or _redelivered(history, x) for x in deliveries]
+    causes = [unrecorded(history, x) or _redelivered(history, x) for x in deliveries]
     causes += [
         (Allowance.LATE_COPY, fault)
         for at, failed in task.failed_puts
@@ -51,7 +51,7 @@ def _sent_again(history, task, attempt):
     return _causes(history, *sender)[:again] if again else []
 
 
-def _unrecorded(history, delivery):
+def unrecorded(history, delivery):
     """Its body ran, and its worker was kept from telling the store that it had finished."""
     run, done = delivery.run, delivery.done
     if not run:

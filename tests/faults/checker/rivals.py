@@ -5,6 +5,7 @@ from math import inf
 from tests.faults.checker.causes import could_hold, unreleased
 from tests.faults.checker.findings import Breach, Excuse
 from tests.faults.checker.manual import Allowance
+from tests.faults.terms import REMEMBER
 
 _REFUSALS = {"skip": "REVOKED/TaskSkipped", "raise": "FAILURE/DuplicateTask"}
 
@@ -14,6 +15,9 @@ def check(history):
     for task in history.tasks.values():
         if task.outcome == _REFUSALS.get(task.kind.policy) and task.deliveries:
             yield from _check_refusal(history, task, runs[task.keys[0]])
+        elif task.kind.remembers and task.outcome == _REFUSALS["skip"]:
+            if not any(_is_remembered(history, run, task) for run in runs[task.keys[0]]):
+                yield Breach(3, f"{task} is {task.outcome}, and no run had just succeeded")
         elif (
             task.state == "SUCCESS" and task.kind.policy == "join" and not _may_share(history, task)
         ):
@@ -42,6 +46,13 @@ def _stranded(history, delivery):
         return None, -inf
     comes_again = any(x.done > delivery.done for x in delivery.task.deliveries)
     return unreleased(history, delivery) if comes_again or delivery.done == inf else (None, -inf)
+
+
+def _is_remembered(history, run, task):
+    until = unreleased(history, run.delivery)[1] + REMEMBER + history.lag
+    visits = (x for x in task.deliveries if not x.run)
+    has_met = any(run.last_seen < x.done and x.began <= until for x in visits)
+    return run.ended and not run.failed and has_met
 
 
 def _may_share(history, task):
