@@ -67,16 +67,22 @@ class Results:
 
     def state(self, task_id: str) -> str:
         """PENDING if no state can be read."""
+        return self._read(task_id)[0]
+
+    def is_revoked(self, task_id: str) -> bool:
+        """A skip is stored as REVOKED too, but no one has revoked that call."""
+        state, result = self._read(task_id)
+        return state == states.REVOKED and not isinstance(result, TaskSkipped)
+
+    def _read(self, task_id: str) -> tuple[str, object]:
         backend = self._task.backend
         try:
             if not isinstance(backend, DisabledBackend | RPCBackend):
-                return str(backend.get_task_meta(task_id, cache=False)["status"])
+                meta = backend.get_task_meta(task_id, cache=False)
+                return str(meta["status"]), meta.get("result")
         except Exception as error:  # Each result backend has its own errors.
             logger.warning("The state of %s[%s] can't be read: %r", self._task.name, task_id, error)
-        return str(states.PENDING)
-
-    def is_revoked(self, task_id: str) -> bool:
-        return self.state(task_id) == states.REVOKED
+        return states.PENDING, None
 
     def has_ended(self, task_id: str) -> bool:
         return self.state(task_id) in states.READY_STATES
