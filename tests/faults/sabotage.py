@@ -4,7 +4,10 @@ from celery_dlock._admission import arrival, changes, rules, state
 from celery_dlock._admission.gate import Gate
 from celery_dlock._admission.lines import Lines
 from celery_dlock._admission.sweep import SWEEP_INTERVAL, Sweep
+from celery_dlock._celery.calls.collecting import Collection
 from celery_dlock._celery.calls.delivery import Delivery
+from celery_dlock._conditions.cancel import Cancel
+from celery_dlock._conditions.remember import Remember
 from celery_dlock._core.decisions import Skip
 from celery_dlock.backends._step import Delete
 from tests.faults.taps import around
@@ -76,7 +79,14 @@ def conditions(store):
         return Skip(delivery.call.header) if skips else original(delivery, said)
 
 
+def duplicates(store):
+    """No run is cancelled, no success is remembered, and collected calls stay in line."""
+    for condition in Cancel, Remember:
+        around(condition, "around_body")(lambda *arguments: arguments[-1]())
+    around(Collection, "_end_all")(lambda *_: None)
+
+
 BUILDS = {
     build.__name__.replace("_", "-"): build
-    for build in (renewal, owner_check, wake_up, woken_message, conditions)
+    for build in (renewal, owner_check, wake_up, woken_message, conditions, duplicates)
 }

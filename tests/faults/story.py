@@ -53,15 +53,18 @@ class Story:
     def run(self, id, start, end, worker="w1", *, fence=None, lost=False, refused=False, **how):
         """With ``killed`` it is last seen at ``end``; with ``unacked`` it ends unacknowledged."""
         killed, unacked = how.pop("killed", False), how.pop("unacked", False)
+        items, fails = how.pop("items", ()), how.pop("fails", False)
         delivery = self.fetch(id, start - 0.01, worker, **how)
         keys = self._keys[id]
         fences = dict.fromkeys(keys, fence or delivery)
-        self.note("start", start, delivery=delivery, lost=False, fences=fences)
+        self.note("start", start, delivery=delivery, lost=False, fences=fences, items=items)
         last = "step" if killed else "end"
-        self.note(last, end, delivery=delivery, lost=lost, refused=keys * refused)
+        self.note(last, end, delivery=delivery, lost=lost, refused=keys * refused, fails=fails)
         if not killed:
             self.note("done", end, delivery=delivery)
-            self.states[id], self.values[id] = ["SUCCESS", None], delivery
+            for each in id, *items:
+                self.states[each] = ["FAILURE", "ArithmeticError"] if fails else ["SUCCESS", None]
+                self.values[each] = delivery
         if not (killed or unacked):
             self.note("ack", end, worker, tag=how.get("tag") or id)
 

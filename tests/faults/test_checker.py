@@ -475,6 +475,66 @@ class TestRepeats:
         assert story.judge() == excused("kill_worker", "kill_worker")
 
 
+class TestDuplicates:
+    @pytest.mark.parametrize(
+        ("sent", "stopped", "verdict"), [(2, 2.5, CLEAN), (2, 6, broken(3)), (-1, 2.5, broken(3))]
+    )
+    def test_a_run_is_cancelled_soon_and_only_for_a_later_call(self, story, sent, stopped, verdict):
+        story.send("a", "cancel")
+        story.run("a", 1, stopped, killed=True)
+        story.states["a"] = SKIPPED
+        story.send("b", "cancel", at=sent)
+        story.run("b", 7, 8)
+        assert story.judge() == verdict
+
+    @pytest.mark.parametrize(
+        ("first", "second", "verdict"),
+        [
+            ("ab", "c", CLEAN),
+            ("a", "c", broken(3)),
+            ("abb", "c", broken(3)),
+            ("abc", "c", broken(3)),
+            ("ac", "b", broken(5)),
+        ],
+    )
+    def test_each_item_is_collected_once_and_in_order(self, story, first, second, verdict):
+        for at, id in enumerate("abc"):
+            story.send(id, "collected", at=at)
+        story.run(first[0], 4, 5, items=first)
+        story.run(second[0], 6, 7, items=second)
+        assert story.judge() == verdict
+
+    def test_a_collected_call_has_the_result_of_its_own_run(self, story):
+        for id in "abc":
+            story.send(id, "collected")
+        story.run("a", 4, 5, items="ab")
+        story.run("c", 6, 7, items="c")
+        story.values["b"] = story.values["c"]
+        assert story.judge() == broken(3)
+
+    @pytest.mark.parametrize(
+        ("fails", "at", "runs", "verdict"),
+        [
+            (False, 2.5, False, CLEAN),
+            (False, 2.5, True, broken(3)),
+            (False, 4, False, broken(3)),
+            (False, 4, True, CLEAN),
+            (True, 2.5, False, broken(3)),
+            (True, 2.5, True, CLEAN),
+        ],
+    )
+    def test_only_a_success_is_remembered_and_for_its_time(self, story, fails, at, runs, verdict):
+        story.send("a", "remembered")
+        story.run("a", 1, 2, fails=fails)
+        story.send("b", "remembered")
+        if runs:
+            story.run("b", at, at + 0.1)
+        else:
+            story.visit("b", at)
+            story.states["b"] = SKIPPED
+        assert story.judge() == verdict
+
+
 class TestDraining:
     @pytest.mark.parametrize(
         ("calm", "misses", "busy", "verdict"),

@@ -14,6 +14,7 @@ LOADS = {
     "renewal": "--tasks=240 --rate=30 --faults=0",
     "owner-check": "--tasks=200 --rate=30 --faults=2 --only=long_freeze",
     "conditions": "--load=metered --tasks=500 --rate=1000 --faults=0",
+    "duplicates": "--load=duplicates --tasks=150 --rate=15 --faults=0",
 }
 
 
@@ -37,6 +38,9 @@ def runs(tmp_path_factory):
         ("conditions", 5, "was passed in line"),
         ("conditions", 6, "starts at the rate"),
         ("conditions", 6, "before its debounce"),
+        ("duplicates", 3, "ran on after a later call"),
+        ("duplicates", 3, "had the item of"),
+        ("duplicates", 3, "followed the success of"),
     ],
 )
 def test_a_broken_build_is_caught(runs, build, rule, breach):
