@@ -4,11 +4,13 @@ import getpass
 import os
 
 from celery_dlock._admin.workflows import workflow_of
+from celery_dlock._core import memory
 from celery_dlock._core.holders import Caller, info_of
 from celery_dlock._core.needs import UNLIMITED
 from celery_dlock._store import Store
 from celery_dlock.backends import Claim, Name, Tenure
 from celery_dlock.backends._contract import LOCK
+from celery_dlock.backends._step import Batch, Delete
 
 FACET = "broken"
 _REMEMBERED = 86400.0
@@ -27,6 +29,11 @@ def break_lease(store: Store, name: Name, tenure: Tenure) -> bool:
         claim = Claim(tenure.owner, _REMEMBERED, info, UNLIMITED)
         store.locker.persist(lambda: store.backend.acquire(Name(name.key, FACET), claim), 10)
     return True
+
+
+def forget(store: Store, key: str, run: Tenure) -> None:
+    """By owner, so that a later success stays remembered."""
+    store.gate.lines.link.ask([Batch((), [Delete(memory.name_of(key), memory.RUN, run.owner)])])
 
 
 def _break_workflow(store: Store, name: Name, workflow: str) -> bool:

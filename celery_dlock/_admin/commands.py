@@ -17,6 +17,7 @@ def for_key(dlock: str, key: Detail, kind: Kind, *, can_pause: bool) -> dict[str
     offered = {
         "Show": (True, f"show {word}"),
         "Break": (states - {"pause", "turn"}, f"break {word}"),
+        "Forget the success": (key.remembered and not states - {"pause"}, f"break {word}"),
         "End the reservation": (key.reservation, f"break --reservation {word}"),
         "Pause for 5 minutes": (can_pause and kind != "beat", f"pause {word} {_PAUSE_SECONDS}"),
         "Resume": ("pause" in states, f"resume {word}"),

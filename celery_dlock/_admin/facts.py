@@ -37,7 +37,7 @@ class Waiting:
     since: float | None = None
     needs: tuple[Need, ...] = ()
     priority: int = 0
-    #: Its group under ``lock_fair_by``.
+    #: Stands for its group under ``lock_fair_by``, whose name is not stored.
     tenant: str | None = None
     trouble: Trouble | None = None
     stored: Waiter | None = field(default=None, repr=False)
@@ -57,7 +57,7 @@ class Waiting:
             _moment(waiter.since) or _moment(waiter.rank / 1e6),
             tuple(need for need in waiter.needs if need.facet != CALLS),
             abs(waiter.tier - ORDINARY),
-            waiter.tenant or None,
+            waiter.tenant[:6] or None,
             _trouble_of(waiter, changed=row.since / 1e6),
             waiter,
         )
@@ -163,6 +163,8 @@ class Detail:
     rate: Pace | None = None
     usage: Usage | None = None
     override: Override | None = None
+    #: The run that has succeeded, under ``lock_remember``.
+    remembered: Holder | None = None
     broken: list[Break] = field(default_factory=list)
     #: Sentences about what else the store has on the key.
     notes: list[str] = field(default_factory=list)

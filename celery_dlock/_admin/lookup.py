@@ -14,6 +14,7 @@ from celery_dlock._admin import templates, whereabouts
 from celery_dlock._admin.facts import Detail
 from celery_dlock._admin.survey import Survey
 from celery_dlock._admin.whereabouts import Whereabouts
+from celery_dlock._admission import limits
 from celery_dlock._celery.locking import Locking, locked_tasks
 from celery_dlock._keys.maker import Headers
 from celery_dlock.backends import Name
@@ -111,7 +112,7 @@ class Lookup:
         with suppress(ConfigurationError):
             listed = (x for task in self._tasks.values() for x in templates.need_shapes(task))
             if any(x.declared and x.key == name for x in waiting) or any(
-                templates.fits(name, need.key) for need in listed
+                templates.fits(name, need.key) for need in listed if limits.has_number(need)
             ):
                 return []
         hint = "no task lists this key in lock_needs. An override never changes a task's own key."

@@ -123,7 +123,10 @@ def _overview(survey: Survey, query: Query, read_at: float) -> Overview:
         key=lambda x: (x.key != query.text, worst(x), x.key not in paused, x.key),
     )
     pages = max(math.ceil(len(keys) / PAGE), 1)
-    page, most = min(max(query.page, 1), pages), _MANY if query.key else _FEW
+    page, most = (
+        min(max(query.page, 1), pages),
+        _MANY if query.key or found == [query.text] else _FEW,
+    )
     shown = [(x, survey.detail(x.key, most)) for x in keys[(page - 1) * PAGE :][:PAGE]]
     counts = {view: len(each) for view, each in views.items()}
     return Overview(shown, counts, page, pages, answer, survey.backlog, read_at)
@@ -138,4 +141,6 @@ def _search(survey: Survey, query: Query) -> tuple[list[str], Found]:
         return matches(who.task_name) or matches(who.task_id)
 
     keys = {*filter(matches, survey.in_use), *survey.keys_with(is_wanted)}
+    if not keys and survey.remembered(query.text):
+        return [query.text], Found()
     return list(keys), Lookup(survey).by_id(query.text, ask_results=not keys)

@@ -11,11 +11,12 @@ from celery import Celery
 
 from celery_dlock._admin import backlog, breaking, notes, workflows
 from celery_dlock._admin.facts import Break, Detail, Kind, Summary, Waiting
-from celery_dlock._admin.lists import Lists, keys_of
+from celery_dlock._admin.lists import FRONT, Lists, keys_of
 from celery_dlock._admin.numbers import Numbers
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._celery.beat import record as beat
 from celery_dlock._conditions import join, reservation, retrying
+from celery_dlock._core import memory
 from celery_dlock._core.holders import holder_of
 from celery_dlock._core.needs import CALLS
 from celery_dlock._holder import Holder
@@ -101,6 +102,10 @@ class Survey:
     def breaks(self, key: str) -> list[Break]:
         return [Break.of(record) for record in self.tenures(key, breaking.FACET)]
 
+    def remembered(self, key: str) -> Holder | None:
+        """Each is read by its key, since there may be millions."""
+        return next(map(holder_of, self.backend.inspect(memory.name_of(key))), None)
+
     def kind(self, key: str) -> Kind:
         if beat.FACET in self.leases.get(key, {}):
             return "beat"
@@ -146,7 +151,7 @@ class Survey:
         return self._summaries[key]
 
     def detail(self, key: str, most: int | None = None) -> Detail:
-        """With at most so many waiters of each kind."""
+        """With at most so many waiters of each kind. A glance at the front reads no memory."""
         holders, waiters, kind = self.holders(key), self.waiters(key, most), self.kind(key)
         tick = beat.read(self.store, key) if kind == "beat" else None
         facets = self.leases.get(key, {})
@@ -160,6 +165,7 @@ class Survey:
             rate=self._numbers.pace(key, waiters) if kind == "rate" else None,
             usage=self._numbers.usage(key, kind, waiters),
             override=self._numbers.override(key),
+            remembered=self.remembered(key) if most is None or most > FRONT else None,
             broken=self.breaks(key),
             notes=[notes.on_tick(tick)] if tick else notes.on_key(self.app, facets, waiters),
         )

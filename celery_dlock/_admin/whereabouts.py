@@ -195,10 +195,8 @@ def _places(survey: Survey, who: Waiting) -> Iterator[Place]:
     view = read_all(survey.store, list(dict.fromkeys(state.reads_of_waiter(who.stored))))
     waiter = limits.as_last_asked(who.stored, view)
     lacks = {lack.need: lack for lack in rules.check(waiter, view, Standing(0))[0]}
-    if waiter.not_before > view.now:
-        yield Place(
-            wording.timer_of(waiter), None, 0, None, [], view.seconds_until(waiter.not_before)
-        )
+    for own in (lack for lack in lacks.values() if lack.need not in waiter.stages):
+        yield Place(wording.timer_of(waiter), None, 0, None, [], own.seconds)
     for asked in (need for need in waiter.needs if need.facet != CALLS):
         place, lack = _place(survey, who, limits.in_force(asked, view)[0]), lacks.get(asked)
         is_timer = asked.kind in ("timer", "unpaused")

@@ -69,6 +69,7 @@ def remarks(who: Waiting, key: str) -> list[str]:
     said += [f"queue {who.queue}"] if who.queue else []
     said += [f"priority {who.priority}"] if who.priority else []
     said += [f"group {who.tenant}"] if who.tenant else []
+    said += [f"items {who.stored.items}"] if who.stored and who.stored.items else []
     if who.stored and who.stored.not_before > time.time() * 1e6:
         said.append(f"waits for {need(timer_of(who.stored))}")
     for each in (each for each in who.needs if each.key == key):
@@ -140,6 +141,10 @@ def usage(of: Usage) -> str:
 def override(set: Override) -> str:
     number = frequency(set.per / set.number, 1) if set.per and set.number else f"{set.number:.13g}"
     return f"{number}, set at {moment(set.since)}"
+
+
+def remembered(run: Holder) -> str:
+    return f"{call(run)} succeeded at {moment(run.since)}. No equal call runs for {duration(run.expires_in)}"
 
 
 def broken(record: Break) -> str:

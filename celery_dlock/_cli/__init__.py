@@ -7,7 +7,7 @@ from celery import Celery
 from celery.bin.base import JSON_ARRAY, JSON_OBJECT, CLIContext, handle_preload_options
 
 from celery_dlock._admin import backlog, checkup, wording, workflows
-from celery_dlock._admin.breaking import break_lease
+from celery_dlock._admin.breaking import break_lease, forget
 from celery_dlock._admin.lookup import Lookup, Mistake
 from celery_dlock._admin.survey import Survey, matching
 from celery_dlock._admin.wording import duration, escape
@@ -18,7 +18,8 @@ from celery_dlock._cli.flushing import Flush
 from celery_dlock._cli.moving import Moving
 from celery_dlock._cli.terminal import hint, say, warn
 from celery_dlock._conditions.reservation import FACET
-from celery_dlock._core.holders import pause_among
+from celery_dlock._core import memory
+from celery_dlock._core.holders import holder_of, pause_among
 from celery_dlock._limit import set_limit_in
 from celery_dlock._pause import pause_in, resume_in
 from celery_dlock._store import Store
@@ -99,7 +100,7 @@ def show(cli: CLIContext, name: str, args: Any, kwargs: Any, headers: Any, as_js
 @_yes_option
 @click.pass_obj
 def break_(cli: CLIContext, key: str, reservation: bool, yes: bool) -> None:
-    """End the leases on a key, and wake the next waiter."""
+    """End the leases on a key, and wake the next waiter. Or forget its remembered success."""
     store = _store(cli.app)
     name = Name(key, FACET) if reservation else Name(key)
     state = "reserved" if reservation else "held"
@@ -107,6 +108,12 @@ def break_(cli: CLIContext, key: str, reservation: bool, yes: bool) -> None:
     if paused := pause_among(tenures):
         tenures.remove(paused)
         hint(f"the key stays paused for {duration(paused.remaining)}, or until `dlock resume`.")
+    if not (tenures or reservation) and (runs := store.backend.inspect(memory.name_of(key))):
+        say(f"Key {key} is remembered: {wording.remembered(holder_of(runs[0]))}.")
+        if not yes:
+            click.confirm("The next equal call will run. Forget it?", abort=True)
+        forget(store, key, runs[0])
+        return say("Forgotten.")
     if not tenures:
         _explain(cli.app, store, key)
         return say(f"Key {key} is not {state}.")

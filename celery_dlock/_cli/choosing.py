@@ -1,6 +1,6 @@
 """Picks the waiting calls that a command is to change, and reads each again just before."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from celery_dlock._admin.facts import Waiting
@@ -11,9 +11,11 @@ from celery_dlock._admission.waiter import Waiter, waiter_in
 from celery_dlock._celery.broker.messages import StoredMessage
 from celery_dlock._core import markers
 from celery_dlock._core.header import Header
+from celery_dlock._core.holders import info_of
 from celery_dlock._store import Store
 from celery_dlock.backends import Name
-from celery_dlock.backends._step import Guard, Has, Lacks, Read
+from celery_dlock.backends import _leases as leases
+from celery_dlock.backends._step import Guard, Has, Lacks, Load, Read
 
 #: A try fails only if a worker has changed the waiter since it was read.
 TRIES = 8
@@ -36,7 +38,7 @@ class Choice(NamedTuple):
     def fits(self, waiter: Waiter) -> bool:
         return self.queue in (None, waiter.queue) and self.task in (None, waiter.task_name)
 
-    def keys(self, keys: Sequence[str] | set[str]) -> list[str]:
+    def keys(self, keys: Iterable[str]) -> list[str]:
         return matching("*" if self.pattern is None else self.pattern, keys)
 
 
@@ -45,8 +47,8 @@ class Unstarted(NamedTuple):
 
     waiter: Waiter
     packed: bytes
-    #: Holds for as long as that is so.
-    guard: Guard
+    #: They hold for as long as that is so.
+    guards: list[Guard]
 
     @property
     def message(self) -> StoredMessage:
@@ -66,23 +68,25 @@ class Unstarted(NamedTuple):
 
 
 def read_again(store: Store, known: Waiter) -> Unstarted | None:
-    """``None`` if it has gone, or a worker has it."""
-    roster, messages, home, tag = (
-        state.roster_of(known),
-        state.messages_of(known),
-        known.home,
-        known.tag,
-    )
-    reads = [Read(roster, known.id), Read(messages, known.id), Read(home, tag)]
-    _, view = store.gate.lines.link.ask(reads=reads)
-    row, message, lease = (
-        view[roster].get(known.id),
-        view[messages].get(known.id),
-        view[home].get(tag),
-    )
+    """``None`` if it has gone, or a worker has it. Raises `ValueError` if that can't be told."""
+    home, tag = known.home, known.tag
+    reads = [Read(state.roster_of(known), known.id), Read(state.messages_of(known), known.id)]
+    reads.append(Read(home, tag))
+    _, view = store.gate.lines.link.ask(reads=[*reads, Read(home, count=state.DEPTH)])
+    row, message, lease = (view[read.name].get(read.id) for read in reads)
     if not (waiter := waiter_in(row) if row else None):
         return None
     if lease and (waiter.handed or lease.owner != waiter.turn):
         return None
-    guard = Has(home, tag, waiter.turn) if lease else Lacks(home, tag)
-    return Unstarted(waiter, message.data.encode() if message else b"", guard)
+    guards: list[Guard] = [Has(home, tag, waiter.turn) if lease else Lacks(home, tag)]
+    guards += _not_collected(waiter, view) if waiter.items else []
+    return Unstarted(waiter, message.data.encode() if message else b"", guards)
+
+
+def _not_collected(waiter: Waiter, view: state.View) -> list[Guard]:
+    """A call stays in line while a run that has collected it goes on."""
+    home, seen = waiter.home, view[waiter.home]
+    for info in map(info_of, leases.tenures(seen.rows, view.now)):
+        if info.get("task") == waiter.task_name and info.get("handed", True):
+            raise ValueError(f"a run may have collected it. Pause key {home.key}, and try again")
+    return [Load(home, seen.load, seen.load), *(Has(home, x.id, x.owner) for x in seen.rows)]

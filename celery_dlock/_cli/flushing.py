@@ -136,7 +136,7 @@ class Flush:
         reason = (
             "revoked" if self._revoke else "superseded" if waiter.reason == "superseded" else "due"
         )
-        move = rules.dismissal(waiter, reason, call.guard, again_in=_PATIENCE)
+        move = rules.dismissal(waiter, reason, *call.guards, again_in=_PATIENCE)
         (stamp,), _ = ask([self._marking(move.batch, call, markers.ending(_PATIENCE))])
         if not (stamp and (away := move.after)):
             return False

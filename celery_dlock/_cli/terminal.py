@@ -60,6 +60,7 @@ def print_details(keys: Sequence[Detail]) -> None:
             "Rate": [wording.pace(key.rate)] if key.rate else [],
             "Limit": [wording.usage(key.usage)] if key.usage else [],
             "Override": [wording.override(key.override)] if key.override else [],
+            "Remembered": [wording.remembered(key.remembered)] if key.remembered else [],
             "Broken": [wording.broken(record) for record in key.broken],
             "Notes": key.notes,
         }

@@ -77,8 +77,8 @@ def test_waiters_are_shown_as_they_will_go_by_priority_and_group(desk):
     assert desk.json("list")[0]["waiting"] == 10
     shown = waiters(desk, "gpu")
     assert shown[:5] == [sent[n].id for n in (9, 0, 7, 1, 8)]
-    assert re.search(r"priority 5, group c\n", desk.run("show", "gpu"))
-    assert "group b\n  Needs key gpu: place 5 of 10" in desk.run("show", sent[8].id)
+    assert re.search(r"1\. job.*priority 5, group \w{6}\n", desk.run("show", "gpu"))
+    assert "Needs key gpu: place 5 of 10" in desk.run("show", sent[8].id)
     desk.run("break", "gpu", "--yes")
     assert desk.work() == shown
 

@@ -7,6 +7,7 @@ from celery_dlock import LockLost, SingletonTask, exclusive
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.beat import record
 from celery_dlock._core.holders import Caller
+from celery_dlock.web import create_app
 from tests.operating.desk import Desk, invoke
 from tests.support.lab import outcome
 from tests.support.waiting import until
@@ -77,3 +78,38 @@ def test_a_workflow_is_one_holder_and_is_broken_though_it_has_moved_on(lab, monk
     assert f"Broken: celery_dlock.exclusive[{result.id}]" in invoke(lab.app, "break", "etl:7")
     lab.open("two")
     assert isinstance(outcome(result)[1], LockLost)
+
+
+def test_a_remembered_success_is_shown_by_its_key_and_forgotten_by_break(desk):
+    task = desk.define("once", lock_key="event", lock_remember=3600)
+    first = task.delay()
+    desk.work()
+    assert desk.json("list") == []
+    assert f"Remembered:\n    once[{first.id}] succeeded at" in desk.run("show", "event")
+    assert "Forget the success" in create_app(desk.app).test_client().get("/?q=event").text
+    desk.run("break", "event", input="n\n", status=1)
+    skipped = task.delay()
+    desk.work()
+    assert "Forgotten" in desk.run("break", "event", "--yes")
+    again = task.delay()
+    desk.work()
+    assert (skipped.state, again.state) == ("REVOKED", "SUCCESS")
+
+
+def test_a_call_that_a_run_may_have_collected_is_neither_moved_nor_flushed(desk):
+    def reindex(ids):
+        pass
+
+    options = {"on_conflict": "coalesce", "lock_collect": "ids", "lock_debounce": 600}
+    task = desk.app.task(
+        reindex, name="their.task", base=SingletonTask, lock_key="k", shared=False, **options
+    )
+    result = task.delay([1, 2])
+    desk.work()
+    assert "Needs the end of its debounce: 9m" in desk.run("show", result.id)
+    assert "items 2" in desk.run("show", "k")
+    desk.occupy("k")
+    for command in ("move", "--to-queue", "new"), ("flush", "k", "--revoke"):
+        assert "a run may have collected it" in desk.run(*command, "--yes", status=1)
+    desk.run("break", "k", "--yes")
+    assert "Moved 1 of 1" in desk.run("move", "--to-queue", "new", "--yes")
