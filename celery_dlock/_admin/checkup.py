@@ -80,12 +80,12 @@ def warnings(app: Celery, backend: Backend) -> Iterator[str]:
 
 
 def _stranded(survey: Survey) -> Iterator[str]:
-    brokers, problems = runtime_of(survey.app).publisher.names, Counter[tuple[str, str]]()
+    problems = Counter[tuple[str, str]]()
     for who in map(survey.as_of_now, survey.lists.everyone):
         closed = (need for need in who.needs if not need.limit)
         if who.trouble:
             problem = f"{wording.trouble(who)}. {_REMEDY}"
-        elif who.broker in brokers and who.task_name not in survey.app.tasks:
+        elif survey.is_ours(who.broker) and who.task_name not in survey.app.tasks:
             problem = f"this app has no task of that name. {_REMEDY}"
         elif who.state == "parked" and (need := next(closed, None)):
             problem = f"the limit of {need.key} is 0."

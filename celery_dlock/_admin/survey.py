@@ -14,10 +14,12 @@ from celery_dlock._admin.facts import Break, Detail, Kind, Summary, Waiting
 from celery_dlock._admin.lists import FRONT, Lists, keys_of
 from celery_dlock._admin.numbers import Numbers
 from celery_dlock._admission.waiter import Waiter
+from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.beat import record as beat
 from celery_dlock._conditions import join, reservation, retrying
 from celery_dlock._core import memory
 from celery_dlock._core.holders import holder_of
+from celery_dlock._core.ids import digest
 from celery_dlock._core.needs import CALLS
 from celery_dlock._holder import Holder
 from celery_dlock._store import Store
@@ -77,6 +79,14 @@ class Survey:
         held = [key for key in self.leases if self.holders(key) or self.kind(key) == "beat"]
         sent = (key for key in self.lists.out_of_line if self._out_of_line(key))
         return sorted({*held, *self.lists.lines, *sent, *self.retrying, *self._numbers.keys})
+
+    def is_ours(self, broker: str | None) -> bool:
+        """Whether this names the app's broker, perhaps as some sender spells it."""
+        names, lines = runtime_of(self.app).publisher.names, self.store.gate.lines
+        if broker and broker not in names:
+            lines.read_aliases()
+            broker = lines.link.known.aliases.get(digest(broker))
+        return broker in names
 
     def tenures(self, key: str, kind: str) -> list[Tenure]:
         """Of the facet ``kind``, and of each facet ``kind.*``."""

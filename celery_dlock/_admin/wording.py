@@ -91,8 +91,9 @@ def trouble(who: Waiting) -> str:
 
 
 def timer_of(waiter: Waiter) -> Need:
-    """What its ``not_before`` stands for."""
-    return Need(waiter.home.key, "timer", "countdown" if waiter.is_ordered else "debounce")
+    """The time that it waits for, apart from its needs."""
+    is_retry = waiter.is_ordered and waiter.not_before
+    return Need(waiter.home.key, "timer", "countdown" if is_retry else "debounce")
 
 
 def need(what: Need) -> str:
@@ -144,7 +145,8 @@ def override(set: Override) -> str:
 
 
 def remembered(run: Holder) -> str:
-    return f"{call(run)} succeeded at {moment(run.since)}. No equal call runs for {duration(run.expires_in)}"
+    left = duration(run.expires_in)
+    return f"{call(run)} succeeded at {moment(run.since)}. No equal call runs for {left}"
 
 
 def broken(record: Break) -> str:

@@ -38,7 +38,7 @@ class Flush:
     """Works from a snapshot, since a waiter whose key is still held parks again."""
 
     def __init__(self, survey: Survey, choice: Choice, *, revoke: bool, any_broker: bool) -> None:
-        self._app, self._store = survey.app, survey.store
+        self._app, self._store, self._is_ours = survey.app, survey.store, survey.is_ours
         self._revoke, self._publisher = revoke, runtime_of(survey.app).publisher
         self.chosen: list[Waiter] = []
         self._counts: Counter[str] = Counter()
@@ -53,7 +53,7 @@ class Flush:
             key = next(iter(choice.keys(keys_of(who))), str(who.task_name))
             if reason := self._why_spared(who):
                 self._spared[key, reason] += 1
-            elif who.stored and (any_broker or who.broker in self._publisher.names):
+            elif who.stored and (any_broker or survey.is_ours(who.broker)):
                 self.chosen.append(who.stored)
                 self._counts[key] += 1
             else:
@@ -103,9 +103,7 @@ class Flush:
             return "a Lock or a direct call waits in its own process"
         if who.state == "running":
             return "a call that has started runs to its end"
-        is_served = who.broker in self._publisher.names and runtime_of(self._app).is_own(
-            self._store
-        )
+        is_served = self._is_ours(who.broker) and runtime_of(self._app).is_own(self._store)
         if self._revoke or not is_served or who.state == "away":
             return ""
         if who.is_ordered and self._is_still_ordered(str(who.task_name)):
@@ -133,9 +131,7 @@ class Flush:
     def _take_out(self, call: Unstarted) -> bool:
         """Returns false if the waiter has changed since it was read."""
         waiter, message, ask = call.waiter, call.message, self._store.gate.lines.link.ask
-        reason = (
-            "revoked" if self._revoke else "superseded" if waiter.reason == "superseded" else "due"
-        )
+        reason = "revoked" if self._revoke else waiter.reason or "due"
         move = rules.dismissal(waiter, reason, *call.guards, again_in=_PATIENCE)
         (stamp,), _ = ask([self._marking(move.batch, call, markers.ending(_PATIENCE))])
         if not (stamp and (away := move.after)):

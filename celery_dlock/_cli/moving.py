@@ -10,7 +10,6 @@ from celery_dlock._admin.survey import Survey
 from celery_dlock._admission import changes, rules
 from celery_dlock._admission.rules import Lack
 from celery_dlock._admission.waiter import UNKNOWN_TASK, Waiter
-from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import StoredMessage
 from celery_dlock._celery.results import Results
 from celery_dlock._cli.choosing import TRIES, Choice, Unstarted, read_again
@@ -27,10 +26,11 @@ class Moving:
     def __init__(self, survey: Survey, choice: Choice, queue: str | None, task: str | None) -> None:
         self._app, self._store, self._choice = survey.app, survey.store, choice
         self._queue, self._task = queue, task
-        brokers = runtime_of(self._app).publisher.names
         found = [x.stored for x in choice.among(survey) if x.stored and x.state != "running"]
-        self.chosen = [waiter for waiter in found if waiter.broker in brokers]
-        self._foreign = Counter(x.broker for x in found if x.broker not in ("", *brokers))
+        self.chosen = [waiter for waiter in found if survey.is_ours(waiter.broker)]
+        self._foreign = Counter(
+            x.broker for x in found if x.broker and not survey.is_ours(x.broker)
+        )
         self.left = self._moved = 0
         self._changed: set[Name] = set()
 
@@ -46,10 +46,10 @@ class Moving:
             say("No such call is waiting.")
 
     def run(self) -> None:
-        # In line first, and the oldest of the others before the rest, so that none passes another.
-        chosen = sorted(self.chosen, key=lambda waiter: bool(waiter.turn or not waiter.lines))
         try:
-            with click.progressbar(chosen, label="Moving", show_pos=True, file=sys.stderr) as bar:
+            with click.progressbar(
+                self.chosen, label="Moving", show_pos=True, file=sys.stderr
+            ) as bar:
                 for waiter in bar:
                     self._move(waiter)
         finally:

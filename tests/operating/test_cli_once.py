@@ -81,7 +81,7 @@ def test_a_workflow_is_one_holder_and_is_broken_though_it_has_moved_on(lab, monk
 
 
 def test_a_remembered_success_is_shown_by_its_key_and_forgotten_by_break(desk):
-    task = desk.define("once", lock_key="event", lock_remember=3600)
+    task = desk.define("once", lock_key="event", on_conflict="skip", lock_remember=3600)
     first = task.delay()
     desk.work()
     assert desk.json("list") == []

@@ -135,6 +135,20 @@ def test_a_moved_call_keeps_its_place_among_those_that_stay(desk):
     assert [list(results[n].result) for n in (1, 3)] == [["a"], ["a"]]
 
 
+def test_calls_whose_key_comes_from_the_tasks_name_are_renamed_in_order(desk):
+    old, new = (desk.define(x, on_conflict="queue", lock_ordered=True) for x in ("old", "new"))
+    desk.occupy(key := old.keys_for("a")[0])
+    results = [old.delay("a") for _ in range(3)]
+    desk.run("move", "--task", "old", "--to-task", "new", "--yes")
+    desk.occupy(new_key := new.keys_for("a")[0])
+    desk.run("break", key, "--yes")
+    desk.work()
+    assert [(row["key"], row["waiting"]) for row in desk.json("list")] == [(new_key, 3)]
+    desk.run("break", new_key, "--yes")
+    assert desk.work() == ids(results)
+    assert ([x.state for x in results], counts(desk)) == (["SUCCESS"] * 3, [])
+
+
 def test_a_call_that_is_woken_while_it_is_being_moved_is_moved_and_runs_once(desk, monkeypatch):
     def woken_meanwhile(*arguments, read=moving.read_again):
         call = read(*arguments)

@@ -73,7 +73,8 @@ def command(folder, *words):
 def server(desk, store, installed):
     settings = {"dlock_backend_url": store.url, "dlock_prefix": desk.queue}
     (installed / "shop.py").write_text(
-        f"import celery, celery_dlock\nassert celery_dlock.__file__.startswith({str(installed)!r})\n"
+        f"import celery, celery_dlock\n"
+        f"assert celery_dlock.__file__.startswith({str(installed)!r})\n"
         f"app = celery.Celery('other', broker='memory://')\napp.conf.update({settings})"
     )
     with command(installed, "-A", "shop", "dlock") as process:
@@ -339,8 +340,10 @@ def test_a_workflow_and_a_dead_worker_are_told_apart_from_a_running_call(
     store, redis_server, site, tmp_path
 ):
     with RedisLab(tmp_path, redis_server, dlock_backend_url=store.url) as lab:
-        t, page, doomed = lab.t, site(lab.app), lab.start(pool="solo")
-        held = lab.hold(t.queue, "a")
+        side = f"{lab.queue}.side"
+        t, page, doomed = lab.t, site(lab.app), lab.start("-Q", side, pool="solo")
+        held = t.queue.apply_async(["a"], {"gate": "a"}, queue=side)
+        lab.seen("a")
         alive = lab.start(pool="threads")
         steps = t.plain.si("one").set(task_id="step-1") | t.echo.si(1)
         last = exclusive(steps, "res:etl").delay()

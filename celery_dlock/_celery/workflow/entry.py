@@ -64,7 +64,8 @@ def _start(self: Entry, /, *args: object, dlock_exclusive: Terms, **kwargs: obje
     _check_worker(app)
     with ExitStack() as stack:
         if not (step := current_step()):
-            stack.enter_context((step := Step(self, str(request.id), token())).running())
+            step = Step(self, str(request.id), token(), request.hostname)
+            stack.enter_context(step.running())
         if not step.has_key(dlock_exclusive["key"]):  # Else an enclosing workflow has it.
             _hand_over(self, step, dlock_exclusive["max_idle"])
         return _send(self, workflow, step)

@@ -54,8 +54,8 @@ class _StepLease(HeldLease):
 class Step:
     """One run of a task, as a member of any number of workflows."""
 
-    def __init__(self, task: Task, task_id: str, run: str) -> None:
-        self._task, self._task_id, self._run = task, task_id, run
+    def __init__(self, task: Task, task_id: str, run: str, worker: str | None) -> None:
+        self._task, self._task_id, self._run, self._worker = task, task_id, run, worker
         self._caller, self._store = Caller(task.name, task_id), runtime_of(task.app).store()
         self._polls = task.name == internals.CHORD_POLLER
         #: The workflows that its messages belong to, and its lease in each unless that is lost.
@@ -88,8 +88,8 @@ class Step:
 
         def attempt() -> HeldLease | None:
             held = _StepLease(leases, self._run, self._caller, store.clock.now())
-            name, worker = self._task.name, self._task.request.hostname
-            return held if leases.enter(self._run, name, self._task_id, worker) else None
+            entered = leases.enter(self._run, self._task.name, self._task_id, self._worker)
+            return held if entered else None
 
         self._members[leases] = held = self._persevere(attempt, workflow, workflow.max_idle)
         if held:
@@ -228,7 +228,7 @@ def run_in_pool(
     run: str, header: StepHeader, request: dict[str, Any], content: internals.Content
 ) -> object:
     task = current_app.tasks[header.task_name]
-    step = Step(task, header.task_id, run)
+    step = Step(task, header.task_id, run, request.get("hostname"))
     with step.running():
         # A locked task may leave to wait for a key of its own.
         again = task.acks_late or is_locked(task) or getattr(task, "retry_on_worker_lost", False)
