@@ -23,6 +23,7 @@ nav:
       - how-to/use-asyncio.md
       - how-to/test-your-tasks.md
       - how-to/monitor.md
+      - how-to/deploy-and-scale.md
       - how-to/trace.md
       - how-to/watch-the-locks.md
       - how-to/free-a-stuck-key.md

@@ -17,6 +17,7 @@ BENCHMARKS = {
     "commands": "commands",
     "growth": "growth",
     "contention": "growth",
+    "backlog": "backlog",
     "rates": "limits",
     "tenants": "limits",
 }

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from celery_dlock._admin.lists import names_of, read_all
 from celery_dlock._admission import state
@@ -32,7 +33,7 @@ def read(store: Store) -> list[Row]:
         return []
     parts = names_of(store, state.BACKLOG)
     view = read_all(store, [Read(name, count=1) for name in (state.DUE, *parts)])
-    found = [
+    found: list[tuple[Any, ...]] = [
         (*json.loads(name.key)[:2], seen.load, seen.rows[0].at / 1e6)
         for name in parts
         if (seen := view[name]).rows

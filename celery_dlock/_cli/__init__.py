@@ -194,7 +194,9 @@ def backlog_(cli: CLIContext, as_json: bool) -> None:
 @click.option("--any-broker", is_flag=True, help="Include those parked from another broker.")
 @_yes_option
 @click.pass_obj
-def flush(cli: CLIContext, revoke: bool, any_broker: bool, yes: bool, **which: str | None) -> None:
+def flush(
+    cli: CLIContext, /, revoke: bool, any_broker: bool, yes: bool, **which: str | None
+) -> None:
     """Send waiting calls to the broker now. PATTERN is a glob for their keys."""
     if all(each is None for each in which.values()):
         raise click.UsageError("Give a PATTERN such as '*', or --queue or --task.")
@@ -216,7 +218,7 @@ def flush(cli: CLIContext, revoke: bool, any_broker: bool, yes: bool, **which: s
 @click.option("--to-task", metavar="NAME", help="Their task's new name.")
 @_yes_option
 @click.pass_obj
-def move(cli: CLIContext, to_queue: str, to_task: str, yes: bool, **which: str | None) -> None:
+def move(cli: CLIContext, /, to_queue: str, to_task: str, yes: bool, **which: str | None) -> None:
     """Give waiting calls another queue or task name. They keep their order."""
     if not (to_queue or to_task):
         raise click.UsageError("Give --to-queue or --to-task.")

@@ -81,16 +81,17 @@ def test_a_workflow_is_one_holder_and_is_broken_though_it_has_moved_on(lab, monk
 
 
 def test_a_remembered_success_is_shown_by_its_key_and_forgotten_by_break(desk):
-    task = desk.define("once", lock_key="event", on_conflict="skip", lock_remember=3600)
+    task = desk.define("once", lock_remember=3600)
+    (key,) = task.keys_for()
     first = task.delay()
     desk.work()
     assert desk.json("list") == []
-    assert f"Remembered:\n    once[{first.id}] succeeded at" in desk.run("show", "event")
-    assert "Forget the success" in create_app(desk.app).test_client().get("/?q=event").text
-    desk.run("break", "event", input="n\n", status=1)
+    assert f"Remembered:\n    once[{first.id}] succeeded at" in desk.run("show", key)
+    assert "Forget the success" in create_app(desk.app).test_client().get(f"/?q={key}").text
+    desk.run("break", key, input="n\n", status=1)
     skipped = task.delay()
     desk.work()
-    assert "Forgotten" in desk.run("break", "event", "--yes")
+    assert "Forgotten" in desk.run("break", key, "--yes")
     again = task.delay()
     desk.work()
     assert (skipped.state, again.state) == ("REVOKED", "SUCCESS")
