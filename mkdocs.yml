@@ -11,7 +11,6 @@ nav:
   - How to:
       - how-to/choose-a-policy.md
       - how-to/run-several-beats.md
-      - how-to/run-a-beat-task-once.md
       - how-to/serialize-by-account.md
       - how-to/limit-work.md
       - how-to/rebuild-after-changes.md
@@ -24,9 +23,7 @@ nav:
       - how-to/test-your-tasks.md
       - how-to/monitor.md
       - how-to/deploy-and-scale.md
-      - how-to/trace.md
       - how-to/watch-the-locks.md
-      - how-to/free-a-stuck-key.md
       - troubleshooting.md
       - how-to/migrate.md
       - upgrade.md
@@ -45,7 +42,6 @@ nav:
       - reference/brokers.md
       - reference/formats.md
   - Background:
-      - life-of-a-call.md
       - the-line.md
       - guarantees.md
       - simulation.md
