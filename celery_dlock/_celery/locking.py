@@ -14,7 +14,7 @@ from celery_dlock._celery.results import Results
 from celery_dlock._conditions import CONDITIONS
 from celery_dlock._conditions.base import Condition
 from celery_dlock._core.options import Options
-from celery_dlock._keys.maker import NO_HEADERS, Headers
+from celery_dlock._keys.maker import NO_HEADERS, Headers, Kwargs
 from celery_dlock._store import Store
 from celery_dlock.errors import ConfigurationError
 
@@ -38,6 +38,10 @@ class Locking:
     @cached_property
     def options(self) -> Options:
         return read_options(self.task, self.translate(self.task))
+
+    def options_for(self, kwargs: Kwargs) -> Options:
+        """A task of our own may take some of them from a call's arguments."""
+        return self.options
 
     @cached_property
     def conditions(self) -> list[Condition]:

@@ -1,6 +1,7 @@
 """`exclusive` without a worker: its definition, eager mode, and the leases of a workflow."""
 
 import pickle
+import time
 from datetime import timedelta
 
 import pytest
@@ -18,7 +19,10 @@ from celery_dlock import (
     exclusive,
 )
 from celery_dlock._celery.workflow.header import HEADER, StepHeader, Workflow
-from celery_dlock._celery.workflow.leases import WorkflowLeases
+from celery_dlock._celery.workflow.joint import JointLeases
+from celery_dlock._celery.workflow.leases import message_name
+from celery_dlock._celery.workflow.separate import SeparateLeases
+from celery_dlock._celery.workflow.step import leases_of
 from celery_dlock.backends import Claim, Name
 from celery_dlock.testing import dlock  # noqa: F401 (a fixture)
 
@@ -129,8 +133,8 @@ def leases(locks):
     store = locks._store
     store.backend.acquire(Name("k"), Claim("entry", 10))
     store.backend.renew([(Name("k"), "entry", 10)], 1)
-    leases = WorkflowLeases(store, WORKFLOW)
-    assert leases.enter("first", "task", "id")
+    leases = SeparateLeases(store, WORKFLOW)
+    assert leases.enter("first", "task", "id", "worker")
     store.backend.release(Name("k"), "entry")
     return leases
 
@@ -143,7 +147,7 @@ def test_a_workflow_that_has_lost_its_key_never_gets_it_back(leases, locks):
     locks.advance(2)
     # Another late step has come as far as its tentative lease.
     leases.store.backend.acquire(Name("k"), Claim(leases.owner_of("third"), 10))
-    assert not leases.enter("second", "task", "id")
+    assert not leases.enter("second", "task", "id", "worker")
     assert len(Lock("k").holders()) == 1
 
 
@@ -162,3 +166,57 @@ def test_a_message_that_is_listed_as_its_record_empties_keeps_the_key(leases, mo
     leases.unlist_message("old")
     leases.end_run("first")
     assert [holder.expires_in for holder in Lock("k").holders()] == [pytest.approx(100, abs=1)]
+
+
+def test_a_limit_lets_so_many_workflows_in(add, locks):
+    with pytest.raises(ConfigurationError, match="exclusive: limit=0: give a whole number"):
+        exclusive(add.s(1, 2), "k", limit=0)
+    with locks.hold("k"):
+        assert exclusive(add.s(1, 2), "k", limit=2).delay().get() == 3
+
+
+@pytest.fixture
+def joint(locks):
+    """As `leases`, in a store that takes steps."""
+    store, entry = locks._store, Claim("entry", 10)
+    store.backend.acquire(Name("k"), entry)
+    joint = JointLeases(store, WORKFLOW)
+    assert joint.take_over(entry)
+    assert joint.enter("first", "task", "id", "worker")
+    store.backend.release(Name("k"), "entry")
+    return joint
+
+
+def time_left():
+    return round(max((holder.expires_in for holder in Lock("k").holders()), default=0))
+
+
+def test_the_joint_lease_lasts_as_long_as_what_is_left_of_the_workflow(joint):
+    later = message_name(time.time() + 1000)
+    assert time_left() == 10
+    joint.list_message("next")
+    assert time_left() == 100
+    joint.list_message(later)
+    assert time_left() >= 1100
+    joint.give_up_message(later)
+    assert time_left() == 100
+    joint.unlist_message("next")
+    assert time_left() == 10
+    joint.end_run("first")
+    assert not list(joint.store.backend.names())
+
+
+def test_a_joint_lease_that_has_ended_is_never_renewed(joint, locks):
+    joint.list_message("second")
+    joint.store.locker.drop(Name("k"), "joint.entry")
+    assert not joint.confirm("first")
+    assert not joint.enter("second", "task", "id", "worker")
+    locks.advance(11)
+    assert not Lock("k").holders()
+
+
+def test_a_header_of_an_earlier_release_is_for_separate_leases(locks):
+    old = {"key": "k", "id": "e", "task_id": "id", "fence": 1, "max_idle": 9, "ttl": 9, "since": 0}
+    stored = {"v": 1, "task": "t", "id": "id", "token": "m", "workflows": [old]}
+    (workflow,) = StepHeader.read({"id": "id", HEADER: json.dumps(stored)}).workflows
+    assert type(leases_of(locks._store, workflow)) is SeparateLeases

@@ -432,9 +432,36 @@ def test_on_a_store_with_no_waitlist_and_with_no_result_backend(redis_server, na
             flow = Flow(lab, name)
             with pytest.raises(ConfigurationError, match="has no waitlist"):
                 flow.exclusive(flow.s("a"), on_conflict="queue").delay()
+            lab.logged(flow.exclusive(flow.s("no"), limit=2).delay(), "raised unexpected")
+            assert "exclusive: limit=2: " in lab.logs()
             flow.exclusive(chain(flow.s("a"), group(flow.gated("b"), flow.s("c")))).delay()
             flow.seen("end", 2)
             lab.logged(flow.exclusive(flow.s("no")).delay(), "skipped")
             flow.open()
             flow.comes_free()
             assert sorted(flow.labels) == ["a", "b", "c"]
+
+
+@on_redis
+def test_a_limit_counts_workflows_however_many_tasks_they_have(flow):
+    def send(label, **options):
+        steps = group(flow.s(label), flow.unread("unread"), flow.unread("unread"))
+        return flow.exclusive(steps, limit="2", **options).delay()
+
+    first, second = send("a"), send("b")
+    flow.seen("end", 2)
+    assert type(outcome(send("skipped"))[1]) is TaskSkipped
+    third = send("c", on_conflict="queue")
+    until(lambda: waiting(flow.lab.backend, flow.key))
+    assert sorted(flow.labels) == ["a", "b"]
+    for _ in range(6):
+        flow.read_queue()
+    assert [value(each)[0] for each in (first, second, third)] == ["a", "b", "c"]
+    flow.comes_free()
+
+
+@on_redis
+def test_a_task_of_one_of_several_workflows_cannot_have_the_key_to_itself(flow):
+    state, error = outcome(flow.exclusive(flow.s("a", how="lock"), limit=2).delay())
+    assert (state, type(error)) == ("FAILURE", ConfigurationError)
+    assert "with a limit of 2" in str(error)

@@ -60,7 +60,7 @@ class Execution:
         if header.fault:
             message = "%s[%s]: ignoring what is wrong in its header %r: %s"
             logger.warning(message, self.task.name, request.id, HEADER, header.fault)
-        options = _under(locking.options, header.on_conflict)
+        options = _under(locking.options_for(kwargs), header.on_conflict)
         attempt = attempt_of(request)
         self.headers = locking.headers_of(request)
         caller, keys = Caller(self.task.name, request.id), options.keys(args, kwargs, self.headers)

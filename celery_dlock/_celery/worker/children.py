@@ -8,7 +8,7 @@ import os
 import time
 from contextlib import suppress
 from functools import cached_property
-from typing import cast
+from typing import Protocol, cast
 
 from celery import Celery
 from celery.worker.request import Request
@@ -39,8 +39,24 @@ def is_alive(request: Request) -> bool:
     return True
 
 
+class Watched(Protocol):
+    """What a child holds for one request."""
+
+    request: Request
+
+    @property
+    def is_over(self) -> bool:
+        """The child has finished with the request, and has released for itself."""
+
+    def renew_if_due(self) -> bool:
+        """The child is alive. Returns false if there is no more need to watch it."""
+
+    def release(self) -> None:
+        """The child is dead."""
+
+
 class _Child:
-    """A child process, while it works on one request."""
+    """The leases of a locked task. See `Watched`."""
 
     #: Celery counts the request as ended, though its body may still be running.
     given_up = False
@@ -48,7 +64,7 @@ class _Child:
     failed = False
 
     def __init__(self, request: Request) -> None:
-        self._request, self._locking = request, locking_of(request.task)
+        self.request, self._locking = request, locking_of(request.task)
         self._options = self._locking.options
         self._started = time.monotonic() - INTERVAL  # At the earliest, just after the last tick.
         self._due = self._started + self._options.ttl / RENEWALS_PER_TTL
@@ -56,12 +72,15 @@ class _Child:
     @cached_property
     def _delivery(self) -> Delivery | None:
         try:
-            return Delivery(self._locking, TaskRequest(self._request.request_dict))
+            return Delivery(self._locking, TaskRequest(self.request.request_dict))
         except Exception:  # Then it failed in the child too, which acquired nothing.
             return None
 
+    @property
+    def is_over(self) -> bool:
+        return not (internals.is_running(self.request) or self.given_up or self.failed)
+
     def renew_if_due(self) -> bool:
-        """Returns false if the child turns out to hold nothing."""
         now, ttl = time.monotonic(), self._options.ttl
         term = min(ttl, self._started + self._options.max_hold - now)
         if now < self._due or term <= 0:
@@ -70,10 +89,10 @@ class _Child:
         if leases:
             self._locking.store.backend.renew(leases, ttl / RENEWALS_PER_TTL)
         self._due = now + ttl / RENEWALS_PER_TTL
-        return bool(leases)
+        return bool(leases) or internals.is_running(self.request)
 
     def release(self) -> None:
-        task, store = self._request.task, self._locking.store
+        task, store = self.request.task, self._locking.store
         if not (self.given_up or (task.acks_late and task.reject_on_worker_lost)):
             self.leave_the_line()
         if leases := self._leases():
@@ -84,7 +103,7 @@ class _Child:
     def leave_the_line(self) -> None:
         """A call that has waited has failed for good. Its entry would make it run again."""
         if self._delivery:
-            self._delivery.leave_the_line(may_be_running=is_alive(self._request))
+            self._delivery.leave_the_line(may_be_running=is_alive(self.request))
 
     def _leases(self) -> list[Taken]:
         if not (delivery := self._delivery):
@@ -98,6 +117,11 @@ class ChildMonitor:
         #: Only under prefork is a request's "pid" a child process.
         self.enabled = False
         self._children: dict[Request, _Child] = {}
+        self._watched: set[Watched] = set()
+
+    def add(self, watched: Watched) -> None:
+        if self.enabled:
+            self._watched.add(watched)
 
     def keep_watching(self, request: Request) -> None:
         """Celery is about to forget the request, but its child may run on."""
@@ -106,8 +130,8 @@ class ChildMonitor:
 
     def release_if_dead(self, request: Request) -> None:
         if self.enabled and request.worker_pid and not is_alive(request):
-            self._watch(request).failed = True
-            self._look_after(request)
+            (child := self._watch(request)).failed = True
+            self._look_after(child)
 
     def on_time_limit(self, request: Request) -> None:
         self.keep_watching(request)
@@ -121,29 +145,27 @@ class ChildMonitor:
         for request in internals.running_requests():  # Found here, so a brief task costs nothing.
             if RECEIVED in request.request_dict["properties"]:
                 self._watch(request)
-        for request in self._children.copy():
-            self._look_after(request)
+        for watched in self._watched.copy():
+            self._look_after(watched)
 
     def _watch(self, request: Request) -> _Child:
-        return self._children.get(request) or self._children.setdefault(request, _Child(request))
+        child = self._children.get(request) or self._children.setdefault(request, _Child(request))
+        self.add(child)
+        return child
 
-    def _look_after(self, request: Request) -> None:
-        if (child := self._children.get(request)) is None:
-            return
-        running = internals.is_running(request)
+    def _look_after(self, watched: Watched) -> None:
         try:
-            if not (running or child.given_up or child.failed):
-                done = True
-            elif is_alive(request):
-                done = not (child.renew_if_due() or running)
-            else:
-                child.release()
-                done = True
+            if not watched.is_over:
+                if not is_alive(watched.request):
+                    watched.release()
+                elif watched.renew_if_due():
+                    return
         except Exception as error:  # The other children still need their renewals.
-            logger.debug("Could not renew or release for %s: %s", request, error)
+            logger.debug("Could not renew or release for %s: %s", watched.request, error)
             return
-        if done:
-            self._children.pop(request, None)
+        self._watched.discard(watched)
+        if isinstance(watched, _Child):
+            self._children.pop(watched.request, None)
 
 
 def monitor_of(app: Celery) -> ChildMonitor:

@@ -20,9 +20,12 @@ def exclusive(
     key: str,
     *,
     on_conflict: str = "skip",
+    limit: int = 1,
     max_idle: float | timedelta = 3600,
 ) -> Signature:
     """A signature that runs ``workflow`` and holds ``key`` from its first task to its last.
+
+    ``limit`` workflows may hold the key at once.
 
     If no task of the workflow has been running for ``max_idle``, the key comes free, and the
     remaining tasks fail with `LockLost`. A task's countdown does not count.
@@ -33,6 +36,7 @@ def exclusive(
         if policy not in _POLICIES:
             raise wrong("on_conflict", on_conflict, 'use "skip", "raise" or "queue"')
         key, idle = check_key(key), seconds("max_idle", max_idle, least=0.1)
+        limit = entry.read_limit(limit)
         workflow = canvas.copy_of(workflow, app := workflow.app)
         if app.conf.task_protocol == 1:
             raise wrong("task_protocol", 1, "its messages have no headers. Use 2, the default")
@@ -42,7 +46,7 @@ def exclusive(
             _check_order(task, key)
     except ConfigurationError as error:
         raise ConfigurationError(f"exclusive: {error}") from None
-    terms = entry.Terms(key=key, max_idle=idle, workflow=workflow)
+    terms = entry.Terms(key=key, limit=limit, max_idle=idle, workflow=workflow)
     # The logs are to show the key, and not arguments that the tasks may have redacted.
     options: dict[str, Any] = {
         "on_conflict": policy,

@@ -2,7 +2,8 @@
 
 import time
 from contextlib import ExitStack
-from typing import Any, TypedDict
+from dataclasses import replace
+from typing import Any, TypedDict, cast
 
 from celery import Celery
 from celery.backends.base import DisabledBackend
@@ -11,15 +12,22 @@ from celery.exceptions import Ignore
 
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import RECEIVED
+from celery_dlock._celery.calls.common import Execution, execution_of
 from celery_dlock._celery.config.checks import check_app
 from celery_dlock._celery.internals import workflows as internals
 from celery_dlock._celery.internals.canvas import Node
+from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.task import SingletonTask
 from celery_dlock._celery.workflow import canvas
 from celery_dlock._celery.workflow.header import ENTRY, Workflow
-from celery_dlock._celery.workflow.step import Step, current_step
+from celery_dlock._celery.workflow.step import Step, current_step, leases_of
 from celery_dlock._core.ids import token
-from celery_dlock._leases.lease import parts_of, renew
+from celery_dlock._core.needs import Need
+from celery_dlock._core.options import Options
+from celery_dlock._keys.limits import LARGEST_LIMIT
+from celery_dlock._keys.maker import Kwargs
+from celery_dlock._leases.lease import TAKEN_AWAY, parts_of
+from celery_dlock._values import count
 from celery_dlock.errors import ConfigurationError, DuplicateTask, TaskSkipped
 
 
@@ -27,11 +35,26 @@ class Terms(TypedDict):
     """The entry's own argument. All of its others are for the workflow's first tasks."""
 
     key: str
+    limit: int
     max_idle: float
     workflow: Node
 
 
+class _EntryLocking(Locking):
+    def options_for(self, kwargs: Kwargs) -> Options:
+        terms = cast(Terms, kwargs["dlock_exclusive"])
+        if (limit := read_limit(terms.get("limit", 1))) > 1:
+            self.store.check_waitlist(f"exclusive: limit={limit}")
+            self.store.check_limit(Need(terms["key"], limit=limit))
+        return replace(self.options, limit=limit)
+
+
+def read_limit(limit: object) -> int:
+    return count("limit", limit, least=1, most=LARGEST_LIMIT)
+
+
 class Entry(SingletonTask):
+    _dlock_class = _EntryLocking
     on_conflict = "skip"
     track_started = False
     throws = (DuplicateTask, TaskSkipped)
@@ -81,12 +104,16 @@ def _check_worker(app: Celery) -> None:
 
 
 def _hand_over(task: Entry, step: Step, max_idle: float) -> None:
-    (held,) = parts_of(task.lease)
-    runtime_of(task.app).store().check_ttl("max_idle", max_idle)
-    renew([held], held.env.clock.now())  # That confirms it, for the first step's lease.
-    task.lease.check()
+    (held,), store = parts_of(task.lease), runtime_of(task.app).store()
+    store.check_ttl("max_idle", max_idle)
     ttl, task_id = min(held.ttl, max_idle), str(task.request.id)
-    step.enter(Workflow(held.name.key, held.owner, task_id, held.fence, max_idle, ttl, time.time()))
+    workflow = Workflow(held.name.key, held.owner, task_id, held.fence, max_idle, ttl, time.time())
+    workflow = workflow._replace(limit=held.need.limit, is_joint=store.capabilities.waitlist)
+    claim = cast(Execution, execution_of(task.request)).call.claim("")._replace(owner=held.owner)
+    if not leases_of(store, workflow).take_over(claim):
+        held.lose(TAKEN_AWAY)
+    task.lease.check()
+    step.enter(workflow)
     held.is_reported = False  # The last step reports the release.
 
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from celery_dlock._keys.limits import check_key
-from celery_dlock._values import seconds
+from celery_dlock._keys.limits import LARGEST_LIMIT, check_key
+from celery_dlock._values import count, seconds
 from celery_dlock.errors import ConfigurationError
 
 #: The task that acquires the key and starts the workflow.
@@ -30,6 +30,10 @@ class Workflow(NamedTuple):
     ttl: float
     #: Unix time at which the key was acquired.
     since: float
+    #: How many workflows may hold the key.
+    limit: int = 1
+    #: Its leases are `JointLeases`.
+    is_joint: bool = False
 
 
 class StepHeader(NamedTuple):
@@ -71,4 +75,6 @@ def _read_workflow(stored: Mapping[str, str]) -> Workflow:
         max_idle=seconds("max_idle", stored["max_idle"], least=0.1),
         ttl=seconds("ttl", stored["ttl"], least=0.1),
         since=float(stored["since"]),
+        limit=count("limit", stored.get("limit", 1), least=1, most=LARGEST_LIMIT),
+        is_joint=bool(stored.get("is_joint")),
     )

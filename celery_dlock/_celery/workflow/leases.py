@@ -1,42 +1,27 @@
-"""How a workflow holds its key: with several leases, of which any one keeps all others out.
+"""How a workflow holds its key from its first task to its last, in either kind of store.
 
-* Each running step has a lease. It is short, so it ends soon after its worker dies.
-* Each message that was sent and has not run is listed in one of a few side records. While such a
-  record lists any, the key has a "queued" lease for it. That lease lasts for ``max_idle``, and
-  running steps renew it.
-* Messages with a countdown have records of their own, by when they are due. Such a record's lease
-  lasts until then, and for ``max_idle`` more. Its owner says when that is, so no step shortens it.
-
-A step lists what it sends before it releases its own lease. So the key is held without a gap, and
-comes free by itself when the last lease goes.
-
-A new lease is tentative. It is renewed, and so confirmed, only if the workflow has a confirmed
-lease beside it. So a workflow that has lost its key never gets it back.
+The key is held while a step runs or a message is listed. A step lists what it sends before it
+leaves, so there is no gap. A running step's lease is short, and ends soon after its worker dies.
+Listed messages keep the key for ``max_idle`` after the last work, or after they are due.
 """
 
 import math
 import re
 import time
-import zlib
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
 
 from celery_dlock._celery.workflow.header import ENTRY, Workflow
 from celery_dlock._core.events import Event
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.ids import digest, token
-from celery_dlock._core.needs import UNLIMITED
+from celery_dlock._leases.lease import HeldLease
 from celery_dlock._store import Store
 from celery_dlock._values import LONGEST
-from celery_dlock.backends import Claim, Name, Tenure
+from celery_dlock.backends import Claim, Name
 
-#: A store reads and writes a record whole, so a large group is spread over this many.
-_RECORDS, _RECORDS_WITH_COUNTDOWN = 32, 4
-_MOST_LEASES = 10_000
 #: A message stays listed for this much longer than ``max_idle``. Then it counts as lost.
-_LISTED = 7 * 86400.0
-_RUNNING, _QUEUED = "running", "queued"
-
-Renewal = tuple[Name, str, float]
+LISTED = 7 * 86400.0
+RUNNING, QUEUED = "running", "queued"
 
 
 def message_name(due: float = 0.0) -> str:
@@ -47,135 +32,74 @@ def message_name(due: float = 0.0) -> str:
     return f"{token()}.due{math.ceil(due / step) * step}"
 
 
-def _due_of(name: str) -> int:
+def due_of(name: str) -> int:
     """Unix time, from a message's name or a queued lease's owner. 0 if it has no countdown."""
     found = re.search(r"\.due([0-9]{1,12})\b", name)
     return int(found[1]) if found else 0
 
 
-def _after_countdown(name: str, seconds: float) -> float:
-    return min(max(_due_of(name) - time.time(), 0) + seconds, LONGEST)
+def after_countdown(name: str, seconds: float) -> float:
+    return min(max(due_of(name) - time.time(), 0) + seconds, LONGEST)
 
 
-class WorkflowLeases:
+class WorkflowLeases(ABC):
     def __init__(self, store: Store, workflow: Workflow, *, is_work: bool = True) -> None:
         """What is no work keeps the key while it runs, but does not start ``max_idle`` anew."""
         self.store, self.workflow, self._is_work = store, workflow, is_work
-        self._backend, self._name = store.backend, Name(workflow.key)
+        self._name = Name(workflow.key)
 
     def owner_of(self, run: str) -> str:
         """The owner of the lease of one run of a step."""
-        return f"{_RUNNING}.{run}.{self.workflow.id}"
+        return f"{RUNNING}.{run}.{self.workflow.id}"
 
+    @abstractmethod
+    def take_over(self, entry: Claim) -> bool:
+        """From the entry's lease. Returns false if that has ended."""
+
+    @abstractmethod
     def enter(self, run: str, task_name: str, task_id: str, worker: str | None) -> bool:
         """Acquire a step's lease. Returns false if the workflow no longer has its key."""
-        ttl = round(self.workflow.ttl * 1000)
-        return self._add(
-            self.owner_of(run), step=task_name, step_id=task_id, worker=worker, ttl=ttl
-        )
 
-    def renew(self, run: str = "") -> None:
-        """Renew the queued leases, and this run's lease if it has one."""
-        self._renew(self._renewals(self._confirmed(), self.owner_of(run)))
+    @abstractmethod
+    def renew(self, run: str) -> object:
+        """Renew this run's lease, if it has one, and what keeps the key for the messages."""
 
-    def is_running(self, run: str) -> bool:
-        return any(tenure.owner == self.owner_of(run) for tenure in self._confirmed())
+    @abstractmethod
+    def confirm(self, run: str) -> bool:
+        """The run's lease has been renewed. Returns whether the workflow still has its key."""
 
-    def has_others_running(self) -> bool:
-        return any(not tenure.owner.startswith(_QUEUED) for tenure in self._confirmed())
+    @abstractmethod
+    def is_running(self, run: str) -> bool: ...
 
-    def after_leaving(self) -> None:
-        """Once a step's lease is released, ``max_idle`` begins, or else the workflow has ended."""
-        if others := [t for t in self._confirmed() if t.owner != self.workflow.id]:
-            self._renew(self._renewals(others))
-        elif self.store.events.are_heard and self._is_first_to_see_the_end():
-            key, held = self.workflow.key, max(time.time() - self.workflow.since, 0)
-            self.store.events.emit(Event("released", key, ENTRY, self.workflow.task_id, held))
+    @abstractmethod
+    def has_others_running(self) -> bool: ...
 
+    @abstractmethod
     def list_message(self, message: str) -> None:
         """Before it is sent, by a step that has its lease."""
-        record, owner = self._place_of(message)
-        # Short at first, since a Redlock node that has just started refuses a long claim.
-        self._backend.acquire(record, Claim(message, self.workflow.ttl, limit=_MOST_LEASES))
-        listed = _after_countdown(message, self.workflow.max_idle + _LISTED)
-        self._add(owner, [(record, message, listed)])
 
+    @abstractmethod
     def unlist_message(self, message: str) -> None:
-        """By a step that has its lease, since the queued lease can be gone for a moment."""
-        record, owner = self._place_of(message)
-        self._backend.release(record, message)
-        while not self._backend.inspect(record):
-            self._backend.release(self._name, owner)
-            # Another step may have listed a message, and renewed the lease that has just gone.
-            if not (self._backend.inspect(record) and self._add(owner)):
-                return
+        """By a step that has its lease."""
 
+    @abstractmethod
     def give_up_message(self, message: str) -> None:
         """It will not run, so no step can unlist it."""
-        run = token()
-        entered = self._add(self.owner_of(run))
-        try:
-            self.unlist_message(message)
-        finally:
-            if entered:
-                self.end_run(run)
 
-    def end_run(self, run: str) -> None:
+    @abstractmethod
+    def leave(self, run: str, held: HeldLease) -> None:
+        """Release a step's own lease. If the store is away, the renewer does it later."""
+
+    @abstractmethod
+    def end_run(self, run: str) -> object:
         """Release the lease of a run in which no body runs any more."""
-        if self.store.locker.drop(self._name, self.owner_of(run)):
-            self.after_leaving()
 
-    def _add(self, owner: str, also: Sequence[Renewal] = (), **facts: object) -> bool:
-        workflow = self.workflow
-        is_queued = owner.startswith(_QUEUED)
-        idle = workflow.max_idle if self._is_work or not is_queued else self._idle_time_left()
-        if idle <= 0:
-            return False
-        info = Caller(ENTRY, workflow.task_id).info(
-            tentative=True, workflow=_QUEUED if is_queued else _RUNNING, **facts
-        )
-        claim = Claim(owner, min(workflow.ttl, idle), info, UNLIMITED)
-        if self._backend.acquire(self._name, claim).fence is None:
-            return False
-        if not (confirmed := self._confirmed()):
-            self.store.locker.drop(self._name, owner)
-            return False
-        mine = (self._name, owner, _after_countdown(owner, idle) if is_queued else workflow.ttl)
-        others = [x for x in self._renewals(confirmed) if x[1] != owner]
-        # If another step has released a queued lease meanwhile, that step acquires it again.
-        return self._renew([mine, *others, *also])[0] or is_queued
-
-    def _confirmed(self) -> list[Tenure]:
-        leases = self._backend.inspect(self._name)
-        return [t for t in leases if t.running and t.renewed and t.owner.endswith(self.workflow.id)]
-
-    def _idle_time_left(self) -> float:
-        queued = (t.remaining for t in self._confirmed() if t.owner.startswith(_QUEUED))
-        return min(max(queued, default=0.0), self.workflow.max_idle)
-
-    def _renewals(self, confirmed: Sequence[Tenure], running: str = "") -> list[Renewal]:
-        name, workflow = self._name, self.workflow
-        queued = [t for t in confirmed if self._is_work and t.owner.startswith(_QUEUED)]
-        return [
-            *((name, t.owner, workflow.ttl) for t in confirmed if t.owner == running),
-            *((name, t.owner, _after_countdown(t.owner, workflow.max_idle)) for t in queued),
-        ]
-
-    def _renew(self, renewals: Sequence[Renewal]) -> list[bool]:
-        answers = self._backend.renew(renewals, self._backend.timeout) if renewals else []
-        if None in answers:
-            raise self._backend.unavailable(f"it gave no answer for key {self.workflow.key!r}")
-        return [bool(answer) for answer in answers]
-
-    def _place_of(self, message: str) -> tuple[Name, str]:
-        """The record that lists the message, and the owner of that record's lease on the key."""
-        number, due = zlib.crc32(message.encode()), _due_of(message)
-        which = f"{number % _RECORDS_WITH_COUNTDOWN}.due{due}" if due else str(number % _RECORDS)
-        return self._side_record(which), f"{_QUEUED}.{which}.{self.workflow.id}"
+    def _info(self, kind: str, **facts: object) -> str:
+        return Caller(ENTRY, self.workflow.task_id).info(workflow=kind, **facts)
 
     def _side_record(self, which: str) -> Name:
         return Name(self.workflow.key, f"workflow.{digest(self.workflow.id)}.{which}")
 
-    def _is_first_to_see_the_end(self) -> bool:
-        claim = Claim(token(), self.workflow.ttl)
-        return self._backend.acquire(self._side_record("end"), claim).fence is not None
+    def _report_release(self) -> None:
+        key, held = self.workflow.key, max(time.time() - self.workflow.since, 0)
+        self.store.events.emit(Event("released", key, ENTRY, self.workflow.task_id, held))

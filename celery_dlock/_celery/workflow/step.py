@@ -18,7 +18,9 @@ from celery_dlock._celery.locking import is_locked, locking_of
 from celery_dlock._celery.results import NotStarted, Skipped, unix_time
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._celery.workflow.header import HEADER, STEP, StepHeader, Workflow
+from celery_dlock._celery.workflow.joint import JointLeases
 from celery_dlock._celery.workflow.leases import WorkflowLeases, message_name
+from celery_dlock._celery.workflow.separate import SeparateLeases
 from celery_dlock._core.events import Event
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.needs import Need
@@ -41,14 +43,16 @@ class _StepLease(HeldLease):
     is_of_workflow = True
 
     def __init__(self, leases: WorkflowLeases, run: str, caller: Caller, started: float) -> None:
-        self._leases, workflow = leases, leases.workflow
+        self._leases, self._run, workflow = leases, run, leases.workflow
+        need = Need(workflow.key, limit=workflow.limit)
         holding = Holding(leases.owner_of(run), caller, workflow.ttl, math.inf)
-        super().__init__(leases.store.env, Need(workflow.key), workflow.fence, holding, started)
+        super().__init__(leases.store.env, need, workflow.fence, holding, started)
 
     def on_answer(self, asked: float, renewed: bool | None) -> None:
-        super().on_answer(asked, renewed)
-        if renewed:
-            self._leases.store.renewer.later(self._leases.renew, 0)
+        try:
+            super().on_answer(asked, renewed and self._leases.confirm(self._run))
+        except BackendUnavailable as error:
+            self.on_no_answer(asked, error)
 
 
 class Step:
@@ -84,7 +88,7 @@ class Step:
     def enter(self, workflow: Workflow) -> None:
         """Raises `LockLost` if the workflow no longer has its key."""
         store = self._store
-        leases = WorkflowLeases(store, workflow, is_work=not self._polls)
+        leases = leases_of(store, workflow, is_work=not self._polls)
 
         def attempt() -> HeldLease | None:
             held = _StepLease(leases, self._run, self._caller, store.clock.now())
@@ -155,7 +159,7 @@ class Step:
         for leases, held in self._members.items():
             if held:
                 if self._polls and not is_retry:  # The chord's body gets the whole of max_idle.
-                    leases = WorkflowLeases(self._store, leases.workflow)
+                    leases = leases_of(self._store, leases.workflow)
                 request = partial(leases.list_message, header.token)
                 self._persevere(request, leases.workflow, leases.workflow.ttl)
 
@@ -182,8 +186,8 @@ class Step:
         for message, listing in self._to_unlist.items():
             if leases in listing:
                 self._persist(leases.unlist_message, message)
-        if held and not self._store.locker.close(held) and not held.loss:
-            self._store.locker.persist(leases.after_leaving, held.ttl)
+        if held:
+            leases.leave(self._run, held)
 
     def _persist(self, request: Callable[[str], None], message: str) -> None:
         self._store.locker.persist(partial(request, message), _LONGEST_REPEAT)
@@ -215,12 +219,16 @@ class Step:
         return LockLost(reason)
 
 
+def leases_of(store: Store, workflow: Workflow, *, is_work: bool = True) -> WorkflowLeases:
+    return (JointLeases if workflow.is_joint else SeparateLeases)(store, workflow, is_work=is_work)
+
+
 def current_step() -> Step | None:
     return _current.get()
 
 
 def give_up_message(store: Store, workflow: Workflow, message: str) -> None:
-    request = partial(WorkflowLeases(store, workflow).give_up_message, message)
+    request = partial(leases_of(store, workflow).give_up_message, message)
     store.locker.persist(request, _LONGEST_REPEAT)
 
 

@@ -29,9 +29,6 @@ from celery_dlock._leases.lease import RENEWALS_PER_TTL
 from celery_dlock._runtime import runtime
 from celery_dlock.errors import BackendUnavailable, ConfigurationError
 
-#: Celery reports a child's death within this many seconds, if it does at all.
-_REPORTED_WITHIN = 60.0
-
 
 class Receiver(bootsteps.StartStopStep):
     """Gives a step's message its task's name again, and has the pool run it as a step."""
@@ -78,15 +75,13 @@ class Receiver(bootsteps.StartStopStep):
 
 
 class _Watch:
-    """Renews for the child that runs a step, and releases for it once it is dead."""
+    """A step's leases, for the child monitor: see `Watched`. And its message, if the run fails."""
 
     def __init__(self, request: Request, header: StepHeader) -> None:
-        self.run, self._request, self._header = token(), request, header
+        self.run, self.request, self._header = token(), request, header
         self._app = request.task.app
-        self._has_child = children.monitor_of(self._app).enabled
         self._interval = min(workflow.ttl for workflow in header.workflows) / RENEWALS_PER_TTL
-        self._renewed = self._seen_alive = time.monotonic()
-        self._has_returned = self._is_released = False
+        self._renewed, self.is_over = time.monotonic(), False
         #: Why Celery has given the run up. The body may still be running.
         self._failure: BaseException | None = None
 
@@ -99,58 +94,60 @@ class _Watch:
             "timeout_callback": self._on_timeout,
         }
 
-    def _on_accepted(self, *_: object) -> None:
-        if self._has_child:
-            self._look_soon()
+    def renew_if_due(self) -> bool:
+        if (now := time.monotonic()) - self._renewed >= self._interval:
+            for leases in self._leases():
+                leases.renew(self.run)
+            self._renewed = now
+        return True
+
+    def release(self) -> None:
+        """Not here, since waking the next waiter may have to wait for the broker."""
+        for leases in self._leases():
+            end = partial(leases.store.locker.persist, partial(leases.end_run, self.run))
+            _in_the_background(partial(end, leases.workflow.ttl))
+
+    def _leases(self) -> list[WorkflowLeases]:
+        store = runtime_of(self._app).store()
+        is_work = self._header.task_name != internals.CHORD_POLLER
+        return [step.leases_of(store, each, is_work=is_work) for each in self._header.workflows]
+
+    def _on_accepted(self, pid: int, *_: object) -> None:
+        self.request.worker_pid = pid  # Celery notes it only after this.
+        children.monitor_of(self._app).add(self)
 
     def _on_return(self, outcome: tuple[int, ExceptionInfo, float]) -> None:
         if outcome[0] and not isinstance(_error_of(outcome[1]), Exception):
             self._on_error(outcome[1])
         else:
-            self._has_returned = True
+            self.is_over = True
 
     def _on_error(self, info: ExceptionInfo) -> None:
         self._failure = self._failure or _error_of(info)
-        self._look_soon()
+        self._settle_soon()
 
     def _on_timeout(self, soft: bool, timeout: float) -> None:
         if not soft:
             self._failure = TimeLimitExceeded(timeout)
-            self._look_soon()
+            self._settle_soon()
 
-    def _look_soon(self) -> None:
-        _in_the_background(self._look, self, children.INTERVAL)
+    def _settle_soon(self) -> None:
+        _in_the_background(self._settle, self, children.INTERVAL)
 
-    def _look(self) -> None:
-        if self._has_returned:
+    def _settle(self) -> None:
+        """Once the failed run has no lease left."""
+        if self.is_over:
             return
         with suppress(BackendUnavailable):
-            if self._is_settled():
+            if not any(leases.is_running(self.run) for leases in self._leases()):
+                self.is_over = True
+                if not self._comes_again():
+                    _give_up(self._app, self._header)
                 return
-        self._look_soon()
-
-    def _is_settled(self) -> bool:
-        store, now = runtime_of(self._app).store(), time.monotonic()
-        is_work = self._header.task_name != internals.CHORD_POLLER
-        every = [WorkflowLeases(store, each, is_work=is_work) for each in self._header.workflows]
-        if not (self._has_child and self._request.worker_pid) or children.is_alive(self._request):
-            self._seen_alive = now
-            if self._has_child and now - self._renewed >= self._interval:
-                self._renewed = now
-                for leases in every:
-                    leases.renew(self.run)
-        elif not self._is_released:
-            for leases in every:
-                leases.end_run(self.run)
-            self._is_released = True
-        if self._failure is None or any(leases.is_running(self.run) for leases in every):
-            return now - self._seen_alive > _REPORTED_WITHIN
-        if not self._comes_again():
-            _give_up(self._app, self._header)
-        return True
+        self._settle_soon()
 
     def _comes_again(self) -> bool:
-        task, request = self._request.task, self._request.request_dict
+        task, request = self.request.task, self.request.request_dict
         if isinstance(self._failure, Terminated):  # If it was revoked, `_on_revoked` knows.
             return bool(task.acks_late)
         if isinstance(self._failure, TimeLimitExceeded):
