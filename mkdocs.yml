@@ -14,6 +14,8 @@ nav:
       - how-to/serialize-by-account.md
       - how-to/limit-work.md
       - how-to/rebuild-after-changes.md
+      - how-to/cancel-a-stale-run.md
+      - how-to/handle-an-event-once.md
       - how-to/share-a-result.md
       - how-to/lock-a-workflow.md
       - how-to/protect-a-write.md

@@ -21,6 +21,7 @@ from kombu.common import Broadcast, QoS
 
 from celery_dlock._celery import internals
 from celery_dlock._celery.internals import pools
+from celery_dlock._celery.internals.revocations import Revocations
 from tests.unit.helpers import define
 
 
@@ -215,6 +216,7 @@ celery.maybe_patch_concurrency(["-P", "{name}"])
 import time
 from celery.concurrency import get_implementation
 from celery_dlock._celery.internals import pools
+from celery_dlock._celery.internals.revocations import Revocations
 
 pool, ran, offered = get_implementation("{name}")(1), [], ["offered"]
 pool.start()
@@ -240,3 +242,12 @@ def test_a_stored_result_is_read_without_a_warning_in_eager_mode(app, recwarn):
     assert isinstance(internals.stored_result(app.backend, "stored")["result"], KeyError)
     assert internals.stored_result(app.backend, "other")["status"] == "PENDING"
     assert not recwarn
+
+
+def test_a_worker_keeps_revoked_ids_and_stamps(monkeypatch):
+    monkeypatch.setattr(state, "revoked", type(state.revoked)(data=["a"]))
+    monkeypatch.setitem(state.revoked_stamps, "batch", ["old"])
+    known = Revocations.known()
+    assert known.include({"id": "a"})
+    assert known.include({"id": "b", "stamps": {"batch": "old"}})
+    assert not known.include({"id": "b", "stamps": {"batch": ["new"]}})
