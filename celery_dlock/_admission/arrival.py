@@ -263,8 +263,10 @@ def parking(
     )
     guards = [changes.is_unchanged(stored) if stored else changes.is_absent(waiter)]
     guards += [Load(line, 0, room - 1) for line in lines if room < UNLIMITED and not stored]
-    # A turn that is handed over starts the body with no look at the done marker.
-    guards += [Load(request.marker, 0, 0)] if request.marker else []
+    if request.marker and not waiter.misses:
+        # Until its first miss it may start on a handed turn, with no look at its done marker. So no
+        # copy of its message may have started since it was refused.
+        guards += [Load(request.marker, 0, 0), Lacks(waiter.home, waiter.tag)]
     done = [*changes.removed(stored), *changes.turn_ended(stored)] if stored else []
     done += changes.stored(waiter, message, due_in) + _asking(waiter, all_of_them=bool(stored))
     batches = [Batch(guards, done)]

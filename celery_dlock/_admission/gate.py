@@ -128,7 +128,6 @@ class Gate:
                 view, lines if waiter.is_ordered or waiter.order or before else ()
             )
             reads = state.reads_of_waiter(waiter) + place.read(waiter)
-            reads += [Read(request.marker, when=-len(batches))] if request.marker else []
             stamps, view = self.lines.carry_out(plan, batches, reads)
             if stamp := stamps[len(batches) - 1]:
                 place.waiter, place.view, place.turn = waiter.stamped(stamp), None, ""
@@ -136,9 +135,9 @@ class Gate:
                 self._settle(place.waiter, lines, view)
                 return True
             place.look_up(waiter, view)
-            if request.marker and view[request.marker].load:
-                break  # A copy of its message has just ended. It finds that out as it tries again.
-            if not (before or place.waiter):
+            if request.marker and not waiter.misses:  # A copy of its message may have started.
+                request = request._replace(waiter=request.waiter._replace(misses=1))
+            elif not (before or place.waiter):
                 return False
         raise self._link.backend.unavailable(f"others kept changing key {waiter.home.key!r}")
 

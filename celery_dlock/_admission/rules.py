@@ -410,10 +410,14 @@ def return_to_line(woken: Waiter, waiter: Waiter, *guards: Guard) -> Move:
 
 
 def reversal(move: Move, stamp: int) -> Move:
-    """For a move whose message could not be published. The sweep tries again."""
+    """For a move whose message could not be published. The sweep tries again.
+
+    It may have gone out all the same, so it counts as a miss.
+    """
     assert move.before
     assert move.after
-    return return_to_line(move.after.stamped(stamp), move.before.stamped(stamp))
+    before = move.before.stamped(stamp)
+    return return_to_line(move.after.stamped(stamp), before._replace(misses=before.misses or 1))
 
 
 def _leaves_room(stop: Stop, line: Name) -> bool:

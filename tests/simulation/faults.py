@@ -20,6 +20,8 @@ class Fault(Enum):
     LOST_REQUEST = "lost-request"
     #: The request takes effect, and then fails.
     LOST_REPLY = "lost-reply"
+    #: The request fails, and takes effect a little later.
+    LATE_REQUEST = "late-request"
     #: The store is away for this process, until its leases have expired.
     OUTAGE = "outage"
     #: The broker delivers the message that this thread works on once more.
@@ -44,7 +46,7 @@ _WRITE = (*_ANYWHERE, Fault.LATE_REPLY, Fault.LOST_REQUEST, Fault.LOST_REPLY)
 _POSSIBLE = {
     "local": _ANYWHERE,
     "publish": _WRITE,
-    "write": (*_WRITE, Fault.OUTAGE, Fault.SLOW_REPLY),
+    "write": (*_WRITE, Fault.OUTAGE, Fault.SLOW_REPLY, Fault.LATE_REQUEST),
     "read": (*_ANYWHERE, Fault.LATE_REPLY, Fault.LOST_REQUEST, Fault.OUTAGE, Fault.SLOW_REPLY),
 }
 

@@ -36,7 +36,7 @@ class Call:
     #: An exception, or the id of the call that ran.
     result: object = None
     visits: list = field(default_factory=list)
-    #: The faults that struck a thread which was working on it.
+    #: The faults that struck a thread which was working on it, and that may excuse something.
     faults: list = field(default_factory=list)
 
     @property

@@ -15,6 +15,7 @@ from tests.simulation.scheduler import Killed
 from tests.simulation.store import Connection
 
 _REQUESTS = ("read", "write")
+_MISHAPS = (Fault.LOST_REQUEST, Fault.LATE_REQUEST, Fault.LOST_REPLY, Fault.SLOW_REPLY)
 
 
 class Process:
@@ -48,6 +49,8 @@ class Process:
         visit, is_request = self.visits.get(getcurrent()), kind in _REQUESTS
         fault = world.next_step(kind, visit, self.main is not self)
         there, back = world.legs() if is_request else (0.0, 0.0)
+        if fault is Fault.LATE_REQUEST:
+            world.arrive_late(self, visit, action, args)
         if fault and fault not in DELAYS:
             self._before(fault, kind, visit)
         if delay := there + (DELAYS.get(fault, 0.0) if fault else world.chooser.delay()):
@@ -55,7 +58,7 @@ class Process:
         if is_request and self.main.cut_off_until > scheduler.time:
             scheduler.sleep(0.2)
             raise BackendUnavailable("the store is away")
-        result = world.tracer.step(self, visit, action, args) if world.tracer else action(*args)
+        result = world.carry_out(self, visit, action, args)
         if is_request:
             world.last_requests[getcurrent()] = scheduler.time
         if fault is Fault.LATE_REPLY:
@@ -84,7 +87,7 @@ class Process:
 
     def _before(self, fault, kind, visit):
         self.world.note_fault(self, fault, visit)
-        if kind in _REQUESTS and fault in (Fault.LOST_REQUEST, Fault.LOST_REPLY, Fault.SLOW_REPLY):
+        if kind in _REQUESTS and fault in _MISHAPS:
             self.mishaps.append(self.scheduler.time)
             if visit and fault is not Fault.SLOW_REPLY:
                 visit.missed_the_store = True
@@ -101,7 +104,7 @@ class Process:
             self.main.cut_off_until = self.scheduler.time + STALL
         elif fault is Fault.DUPLICATE:
             self.world.broker.deliver_again(visit.trip)
-        elif fault is Fault.LOST_REQUEST:
+        elif fault in (Fault.LOST_REQUEST, Fault.LATE_REQUEST):
             raise _error(kind)
 
     def _freeze(self):

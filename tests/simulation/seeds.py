@@ -18,11 +18,11 @@ _RIVALS = [[name for name, x in KINDS.items() if key in (*x.holds, *x.rates)] fo
 
 def play(stage, seed, tracer=None, kinds=()):
     dice = random.Random(seed)
-    faults = dice.choice([0, 0, 1, 2, 4])
+    faults = dice.choice([0, 0, 1, 3, 6])
     if seed % 25 == 24 and not kinds:
         case, faults, steps = _everyday(dice), 10, 7
     else:
-        case, steps = _crowded(dice, seed, kinds, is_faulty=faults > 0), 12
+        case, steps = _crowded(dice, seed, kinds, is_faulty=faults > 0), 10
     numbers = {dice.randint(1, steps * len(case.calls)) for _ in range(faults)}
     # Faults that come close together strike the recovery from each other.
     numbers |= {number + dice.randint(1, 30) for number in sorted(numbers) if dice.random() < 0.3}

@@ -32,6 +32,14 @@ RACES = {
         Case([Call("queue"), Call("ordered", 0.001)], direct=True, announced=False),
         Fault.LAG,
     ),
+    "a copy parks just after its call has started": (
+        Case(
+            [Call("queue"), Call("ordered-early-ack", 0.001, seconds=0.05)],
+            direct=True,
+            announced=False,
+        ),
+        Fault.LAG,
+    ),
     "an older call's sender can't read the store's clock": (
         Case([Call("queue", seconds=0.5), *(Call("coalesce", x) for x in (0.01, 0.02))]),
         Fault.OUTAGE,
@@ -68,3 +76,11 @@ def test_a_waiter_stays_in_its_line_if_the_move_that_it_follows_from_fails():
 
     store.acquire(y.name, Claim("another", 60))
     assert store.apply(Step([move.batch for move in moves])).stamps == [0, 0]
+
+
+def test_a_wake_up_is_not_taken_back_once_its_call_has_started(stage):
+    """The `Lock` publishes the message, but gets no reply from the broker."""
+    case = Case([Call("lock"), Call("queue", 0.001, seconds=0.05)], direct=True)
+    steps = enumerate(small.play(stage, case, {}), 1)
+    for number in (number for number, some in steps if Fault.LOST_REPLY in some):
+        small.play(stage, case, {number: Fault.LOST_REPLY, number + 1: Fault.YIELD})

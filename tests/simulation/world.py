@@ -32,7 +32,7 @@ from celery_dlock.backends import Claim, Name
 from celery_dlock.backends._leases import is_hold
 from celery_dlock.errors import DlockError
 from tests.simulation.celery_side import Broker, Failed, Outgoing, Results
-from tests.simulation.faults import Fault
+from tests.simulation.faults import SLOW, Fault
 from tests.simulation.history import Visit
 from tests.simulation.process import Process
 from tests.simulation.scheduler import EPOCH, Scheduler, Violation
@@ -126,7 +126,7 @@ class World:
         self._most_steps = _MOST_STEPS_FOR_A_CALL * len(case.calls)
         self._deadline = max(call.at for call in case.calls) + _PATIENCE
         self._outside = SimpleNamespace(is_dead=False, frozen_until=0.0, enter=lambda: None)
-        self._sender, self._is_sweeping = None, False
+        self._sender, self._visit, self._is_sweeping = None, None, False
         if tracer:
             tracer.begin(self)
 
@@ -162,10 +162,18 @@ class World:
 
     def note_fault(self, process, fault, visit):
         self.faults.append((self.scheduler.time, fault))
-        if visit and fault is not Fault.SLOW_REPLY:
+        has_marker = fault is Fault.DUPLICATE and visit.trip.message.headers[HEADER].get("copied")
+        if visit and not (has_marker or fault is Fault.SLOW_REPLY):
             visit.call.faults.append(fault)
         if self.tracer:
             self.tracer.fault(process, fault)
+
+    def carry_out(self, process, visit, action, args):
+        self._visit = visit
+        return self.tracer.step(process, visit, action, args) if self.tracer else action(*args)
+
+    def arrive_late(self, *step):
+        self.later(partial(self.carry_out, *step), self.random.choice([0.005, SLOW]))
 
     def transit(self):
         least, most = self.case.transit
@@ -292,7 +300,7 @@ class World:
                 self.later(partial(self._as_client, self._end_override, override), 1.0)
 
     def _on_park(self):
-        call = self.scheduler.process.visits[getcurrent()].call
+        call = self._visit.call
         call.parked = min(call.parked, self.scheduler.time)
         if self.case.sweeps and not self._is_sweeping:
             self._is_sweeping = True
