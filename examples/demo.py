@@ -1,4 +1,4 @@
-"""Four scenes on two real workers, each with a timeline of what happened. It needs no server."""
+"""Five scenes on two real workers, each with a timeline of what happened. It needs no server."""
 
 import argparse
 import time
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import stage
 
-from celery_dlock import SingletonTask, signals
+from celery_dlock import SingletonTask, Slots, signals
 
 TTL = 2
 WIDTH = 44
@@ -27,6 +27,17 @@ def refresh(resource: str, label: str) -> None:
 
 @app.task(base=SingletonTask, lock_key="{resource}", on_conflict="queue", lock_ttl=TTL)
 def charge(resource: str, label: str) -> None:
+    work(resource, label)
+
+
+@app.task(
+    base=SingletonTask,
+    lock_key=[],
+    lock_needs=[Slots("{resource}", 1)],
+    lock_fair_by=lambda resource, label: label.split()[0],
+    lock_ttl=TTL,
+)
+def render(resource: str, label: str) -> None:
     work(resource, label)
 
 
@@ -114,8 +125,16 @@ def in_turn() -> None:
     scene.end()
 
 
+def tenants() -> None:
+    scene = Scene("4. Tenants take turns: zeta does not wait for acme's backlog", render, "printer")
+    for label in ["acme 1", "acme 2", "acme 3", "zeta 1", "zeta 2"]:
+        scene.send(label, "B")
+    scene.end()
+    print("  They ran as:", ", ".join(run.label for run in stage.runs("printer")), flush=True)
+
+
 def crash(cluster: stage.Stage) -> None:
-    scene = Scene("4. Worker A is killed, and its lock comes free", charge, "account:8")
+    scene = Scene("5. Worker A is killed, and its lock comes free", charge, "account:8")
     scene.send("second", "B")
     time.sleep(0.5)
     cluster.kill("A")
@@ -135,6 +154,7 @@ def main() -> None:
         duplicates()
         long_task()
         in_turn()
+        tenants()
         crash(cluster)
         print()
         stage.refuse_overlaps()

@@ -23,7 +23,8 @@ def test_it_shows_its_scenes_whatever_broker_the_environment_names(playground):
 
 def test_it_fails_if_runs_overlap(playground):
     playground.edit("demo.py", 'base=SingletonTask, unique_on="resource", lock_ttl=TTL', "")
-    playground.edit("demo.py", "long_task()\n        in_turn()\n        crash(cluster)", "")
+    later_scenes = ["long_task()", "in_turn()", "tenants()", "crash(cluster)"]
+    playground.edit("demo.py", "\n        ".join(later_scenes), "")
     assert "OVERLAP on index: first and second" in playground.run("demo.py", status=1)
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-ROW = re.compile(r"^  (\w+) +on ([AB]) \|([ .#x]+)\| (\D+?)(?: ([\d.]+) s)?$", re.MULTILINE)
+ROW = re.compile(r"^  (\w+(?: \d)?) +on ([AB]) \|([ .#x]+)\| (\D+?)(?: ([\d.]+) s)?$", re.MULTILINE)
 
 
 def check_demo(output):
@@ -11,12 +11,14 @@ def check_demo(output):
         ["ran", "skipped", "skipped", "skipped"],
         ["ran", "skipped"],
         ["ran", "ran", "ran", "ran"],
+        ["ran"] * 6,
         ["killed after", "ran"],
     ], output
-    _, (long_run, _), in_turn, crash = scenes
+    _, (long_run, _), in_turn, _, crash = scenes
     assert float(long_run[4]) > 3
     for scene in (in_turn, crash):
         columns = [column for row in scene for column, mark in enumerate(row[2]) if mark == "#"]
         assert columns == sorted(set(columns)), output
         assert {row[1] for row in scene} == {"A", "B"}
-    assert output.endswith("Runs: 8. No two overlapped on one resource.\n")
+    assert "They ran as: first, acme 1, zeta 1, acme 2, zeta 2, acme 3\n" in output
+    assert output.endswith("Runs: 14. No two overlapped on one resource.\n")
