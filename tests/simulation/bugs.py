@@ -147,6 +147,7 @@ BUGS = {
     "an old result is joined": Bug(
         "rivals", ("join",), join, "_is_news", lambda _, call, pointer: bool(pointer)
     ),
+    "a success is forgotten": Bug("memory", ("remember",), Call, "memory", _returns(None)),
     "a retry goes last": Bug("order", ("ordered",), OutgoingCall, "earlier", _returns(Header(""))),
     "the newest waiter goes first": Bug("fairness", _QUEUE, arrival, "placed", _newest_first),
     "nothing is kept for a waiter": Bug(

@@ -163,6 +163,8 @@ def _has_an_excuse(call):
     if isinstance(error, LockTimeout):
         patience = TTL if call.kind.is_local else call.kind.option("lock_max_wait", math.inf)
         return max(visit.left for visit in call.visits) - call.sending >= patience
+    if call.kind.option("lock_remember"):
+        return call.state == states.REVOKED and not any(run.attempt for run in call.runs)
     if _must_run_on(call):
         return False
     if call.state == states.REVOKED:
@@ -203,12 +205,29 @@ def rivals(record):
             continue
         elif call.kind.policy == "join":
             has_rival = _was_joined(record.world.calls[str(call.result)], call)
+        elif call.kind.option("lock_remember"):
+            has_rival = any(run.end <= call.visits[-1].left for run in _successes(record, call))
         elif call.kind.policy == "coalesce":
             has_rival = any(_supersedes(other, call) for other in record.calls)
         else:
             has_rival = any(_was_in_the_way(other, call) for other in record.calls)
         if not has_rival:
             yield f"{call} was turned away, but had no rival"
+
+
+def _successes(record, call):
+    """The runs of equal calls that have ended well."""
+    runs = (run for run in record.runs if run.call is not call and run.call.holds == call.holds)
+    return [x for x in runs if x.attempt == len(x.call.retries) and not x.call.fails]
+
+
+def memory(record):
+    """No call starts after an equal one has succeeded, unless a fault struck that."""
+    for run in (x for x in record.runs if x.call.kind.option("lock_remember") and not x.attempt):
+        for other in _successes(record, run.call):
+            is_troubled = other.crashed or other.missed_the_store or other.process.stalls
+            if other.end < run.asked and not is_troubled:
+                yield f"{run} started after {other} had succeeded"
 
 
 def _gave_up(call):
@@ -417,7 +436,7 @@ def draining(record):
 
 CHECKS = (
     *(exclusion, fences, pauses, rates, quotas, draining, outcomes),
-    *(repeats, rivals, order, fairness, priority, turns, starvation, debounce),
+    *(repeats, rivals, memory, order, fairness, priority, turns, starvation, debounce),
 )
 
 

@@ -12,8 +12,6 @@ from tests.simulation.tasks import KINDS, TTL
 _EVERYDAY_KINDS = ("skip", "raise", "retry", "queue", "coalesce", "lock")
 #: By key: the numbers that an operator may give it.
 _OVERRIDES = {"db": (0, 1, 4), "gpu": (0, 2, 7), "api": (0, 5, 50), "tokens": (0, 3, 12)}
-#: Kinds that share a need.
-_RIVALS = [[name for name, x in KINDS.items() if key in (*x.holds, *x.rates)] for key in _OVERRIDES]
 
 
 def play(stage, seed, tracer=None, kinds=()):
@@ -43,9 +41,7 @@ def _everyday(dice):
 
 def _crowded(dice, seed, kinds, is_faulty):
     """A few calls of any kind, on so few keys that most of them meet."""
-    among = dice.choice([list(KINDS), list(KINDS), dice.choice(_RIVALS)])
-    others = dice.choices(among, k=dice.choice([0, 1, 1, 2, 3]))
-    kinds = kinds or [among[seed % len(among)], *others]
+    kinds = kinds or _kinds(dice, seed)
     keys, gap = "xyzw"[: dice.randint(2, 4)], dice.choice([0.001, 0.01, 0.03, 0.1])
     calls, now = [], 0.0
     for _ in range(dice.choice([3, 5, 8, 15, 40])):
@@ -72,6 +68,15 @@ def _crowded(dice, seed, kinds, is_faulty):
         wake_ups=dice.random() < 0.8,
         transit=(0.0, 2.5 * TTL if is_slow else dice.choice([0.001, 0.001, 0.05])),
     )
+
+
+def _kinds(dice, seed):
+    """Each kind has its turn. The others are often among those that share a need with it."""
+    first = list(KINDS)[(seed - seed // 25) % len(KINDS)]
+    shared = Call(first).needs - {"x", "y"}
+    rivals = [name for name in KINDS if shared & Call(name).needs]
+    among = dice.choice([list(KINDS), rivals or list(KINDS)])
+    return [first, *dice.choices(among, k=dice.choice([0, 1, 1, 2, 3]))]
 
 
 def _call(dice, kind, now, keys):

@@ -97,6 +97,7 @@ KINDS = {
     "fair-slots-rate": _needing(_DB, _API, lock_fair_by="{a}"),
     "dedupe": _unique("queue", dedupe_on_send=True),
     "skip-dedupe": _unique("skip", dedupe_on_send=True),
+    "remember": _unique("queue", lock_remember=3600),
     "join": _unique("join"),
     "join-hold": _unique("join", lock_min_hold=HOLD),
     "debounce": _task("coalesce", lock_debounce=DEBOUNCE),

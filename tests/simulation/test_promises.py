@@ -7,12 +7,9 @@ from tests.simulation.tasks import KINDS
 from tests.simulation.tracing import Printer
 
 
-@pytest.mark.parametrize(
-    "some", [range(100), pytest.param(range(100, 220), marks=pytest.mark.slow)], ids=str
-)
-def test_seeded_runs_keep_the_promises(stage, some):
+def test_seeded_runs_keep_the_promises(stage):
     kinds, faults = set(), set()
-    for seed in some:
+    for seed in range(149):
         world = seeds.play(stage, seed)
         kinds |= {call.kind_name for call in world.case.calls if call.runs}
         faults |= {fault for _, fault in world.faults}
