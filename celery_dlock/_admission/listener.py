@@ -8,7 +8,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -121,13 +121,14 @@ class Listener:
     def show_life(self) -> bool:
         """Returns whether it was time to. There may be no worker to sweep, so then it does that."""
         presence, now = self._presence, self._link.clock.now()
-        was_waiting = now - presence.shown < TTL
+        was_waiting, is_due = now - presence.shown < TTL, now - presence.asked >= LONGEST_SLEEP
         # While the last sign lasts, one waiter is enough to renew it.
-        if now - (presence.asked if was_waiting else presence.shown) < LONGEST_SLEEP:
+        if was_waiting and not is_due:
             return False
-        presence.asked = now
+        presence.asked = now if is_due else presence.asked
         sign = Put(state.sign_of_life(presence.id), "alive", "", "", micros(TTL))
-        with going_first():  # Thousands of new waiters may be queueing for a connection.
+        # Thousands of new waiters may be queueing for a connection.
+        with going_first() if is_due else nullcontext():
             self._link.ask([Batch((), [sign])])
         presence.shown = max(presence.shown, now)
         if was_waiting:

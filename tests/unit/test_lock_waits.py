@@ -131,7 +131,7 @@ class Processes:
     """Each takes a `Lock` on the key, and holds it until it is told to leave."""
 
     def __init__(self, url, folder):
-        self.url, self.key, self._folder = url, secrets.token_hex(4), folder
+        self.key, self._folder = secrets.token_hex(4), folder
         self.backend, self.started = open_backend(url), {}
         (folder / "journal").touch()
 
@@ -162,8 +162,10 @@ class Processes:
     def _run(self, name, inside, stays, timeout, options):
         with ExitStack() as stack:
             if inside:
-                stack.enter_context(Lock(self.key + inside, backend=self.url))
-            acquired = (lock := Lock(self.key, backend=self.url, **options)).acquire(True, timeout)
+                stack.enter_context(Lock(self.key + inside, backend=self.backend))
+            acquired = (lock := Lock(self.key, backend=self.backend, **options)).acquire(
+                True, timeout
+            )
             with (self._folder / "journal").open("a") as journal:
                 journal.write(f"{name}\n" if acquired else f"{name}-timed-out\n")
             if stays:
