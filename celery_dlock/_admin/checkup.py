@@ -13,7 +13,7 @@ from celery_dlock._admin.survey import Survey
 from celery_dlock._admission.state import ASIDE
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls.waiting import LONGEST_PAUSE
-from celery_dlock._celery.config.checks import check_app
+from celery_dlock._celery.config.checks import check_app, refuse_forgetful
 from celery_dlock._celery.config.settings import refuse_misspelt
 from celery_dlock._celery.locking import Locking, locked_tasks
 from celery_dlock._core.ids import token
@@ -45,7 +45,8 @@ def look_elsewhere(app: Celery, url: str | None, prefix: str | None) -> None:
 
 def try_backend(app: Celery) -> Backend:
     """Raises `ConfigurationError` as a worker would, or `BackendUnavailable`."""
-    backend = check_app(app).backend
+    refuse_forgetful(app, store := check_app(app))
+    backend = store.backend
     name, claim = Name(token(), "check"), Claim(token(), max(backend.min_ttl, 30))
     if not (
         backend.acquire(name, claim).fence
