@@ -43,6 +43,14 @@ def test_a_run_gets_every_list_in_order_and_the_latest_of_the_other_arguments(la
 
 
 @server
+def test_each_message_is_read_with_its_own_serializer(lab, name):
+    ways = [{}, {"serializer": "pickle"}, {"compression": "gzip"}, {"serializer": "msgpack"}]
+    with held_back(task := lab.n.collect, name):
+        calls = [task.apply_async((name, [n]), **way) for n, way in enumerate(ways)]
+    assert [value(each) for each in calls] == [[0, 1, 2, 3]] * 4
+
+
+@server
 def test_each_call_keeps_its_own_workflow(lab, name):
     task, echo = lab.n.collect, lab.t.echo
     with held_back(task, name):
