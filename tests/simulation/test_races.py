@@ -40,6 +40,10 @@ RACES = {
         ),
         Fault.LAG,
     ),
+    "a worker dies as it skips a call that it has woken for itself": (
+        Case([Call("remember"), Call("remember", 0.001)], direct=True),
+        Fault.CRASH,
+    ),
     "an older call's sender can't read the store's clock": (
         Case([Call("queue", seconds=0.5), *(Call("coalesce", x) for x in (0.01, 0.02))]),
         Fault.OUTAGE,

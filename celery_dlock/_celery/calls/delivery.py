@@ -105,11 +105,12 @@ class Delivery(Execution):
         is_exiting = _is_exit(error)  # Then the main process knows whether the call will run again.
         marker = self._last_marker(state) if isinstance(error, Exception | None) else None
         is_over = bool(self._lease) and not (self._requeued or is_exiting)
-        place = self._place if is_over else Place(view=self._place.view)
+        is_refused = self._gave_up and self._place.outlasts_start and not is_exiting
+        place = self._place if is_over or is_refused else Place(view=self._place.view)
         if self._lease and self.call.is_ordered and not is_exiting:
             self.store.locker.end(self._lease, place, marker)
         elif marker or place.waiter:
-            self._leave(place, marker, frees_turn=False)
+            self._leave(place, marker, frees_turn=is_refused)
         if is_over:
             self.done()
         elif self._requeued and self.received.source.returns:
@@ -121,6 +122,7 @@ class Delivery(Execution):
 
     def discard(self, *, may_be_running: bool = False) -> None:
         """In place of `run`, for a message that Celery or a workflow has ended."""
+        self._place.outlasts_start = False
         self._give_up(frees_turn=not may_be_running)
 
     def leave_the_line(self, *, may_be_running: bool) -> None:
@@ -140,8 +142,10 @@ class Delivery(Execution):
         for condition in self.locking.conditions:
             condition.when_refused(self.call, self.store)
         self.done()
-        if marker or self._place.waiter:
-            self._leave(self._place, marker, frees_turn=frees_turn)
+        # If no broker would deliver it again, the store keeps it until its result is stored.
+        place = Place() if self._place.outlasts_start else self._place
+        if marker or place.waiter:
+            self._leave(place, marker, frees_turn=frees_turn)
 
     def _leave(self, place: Place, marker: Marker | None, *, frees_turn: bool) -> None:
         gate = self.store.locker.gate
