@@ -323,15 +323,22 @@ class Plan:
         joined = UNSTAMPED if foremost(waiter, lacks).need.kind == "group" else stored.joined
         moved = stored.moved or leaves
         move = change(stored, changes.renewed(stored, lines=lines, joined=joined, moved=moved))
-        return move._replace(batch=Batch([*move.batch.guards, *self._so_far()], move.batch.changes))
+        guards, done = move.batch
+        return move._replace(batch=Batch([*guards, *self._so_far(stored, leaves)], done))
 
-    def _so_far(self) -> list[Guard]:
-        """That the moves so far were applied. Else what a waiter lacks may not be as was judged."""
-        last = {x.before.id: x.after or x.before for x in self.moves if x.before}
-        gone = {x.before.id for x in self.moves if x.before and not x.after}
+    def _so_far(self, waiter: Waiter, leaves: bool) -> list[Guard]:
+        """That the moves were applied on which its own relies, since that has no other guard.
+
+        To join a line, it only has to have come to the front of those that it stands in.
+        """
+        lines = set(waiter.lines)
+        moved = (move.before for move in self.moves if move.before)
+        ids = {each.id for each in moved if leaves or lines.intersection(each.lines)}
+        last = {x.before.id: x for x in self.moves if x.before and x.before.id in ids}
         return [
-            changes.is_absent(waiter) if id in gone else changes.is_unchanged(waiter)
-            for id, waiter in last.items()
+            changes.is_unchanged(x.after) if x.after else changes.is_absent(x.before)
+            for x in last.values()
+            if x.before
         ]
 
     def _waking(self, waiter: Waiter, guards: list[Guard]) -> Move | Stop:

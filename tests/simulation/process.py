@@ -19,7 +19,7 @@ _MISHAPS = (Fault.LOST_REQUEST, Fault.LATE_REQUEST, Fault.LOST_REPLY, Fault.SLOW
 
 
 class Process:
-    is_dead = False
+    is_dead = _is_timing = False
     frozen_until = cut_off_until = 0.0
 
     def __init__(self, world, name, main=None):
@@ -116,11 +116,22 @@ class Process:
 
     def _set_timer(self, name, seconds, function):
         """Of two timers with the same name, the earlier one stays."""
-        if (earlier := self._timers.get(name)) and earlier[3]:
-            if earlier[0] <= self.scheduler.time + seconds:
-                return
-            self.scheduler.cancel(earlier)
-        self._timers[name] = self.scheduler.start(self, function, seconds)
+        due = self.scheduler.time + seconds
+        if name not in self._timers or due < self._timers[name][0]:
+            self._timers[name] = due, function
+            self.scheduler.start(self, self._run_timers, seconds)
+
+    def _run_timers(self):
+        """One thread runs them all, one after another."""
+        if self._is_timing:
+            return
+        self._is_timing = True
+        while self._timers:
+            name = min(self._timers, key=lambda name: self._timers[name][0])
+            if self._timers[name][0] > self.scheduler.time:
+                break
+            self._timers.pop(name)[1]()
+        self._is_timing = False
 
 
 def _error(kind):
