@@ -184,7 +184,7 @@ class Alone(NamedTuple):
     """The step of a holder that no one else is near. It is so common that a store may shorten it.
 
     It puts a row of weight 1 into an empty record, or deletes a row that is there. In both cases,
-    some other names must be empty. If it is not applied, it reads the first rows of each name.
+    some other names of its key must be empty. If it is not applied, it reads their first rows.
     """
 
     name: Name

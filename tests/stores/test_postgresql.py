@@ -51,6 +51,7 @@ def test_a_second_role_makes_no_second_table_and_the_remedy_works(server):
         "ALTER TABLE web.dlock_leases SET SCHEMA public;"
         "ALTER TABLE web.dlock_rows SET SCHEMA public;"
         "ALTER FUNCTION web.dlock_step_1 SET SCHEMA public;"
+        "ALTER FUNCTION web.dlock_alone_1 SET SCHEMA public;"
         "GRANT SELECT, INSERT, UPDATE, DELETE ON dlock_leases, dlock_rows TO worker"
     )
     for role in "web", "worker":

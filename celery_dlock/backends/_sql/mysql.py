@@ -3,8 +3,9 @@
 import math
 import posix
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pymysql  # type: ignore[import-untyped]
@@ -12,10 +13,11 @@ from pymysql.constants import CLIENT, ER  # type: ignore[import-untyped]
 
 from celery_dlock._values import count, seconds, switch
 from celery_dlock.backends._sql import mysql_step
+from celery_dlock.backends._sql.mysql_alone import AloneProgram
 from celery_dlock.backends._sql.mysql_tls import with_tls
-from celery_dlock.backends._sql.server import ServerBackend
+from celery_dlock.backends._sql.server import ServerBackend, T
 from celery_dlock.backends._sql.statements import Result, Value
-from celery_dlock.backends._step import Reply, Step
+from celery_dlock.backends._step import Alone, Reply, Step
 from celery_dlock.backends._urls import malformed
 
 #: Whatever the server or the user has set would change what our statements mean. By default a
@@ -32,8 +34,8 @@ SELECT @@max_allowed_packet
 """
 #: The server skips the rest of a request after an error, and so leaves its locks in place. With
 #: this, it ends the session if the client does not clean up at once.
-_BEGIN = "SET wait_timeout = @wait; START TRANSACTION"
-_END = "SET wait_timeout = @idle, @released = RELEASE_ALL_LOCKS()"
+_BEGIN = "SET wait_timeout = @wait, autocommit = 0"
+_END = "SET wait_timeout = @idle, autocommit = 1, @released = RELEASE_ALL_LOCKS()"
 #: Room in a packet for the rest of a step that parks a message.
 _OVERHEAD = 512 * 1024
 _TIMEOUTS = ("connect_timeout", "read_timeout", "write_timeout")
@@ -103,11 +105,20 @@ class MySQLBackend(ServerBackend[pymysql.Connection]):
         sql = _PLACEHOLDER.sub(lambda place: mysql_step.literal(values[place[1]]), sql)
         return (_transaction if several else _query)(connection, sql)[0]
 
+    def apply_alone(self, alone: Alone) -> int | Reply:
+        program = AloneProgram(self._layout, alone)
+        return self._carry_out(program, program.reply) or super().apply_alone(alone)
+
     def _try(self, step: Step) -> Reply | None:
         program = mysql_step.Program(self._layout, step)
-        results = self._request(lambda connection: _transaction(connection, program.text))
+        return self._carry_out(program, program.reply)
+
+    def _carry_out(
+        self, program: mysql_step.Program | AloneProgram, read: Callable[[list[bytes]], T]
+    ) -> T:
+        results = self._request(partial(_transaction, sql=program.text, lock=program.lock))
         try:
-            return program.reply([line for (line,) in results[-1].rows])
+            return read([line for (line,) in results[-1].rows])
         except TimeoutError as error:
             raise self.unavailable(error) from None
 
@@ -128,9 +139,10 @@ def _query(connection: pymysql.Connection, sql: str) -> Sequence[Result]:
     return results
 
 
-def _transaction(connection: pymysql.Connection, sql: str) -> Sequence[Result]:
+def _transaction(connection: pymysql.Connection, sql: str, lock: str = "") -> Sequence[Result]:
+    begin = f"{_BEGIN}, {lock}" if lock else _BEGIN
     try:
-        return _query(connection, f"{_BEGIN}; {sql}; COMMIT; {_END}")[2:-2]
+        return _query(connection, f"{begin}; {sql}; COMMIT; {_END}")[1:-2]
     except pymysql.Error:
         if connection.open:
             with suppress(pymysql.Error):

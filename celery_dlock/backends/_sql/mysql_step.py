@@ -50,13 +50,36 @@ _IS_HEAD = (
 _LOAD = "CAST(SUBSTRING_INDEX(SUBSTRING(record, 18), ',', 1) AS SIGNED)"
 _STAMP = "CAST(TRIM('}' FROM SUBSTRING_INDEX(record, ' ', -1)) AS SIGNED)"
 #: One column is much cheaper for PyMySQL than ten.
-_LINE = r"CONCAT_WS('\n', {}, id, owner, weight, tier, at, stamp, since, renewed, data)"
+LINE = r"CONCAT_WS('\n', {}, id, owner, weight, tier, at, stamp, since, renewed, data)"
 
 
 def literal(value: Value) -> str:
     if isinstance(value, int):
         return str(value)
     return "'" + value.replace("\\", "\\\\").replace("'", "\\'") + "'"
+
+
+def locking(locks: Iterable[int]) -> str:
+    """For the SET that begins the request."""
+    taken = " AND ".join(f"GET_LOCK('dlock_{lock:x}', @wait)" for lock in locks)
+    return f"@locked = IF({taken or 1}, 1, 0)"
+
+
+def front(digest: str, wanted: str, count: int, skip: int = 0) -> str:
+    return (
+        f"FROM {_IN_ORDER} WHERE {wanted} AND digest = '{digest}' "
+        f"ORDER BY tier, at, id LIMIT {skip}, {count}"
+    )
+
+
+def parts_of(lines: Sequence[bytes | str]) -> dict[int, list[list[str]]]:
+    """The fields of each line, by the number of its read. The outcome has the number -1."""
+    parts: dict[int, list[list[str]]] = {}
+    for line in lines:
+        text = line if isinstance(line, str) else line.decode(errors="replace")
+        read, *fields = text.split("\n", 9)
+        parts.setdefault(int(read), []).append(fields)
+    return parts
 
 
 class Program:
@@ -67,15 +90,12 @@ class Program:
         self._numbers = {name: n for n, name in enumerate(headed)}
         #: The names that may get a row.
         self._filled: set[Name] = set()
+        self.lock = locking(layout.locks(step, self._places.values()))
         self.text = "; ".join(self._statements())
 
     def reply(self, lines: Sequence[bytes | str]) -> Reply | None:
         """``None`` if a name has no proper head. Raises `TimeoutError` if a key stayed locked."""
-        parts: dict[int, list[list[str]]] = {}
-        for line in lines:
-            text = line if isinstance(line, str) else line.decode(errors="replace")
-            read, *fields = text.split("\n", 9)
-            parts.setdefault(int(read), []).append(fields)
+        parts = parts_of(lines)
         locked, ok, now, stamp, *rest = map(int, parts[-1][0][0].split())
         if not locked:
             raise TimeoutError("another session has kept the key locked")
@@ -84,15 +104,12 @@ class Program:
         loads = dict(zip(self._numbers, rest, strict=False))
         stamps = [applied * (stamp + n) for n, applied in enumerate(rest[len(loads) :])]
         found = [
-            Found(loads.get(x.name, 0), _rows(parts.get(n, ()))) if is_wanted(x, stamps) else None
+            Found(loads.get(x.name, 0), rows_in(parts.get(n, ()))) if is_wanted(x, stamps) else None
             for n, x in enumerate(self._step.reads)
         ]
         return Reply(now, stamps, found)
 
     def _statements(self) -> Iterator[str]:
-        locks = self._layout.locks(self._step, self._places.values())
-        taken = " AND ".join(f"GET_LOCK('dlock_{lock:x}', @wait)" for lock in locks)
-        yield f"SET @locked = IF({taken or 1}, 1, 0)"
         yield self._open_heads()
         yield from self._end_rows(self._numbers)
         for n, (guards, changes) in enumerate(self._step.batches):
@@ -144,7 +161,7 @@ class Program:
             case Load(name, least, most):
                 return f"{self._load(name)} BETWEEN {least} AND {most}"
             case First(name, id, skip):
-                first = f"SELECT id {self._front(name, '1', 1, skip)}"
+                first = f"SELECT id {front(self._places[name].digest, '1', 1, skip)}"
                 return f"({first}) <=> {literal(id) if id else 'NULL'}"
             case EndsWithin(name, id, micros):
                 return "NOT " + exists(f"{self._row(name, id)} AND at > @now + {micros}")
@@ -258,19 +275,13 @@ class Program:
         yield rf"SELECT CAST(CONCAT('-1\n', CONCAT_WS(' ', {outcome})) AS BINARY) AS line"
         for n, read in enumerate(self._step.reads):
             if read.id or read.count:
-                yield f"(SELECT {_LINE.format(n)} {self._source(read)})"
+                yield f"(SELECT {LINE.format(n)} {self._source(read)})"
 
     def _source(self, read: Read) -> str:
         wanted = f"@b{abs(read.when)} = {read.when > 0}" if read.when else "1"
         if read.id:
             return f"FROM dlock_rows WHERE {wanted} AND {self._row(read.name, read.id)}"
-        return self._front(read.name, wanted, read.count, read.skip)
-
-    def _front(self, name: Name, wanted: str, count: int, skip: int) -> str:
-        return (
-            f"FROM {_IN_ORDER} WHERE {wanted} AND {self._is(name)} "
-            f"ORDER BY tier, at, id LIMIT {skip}, {count}"
-        )
+        return front(self._places[read.name].digest, wanted, read.count, read.skip)
 
     def _row(self, name: Name, id: str, owner: str = "") -> str:
         its_place = f"place = {literal(self._places[name].digest + id)}"
@@ -291,7 +302,7 @@ def _assign(values: Mapping[str, str], source: str = "") -> str:
     return f"SELECT {', '.join(numbers)} INTO {', '.join(values)} {source}"
 
 
-def _rows(lines: Iterable[Sequence[str]]) -> list[Row]:
+def rows_in(lines: Iterable[Sequence[str]]) -> list[Row]:
     rows = []
     for id, owner, *numbers, renewed, data in lines:
         weight, tier, at, stamp, since = map(int, numbers)

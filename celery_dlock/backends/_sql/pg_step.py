@@ -6,12 +6,14 @@ class's name and its fields.
 
 import json
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import count
 
 from celery_dlock.backends._contract import Name
 from celery_dlock.backends._rows import is_wanted
-from celery_dlock.backends._sql.layout import Layout
+from celery_dlock.backends._sql.layout import Layout, Place
 from celery_dlock.backends._step import (
+    Alone,
     Change,
     Found,
     Guard,
@@ -25,6 +27,7 @@ from celery_dlock.backends._step import (
 )
 
 STATEMENT = "SELECT dlock_step_1($1, $2, $3, $4, $5, $6)"
+ALONE = "SELECT dlock_alone_1($1, $2, $3, $4, $5, $6, $7, $8)"
 
 _dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -36,15 +39,8 @@ class Call:
         batches = [[self._encode(x) for part in batch for x in part] for batch in step.batches]
         reads = [(numbers[read.name], *read[1:]) for read in step.reads]
         places = [layout.place(name) for name in numbers]
-        arguments = (
-            "{" + ",".join(map(str, layout.locks(step, places))) + "}",
-            "{" + ",".join([place.digest for place in places]) + "}",
-            layout.scope,
-            _dump([place[1:4] for place in places]),
-            _dump(batches),
-            _dump(reads),
-        )
-        self.arguments = [each.encode() for each in arguments]
+        locks = layout.locks(step, places)
+        self.arguments = _arguments(layout, locks, places, _dump(batches), _dump(reads))
 
     def reply(self, result: bytes) -> Reply:
         now, stamps, loads, rows_read = json.loads(result)
@@ -65,6 +61,25 @@ class Call:
         if isinstance(each, (Put, Push)) and ("\0" in each.data or "\1" in each.data):
             each = each._replace(data=escape(each.data))
         return type(each).__name__, self._numbers[each.name], *each[1:]
+
+
+def arguments_of(layout: Layout, alone: Alone) -> list[bytes]:
+    name, id, owner, others, data, micros = alone
+    places = [layout.place(name), *map(layout.place, others)]
+    return _arguments(layout, [places[0].lock], places, id, owner, escape(data), str(micros))
+
+
+def _arguments(
+    layout: Layout, locks: Iterable[object], places: list[Place], *rest: str
+) -> list[bytes]:
+    arguments = (
+        "{" + ",".join(map(str, locks)) + "}",
+        "{" + ",".join([place.digest for place in places]) + "}",
+        layout.scope,
+        _dump([place[1:4] for place in places]),
+        *rest,
+    )
+    return [each.encode() for each in arguments]
 
 
 def escape(data: str) -> str:

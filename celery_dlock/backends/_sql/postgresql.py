@@ -15,7 +15,7 @@ from celery_dlock.backends._sql.notifications import Subscription
 from celery_dlock.backends._sql.pg_session import Session
 from celery_dlock.backends._sql.server import ServerBackend
 from celery_dlock.backends._sql.statements import Result, Value
-from celery_dlock.backends._step import Reply, Step
+from celery_dlock.backends._step import Alone, Reply, Step
 from celery_dlock.backends._wake_ups import WakeUps
 
 #: The schemas that have a lease table, whether or not this role may use them.
@@ -114,17 +114,27 @@ class PostgreSQLBackend(ServerBackend[Session]):
     def _send(self, connection: Session, sql: str, values: dict[str, Value]) -> Result:
         return connection.send(sql, values)
 
+    def apply_alone(self, alone: Alone) -> int | Reply:
+        if not (result := self._call(pg_step.ALONE, pg_step.arguments_of(self._layout, alone))):
+            return super().apply_alone(alone)  # Nothing has changed, and this tells why.
+        if result.isdigit():
+            return int(result)
+        reply = pg_step.Call(self._layout, alone.step).reply(result)
+        return reply.stamps[0] or reply
+
     def _try(self, step: Step) -> Reply | None:
         call = pg_step.Call(self._layout, step)
+        result = self._call(pg_step.STATEMENT, call.arguments)
+        return call.reply(result) if result else None
 
+    def _call(self, statement: str, arguments: list[bytes]) -> bytes | None:
         def send(session: Session) -> bytes | None:
             try:
-                return session.call(pg_step.STATEMENT, call.arguments)
+                return session.call(statement, arguments)
             except (InvalidParameterValue, InvalidTextRepresentation):  # A head is damaged.
                 return None
 
-        result = self._request(send)
-        return call.reply(result) if result else None
+        return self._request(send)
 
     def _stored(self, data: str) -> str:
         return pg_step.escape(data)

@@ -295,3 +295,62 @@ BEGIN
     END LOOP;
     RETURN json_build_array(clock, stamps, loads, rows_read);
 END $$;
+
+-- The short way for an Alone of _step.py, whose record is the first of the names. It writes what
+-- the step would, and returns the stamp. If anything is in the way, it carries out that step.
+CREATE OR REPLACE FUNCTION dlock_alone_1(
+    locks bigint[], digests text[], our_scope text, names jsonb,
+    row_id text, row_owner text, row_data text, micros bigint
+) RETURNS json LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off
+SET plan_cache_mode = force_generic_plan SET jit = off
+AS $$
+DECLARE
+    is_locked boolean := pg_advisory_xact_lock(locks[1]) IS NULL;
+    clock bigint := date_part('epoch', clock_timestamp()) * 1000000;
+    batch jsonb := '[]';
+    reads jsonb := '[]';
+BEGIN
+    IF micros > 0 THEN
+        WITH head AS (
+            INSERT INTO dlock_leases (digest, scope, name, record, version, expires)
+            SELECT digests[1], our_scope, names->0->>0, format(
+                '{"v": 2, "load": 1, "stamp": %s, "tier": 0, "at": %s}', clock + 1, clock + micros
+            ), '', (names->0->1)::bigint
+            WHERE NOT EXISTS (SELECT FROM dlock_leases WHERE digest = ANY (digests))
+                AND NOT EXISTS (SELECT FROM dlock_rows WHERE digest = digests[1])
+            RETURNING digest
+        ) INSERT INTO dlock_rows (
+            place, digest, scope, id, owner, weight, tier, at, stamp, since, renewed, data
+        ) SELECT digest || row_id, digest, (names->0->2)::bigint, row_id, row_owner, 1, 0,
+            clock + micros, clock, clock, false, row_data
+        FROM head;
+    ELSE
+        WITH head AS (
+            DELETE FROM dlock_leases
+            WHERE digest = digests[1] AND starts_with(record, '{"v": 2, "load": 1,')
+                AND NOT EXISTS (SELECT FROM dlock_leases WHERE digest = ANY (digests[2:]))
+                AND ARRAY(
+                    SELECT id = row_id AND owner = row_owner AND at > clock
+                    FROM dlock_rows WHERE digest = digests[1] LIMIT 2
+                ) = '{true}'
+            RETURNING digest
+        ) DELETE FROM dlock_rows WHERE place = (SELECT digest || row_id FROM head);
+    END IF;
+    IF FOUND THEN
+        RETURN to_json(clock);
+    END IF;
+
+    FOR n IN 1 .. cardinality(digests) LOOP
+        batch := batch || jsonb_build_array(CASE
+            WHEN n = 1 AND micros = 0 THEN jsonb_build_array('Has', 1, row_id, row_owner)
+            ELSE jsonb_build_array('Load', n, 0, 0)
+        END);
+        reads := reads || jsonb_build_array(jsonb_build_array(n, '', 3, 0, -1));
+    END LOOP;
+    batch := batch || jsonb_build_array(jsonb_build_array(
+        CASE WHEN micros > 0 THEN 'Put' ELSE 'Delete' END,
+        1, row_id, row_owner, row_data, micros, 'now', 1, 0
+    ));
+    RETURN dlock_step_1(locks, digests, our_scope, names, jsonb_build_array(batch), reads);
+END $$;

@@ -83,6 +83,16 @@ class StepSuite(Fixtures):
         until(lambda: not _rows(backend, KEY))
         assert not isinstance(backend.apply_alone(delete), int)
 
+    def test_the_short_way_passes_an_ended_row_and_spares_a_weightless_one(
+        self, backend: StepBackend
+    ) -> None:
+        put = Alone(KEY, "id", "owner", [_LINE], "data", _LONG)
+        assert isinstance(backend.apply_alone(put._replace(id="brief", micros=1)), int)
+        until(lambda: isinstance(backend.apply_alone(put), int))
+        _change(backend, Put(KEY, "other", "", "", _LONG, weight=0))
+        assert isinstance(backend.apply_alone(put._replace(data="", micros=0)), int)
+        assert [row.id for row in _rows(backend, KEY)] == ["other"]
+
     def test_random_steps_have_their_exact_meaning(self, backend: StepBackend) -> None:
         compare_random_steps(backend, seed=0, count=150)
 
