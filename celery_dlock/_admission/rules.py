@@ -271,6 +271,8 @@ class Plan:
 
     def review(self, waiter: Waiter) -> "Plan":
         """A new waiter may have taken itself for the first of its group, as another did too."""
+        if all(need.kind != "group" for need in waiter.stages):
+            return self
         lacks, _ = check(waiter, self.view, Standing(self.lead))
         is_behind = bool(lacks) and foremost(waiter, lacks).need.kind == "group"
         if is_behind and isinstance(move := self._placing(waiter, waiter, lacks), Move):

@@ -21,6 +21,7 @@ import json
 import zlib
 from bisect import insort
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from celery_dlock._admission.waiter import UNSTAMPED, Waiter
 from celery_dlock._core.ids import digest
@@ -96,6 +97,7 @@ def due_id(waiter: Waiter) -> str:
     return digest(f"{waiter.id} {waiter.home.key}")
 
 
+@lru_cache(maxsize=64)
 def schedule_id(line: Name) -> str:
     return digest(f"{line.facet} {line.key}")
 
@@ -154,7 +156,10 @@ class Seen:
         return self._end is not None
 
     def get(self, id: str) -> Row | None:
-        return next((row for row in self.rows if row.id == id), None)
+        for row in self.rows:
+            if row.id == id:
+                return row
+        return None
 
     def front(self, count: int, skip: int) -> Sequence[Row]:
         return self.rows[skip : skip + count]

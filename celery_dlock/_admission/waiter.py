@@ -127,6 +127,7 @@ def peers_of(key: str, peers: str) -> Name:
     return Name(key, f"@peers.{peers}")
 
 
+@lru_cache(maxsize=64)
 def waiter_in(row: Row) -> Waiter | None:
     waiter = load(row.data)
     return waiter.stamped(row.stamp) if waiter and waiter.id == row.id else None

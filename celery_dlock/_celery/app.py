@@ -109,7 +109,7 @@ class AppRuntime:
             snapshot = Snapshot(self._app)
             refuse_misspelt(self._app.conf)
             _, found = self._found = snapshot, {}
-        return found
+        return {} if snapshot.is_opaque else found
 
 
 def runtime_of(app: Celery) -> AppRuntime:

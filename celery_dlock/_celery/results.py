@@ -4,7 +4,7 @@ import math
 import traceback
 from copy import copy
 from datetime import datetime, tzinfo
-from functools import partial
+from functools import cached_property, partial
 
 from celery import Task, states
 from celery.app.task import Context
@@ -57,7 +57,7 @@ class Results:
     def acks_late(self) -> bool:
         return bool(self._task.acks_late)
 
-    @property
+    @cached_property
     def marker_lifetime(self) -> float:
         options = self._task.app.conf.broker_transport_options
         return 2 * min(max(float(options.get("visibility_timeout") or 0), _VISIBILITY), LONGEST)

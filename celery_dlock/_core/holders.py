@@ -6,6 +6,7 @@ import os
 import socket
 import time
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypedDict, cast
 
 from celery_dlock._core.needs import PAUSE, Need
@@ -66,9 +67,14 @@ class Info(TypedDict, total=False):
 def info_of(tenure: Tenure) -> Info:
     """Leaves out what can't be read. Such a lease still excludes, but says less of its holder."""
     try:
-        stored = json.loads(tenure.info).items()
+        return _read_info(tenure.info)
     except (ValueError, AttributeError, TypeError, RecursionError):
         return {}
+
+
+@lru_cache(maxsize=64)  # One conflict asks a dozen times.
+def _read_info(text: str) -> Info:
+    stored = json.loads(text).items()
     return cast(Info, {name: value for name, value in stored if _fits(name, value)})
 
 

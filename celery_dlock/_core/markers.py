@@ -5,6 +5,7 @@ copy waits. If the process dies then, that marker expires and the copy runs.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from celery_dlock._core.ids import digest
 from celery_dlock.backends import Backend, Claim, Name, Tenure
@@ -12,6 +13,7 @@ from celery_dlock.backends import Backend, Claim, Name, Tenure
 ENDING, DONE = "ending", "finished"
 
 
+@lru_cache(maxsize=64)
 def name_of(key: str, tag: str, sending: str) -> Name:
     return Name(key, f"mark.{digest(f'{tag} {sending}')}")
 

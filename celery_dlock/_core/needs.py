@@ -1,6 +1,7 @@
 """A need is one thing that a call must have before it starts. Each has a line to wait in."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Literal, NamedTuple, get_args
 
 from celery_dlock._values import LONGEST
@@ -87,6 +88,7 @@ class Need(NamedTuple):
         return _READER if self.kind == "shared" else self.cost
 
 
+@lru_cache(maxsize=256)
 def line_of(record: Name) -> Name:
     return Name(record.key, "@line." + record.facet)
 

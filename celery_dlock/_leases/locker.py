@@ -132,7 +132,9 @@ class Locker:
             self._renewer.later(request, patience)
 
     def _entered(self, needs: Sequence[Need], scope: ReentryScope | None) -> dict[Need, HeldLease]:
-        found = ((x, scope.find(self._env.backend, x)) for x in needs if scope and x.is_lease)
+        if not scope or scope.is_empty:
+            return {}
+        found = ((x, scope.find(self._env.backend, x)) for x in needs if x.is_lease)
         return {need: held for need, held in found if held}
 
     def _ask(

@@ -49,6 +49,10 @@ class ReentryScope:
         self.waits_for = ""
         self._held: dict[tuple[Backend, Name], HeldLease] = {}
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._held
+
     def add(self, held: HeldLease) -> None:
         self._held[held.env.backend, held.name] = held
 
@@ -68,7 +72,7 @@ class ReentryScope:
         return part
 
     def find(self, backend: Backend, need: Need) -> HeldLease | None:
-        held = self._held.get((backend, need.name)) if self._held else None
+        held = self._held.get((backend, need.name))
         return _serving(need, held) if held and not held.closed else None
 
     def find_among(self, need: Need, holders: Sequence[Tenure]) -> HeldLease | None:

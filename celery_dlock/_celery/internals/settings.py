@@ -23,12 +23,15 @@ class Snapshot:
     def __init__(self, app: Celery) -> None:
         app.conf.get("broker_url")  # Has the app load them.
         self._conf = conf = app.conf
-        self._is_opaque = False
+        #: A value may change without a change to any dict.
+        self.is_opaque = False
         *given, defaults = list(conf.maps or [])
-        try:
-            spaces = [space for each in given for space in _namespaces(each)]
-        except _Opaque:
-            self._is_opaque, spaces = True, []
+        spaces: list[Mapping[str, object]] = []
+        for source in given:
+            try:
+                spaces += _namespaces(source)
+            except _Opaque:
+                self.is_opaque = True
         nested = [
             container
             for space in (*spaces, defaults)
@@ -41,7 +44,7 @@ class Snapshot:
 
     def is_current(self, app: Celery) -> bool:
         try:
-            return app.conf is self._conf and not self._is_opaque and self._live == self._copies
+            return app.conf is self._conf and self._live == self._copies
         except Exception:  # A value has been replaced by one that can't be compared, as an array.
             return False
 
@@ -62,6 +65,8 @@ def _attributes(holder: object) -> Iterator[Mapping[str, object]]:
         yield (own := vars(holder))
         if inner := own.get("_wrapped") or own.get("default_settings"):
             yield from _attributes(inner)
+    elif type(holder) is dict:  # What the default loader gives if it finds no settings.
+        yield holder
     elif type(holder) is ModuleType and "__getattr__" not in vars(holder):
         yield vars(holder)
     else:
