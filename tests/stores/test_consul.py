@@ -51,14 +51,26 @@ def test_a_dead_holder_keeps_its_key_for_the_ttl_and_under_two_seconds_more(serv
 
 def test_no_worker_s_clock_ends_a_lease_early(server, monkeypatch):
     """The holder's clock gives the earliest fraction of a second, and the rival's the latest."""
-    backend, time_ns = backend_on(server), time.time_ns
+    time_ns = time.time_ns
+    monkeypatch.setattr(time, "time_ns", lambda: time_ns() - 3600 * 10**9)
+    holder = backend_on(server)
+    monkeypatch.setattr(time, "time_ns", lambda: time_ns() + 3600 * 10**9)
+    rival = backend_on(server, prefix=holder.prefix)
     until(lambda: 0.6 < time.time() % 1 < 0.8)
     before = time.monotonic()
-    monkeypatch.setattr(time, "time_ns", lambda: time_ns() - 3600 * 10**9)
-    backend.acquire(KEY, Claim("a", 0.9))
-    monkeypatch.setattr(time, "time_ns", lambda: time_ns() + 3600 * 10**9)
-    until(lambda: backend.acquire(KEY, Claim("b", LONG)).fence)
+    holder.acquire(KEY, Claim("a", 0.9))
+    until(lambda: rival.acquire(KEY, Claim("b", LONG)).fence)
     assert time.monotonic() > before + 0.9
+
+
+@pytest.mark.parametrize("jump", [-3600, 3600])
+def test_a_jump_of_the_worker_s_clock_does_not_move_the_store_s(server, monkeypatch, jump):
+    backend, time_ns = backend_on(server), time.time_ns
+    monkeypatch.setattr(time, "time_ns", lambda: time_ns() + jump * 10**9)
+    for _ in range(3):
+        before = time_ns() // 1000
+        now = backend.apply(Step(reads=[Read(KEY)])).now
+        assert before - 10_000 <= now <= time_ns() // 1000 + 10_000
 
 
 def test_a_rate_s_starts_are_spaced_by_less_than_the_clock_s_second(server):

@@ -30,15 +30,19 @@ class ConsulNodes(Nodes):
 
     def __init__(self, client: Client) -> None:
         self._client = client
+        #: The server's time less the monotonic one, in microseconds. This host's is a first guess.
+        self._offset = time.time_ns() // 1000 - _monotonic()
 
     def read(self, paths: Sequence[str]) -> list[Node | None]:
         return self.read_with_time(paths)[0] if paths else []
 
     def read_with_time(self, paths: Sequence[str]) -> tuple[list[Node | None], int]:
-        keys = list(map(key_of, paths))
-        found = self._read(keys)
+        keys, sent = list(map(key_of, paths)), _monotonic()
+        found, received = self._read(keys), _monotonic()
         nodes, second = {pair.key: node_of(pair) for pair in found.pairs}, found.now * 1000
-        now = min(max(time.time_ns() // 1000, second), second + SECOND - 1)
+        # The server's clock was within that second at some time during the request.
+        self._offset = min(max(self._offset, second - received), second + SECOND - sent)
+        now = min(max(received + self._offset, second), second + SECOND - 1)
         return [nodes.get(key) for key in keys], now
 
     def fits(self, writes: Sequence[Write]) -> bool:
@@ -137,3 +141,7 @@ class _Subscription:
 
     def close(self) -> None:
         close(self._connection)
+
+
+def _monotonic() -> int:
+    return time.monotonic_ns() // 1000
