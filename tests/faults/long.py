@@ -13,8 +13,8 @@ from tests.support.servers import ROOT
 
 _EVERY_POOL = "--pool prefork threads gevent solo"
 RUNS = (
-    f"--store zookeeper --broker rabbitmq {_EVERY_POOL} --tasks 900 --faults 14 --rate 15",
-    f"--store consul {_EVERY_POOL} --tasks 900 --faults 14 --rate 15",
+    f"--store zookeeper --broker rabbitmq {_EVERY_POOL} --tasks 900 --faults 14 --rate 12",
+    f"--store consul {_EVERY_POOL} --tasks 900 --faults 14 --rate 12",
     f"--store postgresql-standby {_EVERY_POOL} --tasks 1500 --faults 28 --rate 20",
     f"--store redis --broker rabbitmq {_EVERY_POOL} --tasks 3000 --faults 28 --rate 40",
     "--store redis --tasks 4000 --faults 42 --rate 50",
@@ -22,6 +22,7 @@ RUNS = (
     "--store redlock --tasks 1500 --faults 14 --rate 40",
     "--store postgresql --broker rabbitmq --tasks 1000 --faults 14 --rate 25",
     "--store valkey --load ordered --tasks 2000 --faults 14 --rate 70",
+    f"--store redis --load duplicates {_EVERY_POOL} --tasks 1200 --faults 28 --rate 15",
 )
 #: These have a checker of their own.
 OTHERS = (

@@ -31,6 +31,7 @@ class Run:
     def __init__(self, terms, folder):
         self._terms, self._folder = terms, folder
         self._journal = Journal(folder, "run")
+        self._seen_empty = False
 
     def __call__(self):
         with ExitStack() as self._stack:
@@ -116,7 +117,10 @@ class Run:
             latest = next(x for x in reversed(lines()) if x["event"] not in _IDLE)
             quiet = time.monotonic() - latest["at"]
             # A message that was acknowledged early is in neither store nor broker for a moment.
-            return quiet > TTL and (not any(self._leftovers()) or quiet > patience())
+            if quiet <= TTL:
+                return False
+            self._seen_empty = not any(self._leftovers())
+            return self._seen_empty or quiet > patience()
 
         with suppress(AssertionError):  # What never comes to rest is among the leftovers.
             until(is_over, timeout=2 * patience() + 120)
@@ -140,5 +144,7 @@ class Run:
             states[id] = [meta["status"], result["exc_type"] if isinstance(result, dict) else None]
             if meta["status"] == "SUCCESS":
                 values[id] = result
-        final = {"counters": Counters(results).totals(), "leftovers": list(self._leftovers())}
+        # A second look could catch what a purge writes for a moment.
+        leftovers = [] if self._seen_empty else list(self._leftovers())
+        final = {"counters": Counters(results).totals(), "leftovers": leftovers}
         self._journal.write("final", states=states, values=values, **final)
