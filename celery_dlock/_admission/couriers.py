@@ -54,5 +54,5 @@ class Courier(Protocol):
 
 #: Finds the way to a waiter's broker, if this process has one.
 FindCourier = Callable[[str], Courier | None]
-#: Has a longer-lived process advance a line after so many seconds. Returns whether it will.
-PassTimer = Callable[[Name, float, View | None], bool]
+#: Has a longer-lived process advance lines after so many seconds. Returns whether it will.
+PassTimer = Callable[[tuple[Name, ...], float, View | None], bool]

@@ -51,9 +51,7 @@ class Lines:
                 self._set_timers(plan)
                 return plan.stops
             lines, (_, view) = plan.stops, self.carry_out(plan)
-        for line in lines:  # A fast rate has no time for a request that only looks.
-            is_rate = line == Need.rate(line.key).line
-            self.advance_later(line, 0, deepcopy(view) if is_rate else None)
+        self.advance_later(tuple(lines), 0, view)  # A fast rate has no time for another look.
         return dict.fromkeys(lines)
 
     def try_to_advance(self, lines: Sequence[Name], view: View | None = None) -> None:
@@ -74,12 +72,15 @@ class Lines:
         reason = f"a hand-over is left to the sweep: {error}"
         self.link.env.events.emit(Event("backend_error", line.key, reason=reason))
 
-    def advance_later(self, line: Name, seconds: float = 0.0, view: View | None = None) -> None:
-        pass_timer = self.link.known.pass_timer
-        if not (pass_timer and pass_timer(line, seconds, view)):
+    def advance_later(
+        self, lines: tuple[Name, ...], seconds: float = 0.0, view: View | None = None
+    ) -> None:
+        pass_timer, env = self.link.known.pass_timer, self.link.env
+        if lines and not (pass_timer and pass_timer(lines, seconds, view)):
             # A timer for an earlier waiter will find that served and stop, so it can't stand in.
-            env, first = self.link.env, view and next((x.owner for x in view[line].rows), None)
-            env.set_timer((env.backend, line, first), seconds, partial(self._on_timer, line, view))
+            first = view and next((row.owner for row in view[lines[0]].rows), None)
+            name = env.backend, lines, first
+            env.set_timer(name, seconds, partial(self._on_timer, lines, view))
 
     def carry_out(
         self, plan: Plan, before: Sequence[Batch] = (), reads: Sequence[Read] = ()
@@ -210,16 +211,17 @@ class Lines:
                 line, seconds = rules.line_for(stop.waiter, stop.lack), stop.lack.seconds
                 if seconds <= TIMER_HORIZON:
                     view = deepcopy(plan.view) if stop.lack.need.kind == "rate" else None
-                    self.advance_later(line, seconds + 0.001, view)
+                    self.advance_later((line,), seconds + 0.001, view)
 
-    def _on_timer(self, line: Name, view: View | None) -> None:
+    def _on_timer(self, lines: tuple[Name, ...], view: View | None) -> None:
+        line = lines[0]
         try:
             if view:
-                plan = self.plan(view.as_of(self.link.clock.now()), [line])
+                plan = self.plan(view.as_of(self.link.clock.now()), lines)
                 stamps, view = self.carry_out(plan)
-                if _is_served_by_another(plan, stamps, view[line]):
+                if len(lines) == 1 and _is_served_by_another(plan, stamps, view[line]):
                     return
-            self.try_to_advance([line, *(plan.stops if view else ())], view)
+            self.try_to_advance([*lines, *(plan.stops if view else ())], view)
         except (BackendUnavailable, BrokerUnavailable) as error:
             self.report(line, error)
         except Exception:  # The timers of other lines must still run.

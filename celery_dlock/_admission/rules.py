@@ -256,7 +256,7 @@ class Plan:
         """How many waiters of a line to read next. A rate may let several go in one round trip."""
         paced = (x for each in self.judged for x in each.needs if x.kind == "rate")
         due = max((self.lead / (x.seconds * x.cost or inf) for x in paced), default=0)
-        return max(state.DEPTH, 2 * len(self.moves), min(int(due), _MOST_MOVES))
+        return max(state.DEPTH, 2 * len(self.moves), min(int(due) + 2, _MOST_MOVES))
 
     def advance(self, lines: Iterable[Name]) -> "Plan":
         pending = dict.fromkeys(lines)

@@ -67,18 +67,20 @@ def test_a_timer_that_is_out_of_date_does_not_displace_the_next(stage):
     small.play(stage, Case(calls, workers=1, slots=2), {})
 
 
-def test_a_waiter_stays_in_its_line_if_the_move_that_it_follows_from_fails():
-    store, x, y = Tables(lambda: 1000.0), Need("x"), Need("y")
-    first = Waiter("first", y.name, (y,), 2, version="1", rank=1, lines=(y.line,))
-    both = Waiter("both", x.name, (x, y), 2, version="1", rank=2, lines=(x.line,))
-    stored = [Batch((), changes.stored(each, "", 60)) for each in (first, both)]
-    reads = state.reads_of_waiter(first) + state.reads_of_waiter(both)
+def test_a_waiter_joins_no_line_if_the_one_before_it_in_its_group_was_not_woken():
+    store, db = Tables(lambda: 1000.0), Need("db", declared=True)
+    waiter = Waiter("", db.name, (db,), 2, tenant="acme", version="1")
+    group = waiter.stages[0].line
+    first = waiter._replace(id="first", rank=1, joined=1, lines=(group, db.line))
+    second = waiter._replace(id="second", rank=2, lines=(group,))
+    stored = [Batch((), changes.stored(each, "", 60)) for each in (first, second)]
+    reads = state.reads_of_waiter(first)
     reply = store.apply(Step(stored, reads))
     view = state.View.of(reads, reply.found, reply.now, 0)
-    moves = rules.Plan(view, lambda _: "there", 0).advance([y.line, x.line]).moves
-    assert [move.before.id for move in moves] == ["first", "both"]
+    moves = rules.Plan(view, lambda _: "there", 0).advance([db.line]).moves
+    assert [move.before.id for move in moves] == ["first", "second"]
 
-    store.acquire(y.name, Claim("another", 60))
+    store.acquire(db.name, Claim("another", 60))
     assert store.apply(Step([move.batch for move in moves])).stamps == [0, 0]
 
 

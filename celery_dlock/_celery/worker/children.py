@@ -98,7 +98,7 @@ class _Child:
         if leases := self._leases():
             store.locker.gate.release(leases, wakes=False)  # This may be the event loop.
         for lease in leases if store.capabilities.waitlist else ():
-            store.gate.lines.advance_later(line_of(lease.name))
+            store.gate.lines.advance_later((line_of(lease.name),))
 
     def leave_the_line(self) -> None:
         """A call that has waited has failed for good. Its entry would make it run again."""

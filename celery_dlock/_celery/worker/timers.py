@@ -22,5 +22,5 @@ class ChildTimers:
         for data in self._inbox.receive():
             self._lines.advance_later(*pickle.loads(data))
 
-    def _pass_on(self, line: Name, seconds: float, view: View | None) -> bool:
-        return os.getpid() != self._pid and self._inbox.send(pickle.dumps((line, seconds, view)))
+    def _pass_on(self, lines: tuple[Name, ...], seconds: float, view: View | None) -> bool:
+        return os.getpid() != self._pid and self._inbox.send(pickle.dumps((lines, seconds, view)))
