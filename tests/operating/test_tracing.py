@@ -70,13 +70,16 @@ def free(desk, key, owner):
 
 @pytest.mark.parametrize("task", ["queue", "ordered", "reader", "retry"])
 def test_a_wait_and_a_hold_join_the_trace_of_their_call(desk, traces, task):
+    # As a worker does. Otherwise an ordered call's sender would also publish a copy.
+    of_app = runtime_of(desk.app)
+    of_app.store().gate.lines.announce(of_app.publisher.names, 600)
     owner = desk.occupy("res:a")
     with traces.begin("request") as root:
         result = getattr(desk.t, task).delay("a")
     if task == "retry":
         messages = [desk.take_message(), None]
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(desk, "take_message", lambda: messages.pop(0))
+            patch.setattr(desk, "take_message", lambda queue=None: messages.pop(0))
             desk.work()
     else:
         desk.work()

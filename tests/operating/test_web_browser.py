@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -347,7 +348,8 @@ def test_a_workflow_and_a_dead_worker_are_told_apart_from_a_running_call(
         alive = lab.start(pool="threads")
         steps = t.plain.si("one").set(task_id="step-1") | t.echo.si(1)
         last = exclusive(steps, "res:etl").delay()
-        until(lambda: "1 running, 0 queued" in invoke(lab.app, "show", "res:etl"))
+        show = partial(invoke, lab.app, "show", "res:etl")
+        until(lambda: "1 running, 0 queued" in show(), what=lambda: show() + lab.logs())
         waiter = lab.park(t.queue, "etl")
         said = answer(page, lab.app, last.id)
         assert "stands for a whole exclusive workflow" in said
