@@ -21,6 +21,9 @@ LOADS = {
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     options = {x: f"--sabotage={x} --mark-lifetime=2 {load}" for x, load in LOADS.items()}
+    # Only under this load are ordered calls sure to wait behind each other.
+    options["order"] = "--sabotage=conditions --load=ordered --tasks=150 --rate=1000 --faults=0"
+    options["order"] += " --mark-lifetime=2"
     return run_at_once(tmp_path_factory.mktemp("sabotage"), options)
 
 
@@ -34,7 +37,7 @@ def runs(tmp_path_factory):
         ("woken-message", 7, "the backlog in the end"),
         ("conditions", 7, "was 0, not [1-9]"),
         ("conditions", 3, "no rival ran"),
-        ("conditions", 5, "started after the later"),
+        ("order", 5, "started after the later"),
         ("conditions", 5, "was passed in line"),
         ("conditions", 6, "starts at the rate"),
         ("conditions", 6, "before its debounce"),
