@@ -49,7 +49,7 @@ def _workflow(facets: Facets) -> Iterator[str]:
 
 
 def _lists_messages(facet: str) -> bool:
-    return facet.startswith("workflow.") and not facet.endswith(".end")
+    return facet.startswith("workflow.") and not facet.endswith((".end", ".running", ".idle"))
 
 
 def _debounces(app: Celery, waiters: Sequence[Waiting]) -> Iterator[str]:

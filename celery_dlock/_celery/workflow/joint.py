@@ -36,7 +36,18 @@ from celery_dlock._leases.scope import forget
 from celery_dlock._store import Store
 from celery_dlock.backends import Claim, Name
 from celery_dlock.backends._leases import id_of
-from celery_dlock.backends._step import Batch, Delete, Extend, Guard, Has, Load, Put, Read, micros
+from celery_dlock.backends._step import (
+    Batch,
+    Change,
+    Delete,
+    Extend,
+    Guard,
+    Has,
+    Load,
+    Put,
+    Read,
+    micros,
+)
 
 _IDLE = "idle"
 
@@ -85,7 +96,10 @@ class JointLeases(WorkflowLeases):
     def list_message(self, message: str) -> None:
         lasts = micros(after_countdown(message, self.workflow.max_idle))
         listing = [Put(self._queued, message, message, "", lasts + micros(LISTED))]
-        waiting = [Put(self._idle, message, message, "", lasts), Extend(*self._has_key, lasts)]
+        waiting: list[Change] = [
+            Put(self._idle, message, message, "", lasts),
+            Extend(*self._has_key, lasts),
+        ]
         batch = Batch([self._has_key], [*listing, *waiting] if due_of(message) else listing)
         self._ask([batch, *self._working()])
 
@@ -143,10 +157,13 @@ class JointLeases(WorkflowLeases):
     def _working(self) -> list[Batch]:
         """``max_idle`` begins anew."""
         lasts = micros(self.workflow.max_idle)
-        anew = [Put(self._idle, _IDLE, _IDLE, "", lasts), Extend(*self._has_key, lasts)]
+        anew: list[Change] = [
+            Put(self._idle, _IDLE, _IDLE, "", lasts),
+            Extend(*self._has_key, lasts),
+        ]
         return [Batch([self._has_key, _has_rows(self._queued)], anew)] if self._is_work else []
 
-    def _keeping(self, run: str) -> list[Put | Extend]:
+    def _keeping(self, run: str) -> list[Change]:
         ttl = micros(self.workflow.ttl)
         return [Put(self._running, run, run, "", ttl), Extend(*self._has_key, ttl)]
 

@@ -112,7 +112,7 @@ class _Watch:
         is_work = self._header.task_name != internals.CHORD_POLLER
         return [step.leases_of(store, each, is_work=is_work) for each in self._header.workflows]
 
-    def _on_accepted(self, pid: int, *_: object) -> None:
+    def _on_accepted(self, pid: Any, *_: object) -> None:
         self.request.worker_pid = pid  # Celery notes it only after this.
         children.monitor_of(self._app).add(self)
 
