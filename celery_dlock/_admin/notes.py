@@ -41,8 +41,18 @@ def _workflow(facets: Facets) -> Iterator[str]:
         return
     listed = (each for facet, each in facets.items() if _lists_messages(facet))
     steps, queued = workflows.running_steps(leases), sum(map(len, listed))
-    yield f"An exclusive workflow holds the key. Its tasks: {len(steps)} running, {queued} queued."
-    yield from (f"Running: {wording.holder(step)}." for step in steps[:_MOST_STEPS])
+    by_id = {
+        id: [x for x in leases if workflows.workflow_of(x) == id]
+        for id in map(workflows.workflow_of, leases)
+    }
+    are_several = len(by_id) > 1
+    who = f"{len(by_id)} exclusive workflows hold" if are_several else "An exclusive workflow holds"
+    tasks = "Their tasks" if are_several else "Its tasks"
+    yield f"{who} the key. {tasks}: {len(steps)} running, {queued} queued."
+    for id, its in by_id.items():
+        title = f"Running in {id}" if are_several else "Running"
+        for step in workflows.running_steps(its)[:_MOST_STEPS]:
+            yield f"{title}: {wording.holder(step)}."
     if not steps:
         left = duration(max(lease.remaining for lease in leases))
         yield f"Unless one of them starts, the workflow loses the key in {left}."

@@ -1,5 +1,7 @@
 """The command on beats, joiners, debounces and workflows."""
 
+from functools import partial
+
 import click
 import pytest
 
@@ -78,6 +80,18 @@ def test_a_workflow_is_one_holder_and_is_broken_though_it_has_moved_on(lab, monk
     assert f"Broken: celery_dlock.exclusive[{result.id}]" in invoke(lab.app, "break", "etl:7")
     lab.open("two")
     assert isinstance(outcome(result)[1], LockLost)
+
+
+@pytest.mark.server
+def test_several_workflows_on_a_key_each_name_their_step(lab):
+    lab.start(slots=2)
+    steps = (lab.t.plain.si(x).set(task_id=x) | lab.t.echo.si(1) for x in ("one", "two"))
+    one, two = (exclusive(each, "etl", limit=2).delay() for each in steps)
+    show = partial(invoke, lab.app, "show", "etl")
+    expected = "2 exclusive workflows hold the key. Their tasks: 2 running, 0 queued"
+    until(lambda: expected in show(), what=show)
+    assert f"Running in {one.id}: plain[one]" in show()
+    assert f"Running in {two.id}: plain[two]" in show()
 
 
 def test_a_remembered_success_is_shown_by_its_key_and_forgotten_by_break(desk):

@@ -67,9 +67,7 @@ class JointLeases(WorkflowLeases):
 
     def enter(self, run: str, task_name: str, task_id: str, worker: str | None) -> bool:
         owner, ttl = self.owner_of(run), micros(self.workflow.ttl)
-        info = self._info(
-            RUNNING, step=task_name, step_id=task_id, worker=worker, ttl=self.workflow.ttl
-        )
+        info = self._info(RUNNING, step=task_name, step_id=task_id, worker=worker, ttl=ttl // 1000)
         own = [Put(self._name, owner, owner, info, ttl, weight=0), *self._keeping(run)]
         guards = [self._has_key] if self._is_work else [self._has_key, _has_rows(self._idle)]
         return self._settle([Batch(guards, own)])
