@@ -31,7 +31,7 @@ COMMANDS = (
     "move --to-queue elsewhere -y",
     "break 0 -y",
     "resume 0",
-    "flush -y",
+    "flush * -y",
 )
 
 

@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from celery import Celery
+
 from benchmarks import lines, runs, sites
 from benchmarks.cycle import ours
 from benchmarks.measure import interleaved, ms, row, table, timed
@@ -138,6 +140,7 @@ def _contend(url: str) -> Counter[str]:
 
 
 def contention() -> None:
+    Celery()  # Earlier benchmarks may have left several apps to choose from.
     table(f"{PROCESSES} processes on one key", "requests for a step", "cycles a second")
     for site in sites.on_redis(), sites.on_postgresql():
         runs.clear()

@@ -82,10 +82,10 @@ def _pairs(
         timed(partial(tasks["ours"], -1, 0, data), calls),
         timed(peer, calls),
     )
-    yield "`Lock`", bare, timed(partial(cycle.ours, site.store, key), calls), timed(peer, calls)
+    yield "`Lock`", bare, timed(partial(cycle.ours, None, key), calls), timed(peer, calls)
     client = redis.asyncio.Redis.from_url(site.broker)
     stack.callback(lambda: loop.run_until_complete(client.aclose()))
-    ours, theirs = partial(AsyncLock, key, backend=site.store), partial(client.lock, key, 30)
+    ours, theirs = partial(AsyncLock, key), partial(client.lock, key, 30)
     yield "`AsyncLock`", "redis-py's async `Lock`", entering(ours), entering(theirs)
 
 
@@ -93,6 +93,7 @@ def interfaces() -> None:
     cells: dict[tuple[str, str], dict[str, list[str]]] = {}
     for site in sites.everywhere():
         with apps.worker(app := apps.create(site), 1):
+            app.set_current()
             for size in SMALL, LARGE:
                 with ExitStack() as stack:
                     for name, peer, ours, theirs in _pairs(site, app, size, stack):

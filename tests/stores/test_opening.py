@@ -83,7 +83,7 @@ def test_a_wrong_option_is_refused_by_name(url):
 def test_a_store_states_what_it_can_do(url, particular):
     backend = open_backend(url)
     backend.min_ttl = 10  # As a store that knows nothing of capabilities sets it.
-    expected = Capabilities(waitlist=True, min_ttl=10, lists_holders=True, **particular)
+    expected = Capabilities(waitlist=True, min_ttl=10, **particular)
     assert backend.capabilities == expected
 
 
