@@ -6,6 +6,7 @@ process may do this at any time, and may be killed at any point.
 
 import json
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from celery_dlock._admission import changes, rules, state
@@ -14,10 +15,10 @@ from celery_dlock._admission.rules import Lack
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.call import attempt_of, tag_of
 from celery_dlock._core.events import logger
-from celery_dlock._core.holders import Caller
+from celery_dlock._core.holders import Caller, info_of
 from celery_dlock._core.ids import digest
 from celery_dlock._core.needs import Need, read_needs
-from celery_dlock.backends import Name
+from celery_dlock.backends import Backend, Name
 from celery_dlock.backends._step import Batch, Load, Put, micros
 from celery_dlock.backends._version1 import OldData, OldEntry
 from celery_dlock.errors import BackendUnavailable
@@ -41,6 +42,13 @@ def run(link: Link) -> None:
     if old := link.backend.old:
         _move_lists(link, old)
     link.known.is_migrated = True
+
+
+def end_turn(backend: Backend, needs: Iterable[Need], turn: str) -> None:
+    """For a call that an old worker has woken. A step can't take over a lease in an old record."""
+    for name in (need.name for need in needs if need.is_lease):
+        if any(x.owner == turn and "rank" in info_of(x) for x in backend.inspect(name)):
+            backend.release(name, turn, keep_hold=False)
 
 
 def _move_lists(link: Link, old: OldData) -> None:

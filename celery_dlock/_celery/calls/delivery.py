@@ -9,6 +9,7 @@ from functools import partial
 from celery import states
 from celery.exceptions import Reject, TaskRevokedError
 
+from celery_dlock._admission import migration
 from celery_dlock._admission.arrival import Place, Request
 from celery_dlock._admission.describing import claim_for, waiter_for
 from celery_dlock._admission.terms import Ended, Marker
@@ -231,6 +232,8 @@ class Delivery(Execution):
         # Entering a key is no request, so it would not find the done marker.
         if entered and call.may_have_copies and (found := self.store.backend.inspect(call.marker)):
             return Busy(Need(call.key), markers=found)
+        if call.header.turn and not call.header.waiter and self._tries == 1:
+            migration.end_turn(self.store.backend, (*call.own, *call.needs), call.header.turn)
         got = self.acquire(self._request(replacing), entered, self._waited)
         if isinstance(got, Busy):
             return got
