@@ -20,5 +20,5 @@ def check_demo(output):
         columns = [column for row in scene for column, mark in enumerate(row[2]) if mark == "#"]
         assert columns == sorted(set(columns)), output
         assert {row[1] for row in scene} == {"A", "B"}
-    assert "They ran as: first, acme 1, zeta 1, acme 2, zeta 2, acme 3\n" in output
+    assert "They ran as: first, acme 1, zeta 1, acme 2, zeta 2, acme 3\n" in output, output
     assert output.endswith("Runs: 14. No two overlapped on one resource.\n")
