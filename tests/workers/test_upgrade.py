@@ -207,15 +207,17 @@ def test_a_direct_start_that_a_killed_old_worker_had_not_acknowledged_runs(redis
 @pytest.mark.parametrize("version", COMMITS)
 def test_a_call_that_an_old_release_has_woken_starts_in_its_turn(redis_lab, releases, version):
     lab, release = redis_lab(), releases[version]
-    old = release.start(lab, pool="threads", slots=2)
-    send(lab, release, "queue.delay('key', 'holder', gate='key')")
+    parker = release.start(lab, pool="threads", slots=1)
+    waker = release.start(lab, "-Q", "other", pool="threads", slots=1)
+    send(lab, release, "queue.apply_async(('key', 'holder', 'key'), queue='other')")
     lab.seen("key")
-    results = [park(lab, release, f"queue.delay('key', {n})")[0] for n in range(2)]
-    old.process.terminate()
-    until(lambda: "Warm shutdown" in old.logs())
+    results = park(lab, release, *(f"queue.delay('key', {n})" for n in range(3)))
+    parker.teardown()
     lab.open("key")
-    old.process.wait(60)
+    until(lambda: lab.redis.client.llen(lab.queue), what=lab.logs)
+    waker.process.terminate()
+    waker.process.wait(60)
     assert [holder.task_id for holder in lab.t.queue.holders("key")] == [results[0].id]
-    lab.start(slots=1)
-    assert [value(result) for result in results] == lab.labels("key")[1:] == [0, 1]
-    assert f"[{results[0].id}] parked" not in lab.workers[-1].logs()
+    worker = lab.start(slots=1)
+    assert [value(result) for result in results] == lab.labels("key")[1:] == [0, 1, 2]
+    assert f"[{results[0].id}] parked" not in worker.logs()
