@@ -78,7 +78,7 @@ class Lines:
         pass_timer, env = self.link.known.pass_timer, self.link.env
         if lines and not (pass_timer and pass_timer(lines, seconds, view)):
             # A timer for an earlier waiter will find that served and stop, so it can't stand in.
-            first = view and next((row.owner for row in view[lines[0]].rows), None)
+            first = next((row.owner for row in view[lines[0]].rows), None) if view else None
             name = env.backend, lines, first
             env.set_timer(name, seconds, partial(self._on_timer, lines, view))
 
