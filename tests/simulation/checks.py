@@ -132,6 +132,8 @@ def _may_be_lost(call):
     if call.kind.is_local:
         return any(v.crashed or v.process.stalls for v in call.visits) or bool(call.faults)
     crashed = [visit for visit in call.visits if visit.crashed]
+    if isinstance(call.result, WorkerLostError):  # Celery has failed it, since its child died.
+        return bool(crashed)
     # The store keeps a woken call until it has its leases.
     return not _acks_late(call) and any(v.woken is None or v.fences is not None for v in crashed)
 
@@ -225,8 +227,7 @@ def memory(record):
     """No call starts after an equal one has succeeded, unless a fault struck that."""
     for run in (x for x in record.runs if x.call.kind.option("lock_remember") and not x.attempt):
         for other in _successes(record, run.call):
-            is_troubled = other.crashed or other.missed_the_store or other.process.stalls
-            if other.end < run.asked and not is_troubled:
+            if other.end < run.asked and not other.was_troubled:
                 yield f"{run} started after {other} had succeeded"
 
 
@@ -260,14 +261,13 @@ def _was_in_the_way(other, call):
     return any(
         theirs.arrived <= mine.left and _held_until(theirs) >= mine.arrived
         for theirs in other.visits
-        if theirs.start is not None or theirs.crashed or theirs.process.stalls or other.faults
+        if theirs.start is not None or theirs.was_troubled
         for mine in call.visits
     )
 
 
 def _held_until(visit):
-    troubled = visit.crashed or visit.process.stalls or visit.call.faults
-    return visit.left + (TTL + STALL if troubled else HOLD)
+    return visit.left + (TTL + STALL if visit.was_troubled else HOLD)
 
 
 def order(record):
@@ -291,8 +291,6 @@ def order(record):
 def fairness(record):
     """First come, first served, among the calls that wait for one key and nothing else."""
     for key, holders in record.holders.items() if record.is_calm else ():
-        if any(c.parked < math.inf and not _stands_in_line(c) for c in record.calls):
-            continue  # Such a call comes from the line of a pause or a need, and may be the oldest.
         latest = {}
         for run, limit in holders:
             call = run.call

@@ -93,6 +93,12 @@ class Visit:
         return self.process.was_stalled(min(self.asked, self.left), min(self.end, self.left))
 
     @property
+    def was_troubled(self):
+        """It may have left a lease behind."""
+        is_stalled = self.process.was_stalled(self.arrived, self.left)
+        return self.crashed or self.missed_the_store or is_stalled
+
+    @property
     def woken(self):
         """When the store let its message out, if that has waited there."""
         return self.trip and self.trip.woken

@@ -8,7 +8,7 @@ from celery_dlock._admission.link import Link
 from tests.simulation.checks import check
 from tests.simulation.faults import Seeded
 from tests.simulation.history import Call, Case, Override, stream
-from tests.simulation.tasks import RATES, TTL
+from tests.simulation.tasks import QUOTAS, RATES, TTL
 
 pytestmark = pytest.mark.slow
 
@@ -118,3 +118,9 @@ def test_a_waiter_behind_a_slow_broker_is_not_starved_by_new_arrivals(stage):
     world = play(stage, calls, transit=(5 * TTL, 5 * TTL), sweeps=True)
     assert max(call.runs[0].start for call in calls[:5]) < calls[-1].at
     assert world.broker.published <= 4 * len(calls)  # Each late turn is followed by one copy.
+
+
+def test_a_backlog_uses_its_quota(stage):
+    play(stage, calls := stream("quota", 37, 0.001))
+    starts, (units, period) = sorted(call.runs[0].start for call in calls), QUOTAS["tokens"]
+    assert 36 / units * period / (starts[-1] - starts[0]) > 0.95
