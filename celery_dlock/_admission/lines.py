@@ -1,7 +1,6 @@
 """Carries out what the rules decide for some lines, and sends the messages of those they wake."""
 
 from collections.abc import Iterable, Sequence
-from copy import deepcopy
 from functools import partial
 
 from celery_dlock._admission import changes, rules, state
@@ -45,14 +44,16 @@ class Lines:
     ) -> Stops:
         """Take the lines as far as they go, and then those that this changes."""
         view = View() if view is None else view
+        stops: Stops = {}
         for _ in range(rounds):
-            plan = self.plan(view, lines)
+            stops |= (plan := self.plan(view, lines)).stops
             if view.is_fresh and not plan.moves and None not in plan.stops.values():
                 self._set_timers(plan)
-                return plan.stops
-            lines, (_, view) = plan.stops, self.carry_out(plan)
+                return stops
+            _, view = self.carry_out(plan)
+            lines = plan.unsettled
         self.advance_later(tuple(lines), 0, view)  # A fast rate has no time for another look.
-        return dict.fromkeys(lines)
+        return stops | dict.fromkeys(lines)
 
     def try_to_advance(self, lines: Sequence[Name], view: View | None = None) -> None:
         try:
@@ -210,7 +211,7 @@ class Lines:
             if stop and stop.waiter and stop.lack and stop.lack.timed:
                 line, seconds = rules.line_for(stop.waiter, stop.lack), stop.lack.seconds
                 if seconds <= TIMER_HORIZON:
-                    view = deepcopy(plan.view) if stop.lack.need.kind == "rate" else None
+                    view = plan.view.copy() if stop.lack.need.kind == "rate" else None
                     self.advance_later((line,), seconds + 0.001, view)
 
     def _on_timer(self, lines: tuple[Name, ...], view: View | None) -> None:

@@ -258,6 +258,18 @@ class Plan:
         due = max((self.lead / (x.seconds * x.cost or inf) for x in paced), default=0)
         return max(state.DEPTH, 2 * len(self.moves), min(int(due) + 2, _MOST_MOVES))
 
+    @property
+    def unsettled(self) -> list[Name]:
+        """The lines to look at again. With all groups, each request at a busy rate would grow."""
+        moved = (each for move in self.moves for each in (move.before, move.after) if each)
+        changed = {line for waiter in moved for line in waiter.lines}
+
+        def is_settled(line: Name, stop: Stop | None) -> bool:
+            is_known = self.view.is_fresh and stop and not (stop.lack and stop.lack.timed)
+            return bool(is_known) and line.facet.startswith("@group") and line not in changed
+
+        return [line for line, stop in self.stops.items() if not is_settled(line, stop)]
+
     def advance(self, lines: Iterable[Name]) -> "Plan":
         pending = dict.fromkeys(lines)
         while pending:

@@ -21,6 +21,7 @@ import json
 import zlib
 from bisect import insort
 from collections.abc import Iterable, Sequence
+from copy import copy
 from functools import lru_cache
 
 from celery_dlock._admission.waiter import UNSTAMPED, Waiter
@@ -200,6 +201,14 @@ class View(dict[Name, Seen]):
             if each is not None:
                 view[read.name].take(read, each)
         return view
+
+    def copy(self) -> "View":
+        """Rows never change, so they are shared."""
+        twin = View({name: copy(seen) for name, seen in self.items()})
+        vars(twin).update(vars(self))
+        for seen in twin.values():
+            seen.rows = seen.rows.copy()
+        return twin
 
     def as_of(self, moment: float) -> "View":
         """The same view, as a guess at the state at a later monotonic time."""
