@@ -34,23 +34,21 @@ def set_limit_in(store: Store, key: str, value: object, app: Celery | None = Non
     if value is None:
         change = Batch((), [Delete(name, state.OVERRIDE)])
     else:
-        number, per = _read(store, key, value, _kinds_in_use(store, key) or _kinds_in(app, key))
+        number, per = _read(key, value, _kinds_in_use(store, key) or _kinds_in(app, key))
         change = Batch((), [limits.overriding(key, number, per)])
     stamps, _ = store.gate.lines.link.ask([Batch([Has(name, state.OVERRIDE)]), change])
     store.gate.lines.reconsider(key)
     return bool(stamps[0])
 
 
-def _read(store: Store, key: str, value: object, kinds: set[str]) -> tuple[float, float]:
+def _read(key: str, value: object, kinds: set[str]) -> tuple[float, float]:
     """The number, and its period if it was given one."""
     option, is_rate = f"the limit of {key!r}", "/" in str(value)
     if kinds and "rate" not in kinds:
         if is_rate:
             raise wrong(option, value, f"it is a {_CLASSES[min(kinds)]}, so give a whole number")
         most = MOST_UNITS if "quota" in kinds else LARGEST_LIMIT
-        units = count(option, value, least=0, most=most)
-        store.check_limit(Need(key, limit=0 if "quota" in kinds else units))
-        return units, 0.0
+        return count(option, value, least=0, most=most), 0.0
     if not (is_rate or kinds):
         return count(option, value, least=0, most=MOST_UNITS), 0.0
     starts, period = read_rate(option, value)

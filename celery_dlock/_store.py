@@ -11,7 +11,7 @@ from celery_dlock._admission.link import Known, Link
 from celery_dlock._admission.sequential import SequentialGate
 from celery_dlock._core.environment import Environment
 from celery_dlock._core.holders import holder_of
-from celery_dlock._core.needs import UNLIMITED, Need
+from celery_dlock._core.needs import UNLIMITED
 from celery_dlock._core.options import Options
 from celery_dlock._holder import Holder
 from celery_dlock._leases.hurry import Hurried
@@ -19,7 +19,6 @@ from celery_dlock._leases.locker import AnyGate, Locker
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._values import wrong
 from celery_dlock.backends import Backend, Name, StepBackend
-from celery_dlock.backends._contract import LOCK
 from celery_dlock.errors import ConfigurationError
 
 
@@ -37,7 +36,7 @@ class Store:
         self.capabilities = env.backend.capabilities
         self.can_park = trusted and self.capabilities.waitlist
         self._find_courier, self._known = find_courier, Known()
-        self._most_holders = getattr(env.backend, "most_holders", UNLIMITED)
+        self._most_needs = getattr(env.backend, "most_needs", UNLIMITED)
         self._connect(env.backend)
 
     def within(self, seconds: float, helpers: Executor) -> "Store":
@@ -53,9 +52,6 @@ class Store:
         """Refuse the options that this store can't honour."""
         try:
             self.check_ttl("lock_ttl", options.ttl)
-            self.check_limit(Need(task_name, limit=options.limit))
-            for need in options.needs.listed if options.needs else ():
-                self.check_limit(need)
             if options.remember:
                 self.check_waitlist("lock_remember")
             if (option := options.needs_a_line) and not self.can_park:
@@ -73,10 +69,13 @@ class Store:
             remedy = f"{self.backend!r} needs {self.capabilities.min_ttl:g} s or more"
             raise wrong(option, ttl, f"{remedy}. Redis and the SQL stores go down to 0.1 s")
 
-    def check_limit(self, need: Need) -> None:
-        if need.kind == "key" and need.facet == LOCK and need.limit > self._most_holders:
-            remedy = f"{self.backend!r} lets at most {self._most_holders} hold one key"
-            raise wrong(f"the limit of key {need.key!r}", need.limit, remedy)
+    def check_needs(self, task_name: str, count: int) -> None:
+        """A call with too many could be parked, and then fit in no step that starts it."""
+        if count > self._most_needs:
+            raise ConfigurationError(
+                f"task {task_name}: the call has {count} keys and needs, and in {self.backend!r} "
+                f"one may have {self._most_needs}"
+            )
 
     def check_size(self, task_name: str, size: int) -> None:
         """For the body of a message that is to wait in line."""

@@ -34,6 +34,7 @@ class Order(Condition):
         if not (call.options.ordered and call.keys) or call.is_eager:
             return send()
         call.store.check(call.task_name, call.options)
+        call.store.check_needs(call.task_name, len(call.keys))
         delay, rank = call.timing.due, call.earlier.rank
         if delay and not rank:  # It takes its place when a worker finds it due.
             call.intercept = partial(_check_size, call)

@@ -82,8 +82,6 @@ class BaseLock:
         need = self._need
         if shared := need.kind == "shared":
             store.check_waitlist("Lock(shared=True)")
-        elif need.limit > 1:
-            store.check_limit(need)
         # A reader never passes the line, or a stream of readers would starve a writer.
         passes = (need,) if this.passes or not (patience > 0 or shared) else ()
         claim = Claim(token(), self._ttl, _info(os.getpid(), self._ttl))

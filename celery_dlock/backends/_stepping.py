@@ -45,8 +45,8 @@ class StepBackend(Backend):
 
     #: The size in bytes of the largest message that it can park.
     largest_message = 16 * 1024 * 1024
-    #: The most holders that it lets one key have.
-    most_holders = UNLIMITED
+    #: The most keys and needs that one call may have, if a batch can hold only so much.
+    most_needs = UNLIMITED
     #: Set it if the store carries out `Notify`, and has `listen`.
     wake_ups = False
     #: Set it if release 0.1 or 0.2 has known the store.

@@ -1,11 +1,13 @@
 import time
 
 import pytest
+from celery import Celery
 
+from celery_dlock import SingletonTask
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.backends._step import Batch, Push, Put, Read, Step, micros
 from celery_dlock.backends._swap import digest
-from celery_dlock.errors import BackendUnavailable
+from celery_dlock.errors import BackendUnavailable, ConfigurationError
 from tests.stores import unreadable, wake_ups
 from tests.support.coordinators import Consul
 from tests.support.stores import PATIENT, backend_on
@@ -179,3 +181,16 @@ def test_a_value_that_another_program_wrote_affects_only_its_key(server):
     for value in None, "text", [7, ""], [["damaged", "lock"], 7]:
         server.call("PUT", f"kv/{backend.prefix}.leases/{digest(*unreadable.BAD)}", value)
         unreadable.assert_only_that_key_fails(backend)
+
+
+def test_a_call_may_have_ten_keys_and_no_more(server):
+    app = Celery("keys", set_as_current=False)
+    app.conf.update(dlock_backend_url=server.url, dlock_backend_options=PATIENT)
+
+    @app.task(base=SingletonTask, lock_key=lambda n: list(map(str, range(n))), on_conflict="queue")
+    def hold(n):
+        return len(hold.lease.fences)
+
+    assert hold(10) == 10
+    with pytest.raises(ConfigurationError, match=r"11 keys and needs, .* may have 10"):
+        hold(11)

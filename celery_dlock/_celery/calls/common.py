@@ -79,9 +79,8 @@ class Execution:
         if options.needs:
             with as_in_the_body(self.task, self.request):
                 needs = options.needs.of_call(args, kwargs, keys, self.headers)
-            for need in needs:
-                self.store.check_limit(need)
             self.call = self.call._replace(needs=needs)
+        self.store.check_needs(self.task.name, len(keys) + len(self.call.needs))
         if options.collect:
             options.collect.items(args, kwargs)
             self.call = self.call._replace(items=options.collect.count(args, kwargs))

@@ -22,7 +22,6 @@ from celery_dlock._celery.workflow import canvas
 from celery_dlock._celery.workflow.header import ENTRY, Workflow
 from celery_dlock._celery.workflow.step import Step, current_step, leases_of
 from celery_dlock._core.ids import token
-from celery_dlock._core.needs import Need
 from celery_dlock._core.options import Options
 from celery_dlock._keys.limits import LARGEST_LIMIT
 from celery_dlock._keys.maker import Kwargs
@@ -45,7 +44,6 @@ class _EntryLocking(Locking):
         terms = cast(Terms, kwargs["dlock_exclusive"])
         if (limit := read_limit(terms.get("limit", 1))) > 1:
             self.store.check_waitlist(f"exclusive: limit={limit}")
-            self.store.check_limit(Need(terms["key"], limit=limit))
         return replace(self.options, limit=limit)
 
 

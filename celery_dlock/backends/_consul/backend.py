@@ -16,6 +16,7 @@ class ConsulBackend(NodeBackend):
     _lag = LAG
     #: A transaction may have 512 KiB after base64.
     largest_message = 320 * 1024
+    most_needs = 10
 
     def __init__(
         self,
