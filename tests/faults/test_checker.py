@@ -129,6 +129,25 @@ class TestFences:
         story.run("b", 3, 4, fence=fence)
         assert story.judge() == verdict
 
+    @pytest.mark.parametrize(
+        ("kind", "woken", "direct", "verdict"),
+        [
+            ("reader", 0.9, True, CLEAN),
+            ("reader", 1.5, True, broken(2)),
+            ("reader", 0.9, False, broken(2)),
+            ("writer", 0.9, True, broken(2)),
+        ],
+    )
+    def test_a_direct_start_has_its_fence_from_its_wake_up(
+        self, story, kind, woken, direct, verdict
+    ):
+        story.send("a", kind)
+        story.send("b", kind)
+        story.note("wake", woken, id="b", wake="w")
+        story.run("a", 1, 1.2, fence=8)
+        story.run("b", 2, 3, fence=7, direct=direct)
+        assert story.judge() == verdict
+
     @pytest.mark.parametrize(("value", "verdict"), [(5, CLEAN), (4, broken(2))])
     def test_a_counter_has_every_write(self, story, value, verdict):
         story.counters["account:0"] = [value, 5]

@@ -14,7 +14,7 @@ from tests.faults.terms import TTL
 
 def check(history):
     tasks = [x for x in history.tasks.values() if x.entries]
-    surely = [(x, *span) for x in tasks for span in _surely_waiting(x)]
+    surely = [(x, *span) for x in tasks for span in _surely_waiting(history, x)]
     perhaps = [(x, since, _gone(history, x)) for x in tasks for since in x.entries.values()]
     for began, at, waiting in history.backlogs:
         waited = {x for x, since, until in surely if since < began and at < until}
@@ -28,25 +28,30 @@ def check(history):
         yield Breach(7, f"the backlog in the end was {waiting}")
 
 
-def _surely_waiting(task):
+def _surely_waiting(history, task):
     """From each parking until a worker takes up any other message of the call, or its item."""
     collected = [run.start for run in task.collected_by]
     for began, parked in task.parks:
-        unfinished = sorted(x.began for x in task.deliveries if x.done > began)
+        unfinished = sorted(x.began for x in task.deliveries if _settled(history, x) > began)
         is_by_worker = bool(unfinished) and unfinished[0] < began and not task.kind.ordered
         yield parked, min([*unfinished[is_by_worker:], *collected], default=inf)
 
 
 def _gone(history, task):
     """When the store has heard that its last delivery has started, or has ended."""
-    ends = []
-    deliveries = [*task.deliveries, *(run.delivery for run in task.collected_by)]
-    for x in (x for x in deliveries if x.began < inf):
-        if x.task is task and x.run and x.run.reported < inf:
-            ends.append(x.run.reported)
-        elif fault := death(history, x, x.done):
-            ends.append(fault.until + TTL)
-        else:  # A request that failed is repeated.
-            faults = partings(history, x, x.done)
-            ends.append(max([x.done, *(max(x.done, f.until) + 2 * TTL for f in faults)]))
+    ends = (
+        x.run.reported
+        if x.task is task and x.run and x.run.reported < inf
+        else _settled(history, x)
+        for x in task.handlers
+        if x.began < inf
+    )
     return max(ends, default=inf)
+
+
+def _settled(history, delivery):
+    """When it has made its last request. One that failed is repeated."""
+    if fault := death(history, delivery, delivery.done):
+        return fault.until + TTL
+    faults = partings(history, delivery, delivery.done)
+    return max([delivery.done, *(max(delivery.done, x.until) + 2 * TTL for x in faults)])

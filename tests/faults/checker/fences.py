@@ -26,6 +26,9 @@ def _acquired_after(run, key):
     """Every run that had started by this time had acquired its key first.
 
     Runs that share a key, or froze with a new lease, may start in another order than they acquired.
+    A direct start acquires as it is woken.
     """
     alone = run.delivery.task.kind.limit_on(key) == 1 and run.assured >= run.start
-    return run.start if alone else run.delivery.began
+    delivery = run.delivery
+    wakes = (at for at in delivery.task.wakes.values() if delivery.direct and at < delivery.fetched)
+    return run.start if alone else max(wakes, default=delivery.began)

@@ -87,6 +87,11 @@ class Task:
     def runs(self):
         return [delivery.run for delivery in self.deliveries if delivery.run]
 
+    @property
+    def handlers(self):
+        """Its deliveries, and those that have run for its item."""
+        return [*self.deliveries, *(run.delivery for run in self.collected_by)]
+
     def __str__(self):
         return f"{self.name}[{self.id}]"
 

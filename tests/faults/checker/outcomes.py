@@ -117,7 +117,7 @@ def _failed_at_shutdown(history, task):
     """Celery can't cancel a task on the solo pool, and its error is raised inside the task."""
     if task.outcome != "FAILURE/NotImplementedError":
         return None
-    for x in (x for x in task.deliveries if x.worker.startswith("solo")):
+    for x in (x for x in task.handlers if x.worker.startswith("solo")):
         if faults := history.faults_on(x.worker, {"cold_shutdown"}, x.began, x.done):
             return Allowance.FAILED_AT_SHUTDOWN, faults[0]
     return None
