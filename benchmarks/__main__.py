@@ -23,7 +23,9 @@ BENCHMARKS = {
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints Markdown tables.")
-parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; by default all but backlog")
+parser.add_argument(
+    "names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; by default all but backlog"
+)
 # Filling three stores with 100,000 keys takes minutes.
 names = parser.parse_args().names or [name for name in BENCHMARKS if name != "backlog"]
 if unknown := set(names) - set(BENCHMARKS):

@@ -12,6 +12,7 @@ from typing import Any
 import celery_once
 import celery_singleton
 from celery import Celery
+from celery.exceptions import Ignore
 from celery.signals import worker_ready
 
 from benchmarks import runs
@@ -60,9 +61,14 @@ def create(site: Site, prefix: str = "") -> Celery:
         app.task(runs.body, name=name, shared=False, lazy=False, **options)
 
     @app.task(name="two requests", shared=False, lazy=False)
-    def _(n: int) -> None:
+    def least_locking(n: int, seconds: float = 0) -> None:
         two_requests(backend, str(n))
-        runs.body(n)
+        runs.body(n, seconds)
+
+    @app.task(name="ignore", shared=False, lazy=False)
+    def least_parking(n: int) -> None:
+        least_locking.run(n)
+        raise Ignore
 
     backend = find_store(app).backend
     return app

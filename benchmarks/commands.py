@@ -26,10 +26,10 @@ COMMANDS = (
     "show busy",
     "backlog",
     "check",
-    "pause busy 600",
+    "pause 0 600",
     "limit shared 5",
     "move --to-queue elsewhere -y",
-    "break 0 -y",
+    "break 1 -y",
     "resume 0",
     "flush * -y",
 )

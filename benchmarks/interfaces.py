@@ -14,6 +14,7 @@ import psycopg
 import redis
 import redis.asyncio
 from celery import chain
+from celery_singleton.util import generate_lock
 
 from benchmarks import app as apps
 from benchmarks import cycle, runs, sites
@@ -71,18 +72,20 @@ def _pairs(
     ours, plain = workflow(lambda x, n: exclusive(x, key=str(n))), workflow(lambda x, _: x)
     yield "`exclusive`, a chain of two", "the plain chain", ours, plain
 
-    peer = partial(cycle.redis_py, redis.Redis.from_url(site.broker), key)
+    peer = partial(cycle.redis_py, redis.Redis.from_url(site.broker))
     if site.store != site.broker:
         connection = psycopg.connect(site.store, autocommit=True, prepare_threshold=None)
-        peer = partial(stack.enter_context(cycle.two_statements(connection)), key)
+        peer = stack.enter_context(cycle.two_statements(connection))
     bare = "redis-py's `Lock`, or two bare statements"
+    ours = timed(partial(tasks["ours"], -1, 0, data), calls)
+    theirs = timed(lambda: peer(generate_lock("task", (-1, 0, data))), calls)
+    yield "a direct call", "the next row's, on celery-singleton's key", ours, theirs
     yield (
-        "a direct call",
+        "`Lock`",
         bare,
-        timed(partial(tasks["ours"], -1, 0, data), calls),
-        timed(peer, calls),
+        timed(partial(cycle.ours, None, key), calls),
+        timed(partial(peer, key), calls),
     )
-    yield "`Lock`", bare, timed(partial(cycle.ours, None, key), calls), timed(peer, calls)
     client = redis.asyncio.Redis.from_url(site.broker)
     stack.callback(lambda: loop.run_until_complete(client.aclose()))
     ours, theirs = partial(AsyncLock, key), partial(client.lock, key, 30)

@@ -18,11 +18,11 @@ from celery_dlock._celery.app import find_store
 EMPTY, BRIEF, PARKED, MEMBERS = 1000, 300, 10_000, 1000
 
 
-def _report(work: str, peer: str, baseline: Trial, rounds: int, trials: dict[str, Trial]) -> None:
+def _report(trials: dict[str, Trial], peer: str, baseline: Trial, rounds: int) -> None:
     times = interleaved({peer: baseline, **trials}, rounds)
     for name in trials:
         own = times[name]
-        row(name or work, peer, f"{ratio(own, times[peer]):.2f}", f"{statistics.median(own):.2f}")
+        row(name, peer, f"{ratio(own, times[peer]):.2f}", f"{statistics.median(own):.2f}")
 
 
 def _park(app: Celery) -> float:
@@ -45,27 +45,30 @@ def _chord(app: Celery, wrap: Callable[[Any], Any]) -> float:
 def tasks() -> None:
     table("work", "against", "ratio", "s")
     one, four = apps.create(sites.on_redis()), apps.create(sites.on_redis())
+
+    def running(app: Celery, task: str, calls: int, seconds: float = 0) -> Trial:
+        return partial(send_and_run, app.tasks[task], calls, seconds)
+
     with apps.worker(one, 1), apps.worker(four, 4):
-        empty = {name: partial(send_and_run, task, EMPTY) for name, task in one.tasks.items()}
-        floors = {
-            "our two requests, from a plain task": empty["two requests"],
-            "the same tasks with no lock": empty["plain"],
+        trials = {
+            f"{EMPTY:,} empty tasks with different keys, one slot": running(one, "ours", EMPTY),
+            "plain tasks that make our two requests": running(one, "two requests", EMPTY),
+            "plain tasks": running(one, "plain", EMPTY),
         }
-        work = f"{EMPTY:,} empty tasks with different keys, one slot"
-        _report(work, "celery-singleton", empty["singleton"], 5, {"": empty["ours"], **floors})
+        _report(trials, "celery-singleton", running(one, "singleton", EMPTY), 5)
 
-        plain, ours = (
-            partial(send_and_run, x, BRIEF, 0.005)
-            for x in (one.tasks["plain"], four.tasks["queued"])
-        )
-        work = f"{BRIEF} calls of 5 ms on one key, four slots"
-        _report(work, "no lock on one slot", plain, 3, {"": ours})
+        trials = {
+            f"{BRIEF} calls of 5 ms on one key, four slots": running(four, "queued", BRIEF, 0.005),
+            "plain tasks that make our two requests": running(one, "two requests", BRIEF, 0.005),
+        }
+        _report(trials, "no lock on one slot", running(one, "plain", BRIEF, 0.005), 3)
 
-        plain = partial(_chord, four, lambda workflow: workflow)
-        ours = partial(_chord, four, partial(exclusive, key="chord", on_conflict="queue"))
-        _report(
-            f"a chord of {MEMBERS:,} inside `exclusive`", "the plain chord", plain, 3, {"": ours}
-        )
+        locked = partial(exclusive, key="chord", on_conflict="queue")
+        trials = {f"a chord of {MEMBERS:,} inside `exclusive`": partial(_chord, four, locked)}
+        _report(trials, "the plain chord", partial(_chord, four, lambda plain: plain), 3)
 
-        plain, ours = partial(send_and_run, four.tasks["plain"], PARKED), partial(_park, four)
-        _report(f"parking {PARKED:,} calls", "running as many empty tasks", plain, 1, {"": ours})
+        trials = {
+            f"parking {PARKED:,} calls": partial(_park, four),
+            "plain tasks with two requests that raise `Ignore`": running(four, "ignore", PARKED),
+        }
+        _report(trials, "as many empty tasks", running(four, "plain", PARKED), 1)

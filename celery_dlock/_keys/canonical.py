@@ -43,26 +43,32 @@ def canonical(value: object, depth: int = 0) -> str:
         return hex(value)  # Python limits the length of decimal text.
     if value is None or type(value) is bool:
         return str(value)
+    if type(value) in (dict, list):
+        return _container(value, depth + 1)
+    if type(value) is float:
+        return _float(value)
     if models.is_secret(value) or (models.is_model(value) and not hasattr(value, "__json__")):
         return canonical(models.whole(value), depth)
     return _container(plain(value), depth + 1)
 
 
 def _container(value: object, depth: int) -> str:
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return f"[{','.join([canonical(item, depth) for item in value])}]"
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         pairs = {_dict_key(key, depth): canonical(item, depth) for key, item in value.items()}
         if len(pairs) < len(value):
             raise Unstable("has a dict with two keys that are the same in JSON")
-        return f"{{{','.join(f'{key}:{pairs[key]}' for key in sorted(pairs))}}}"
+        return f"{{{','.join([f'{key}:{pairs[key]}' for key in sorted(pairs)])}}}"
     if isinstance(value, set | frozenset):
         return f"set({','.join(sorted([canonical(item, depth) for item in value]))})"
     return _scalar(value) or _object(value, depth)
 
 
 def _dict_key(key: object, depth: int) -> str:
-    if key is None or isinstance(key, int | float):
+    if type(key) is str:
+        return _quote(key)
+    if key is None or isinstance(key, (int, float)):
         return _quote(json.dumps(key))
     return canonical(key, depth)
 
@@ -74,7 +80,7 @@ def _scalar(value: object) -> str | None:
         case int():
             return hex(value)
         case float():
-            return hex(int(value)) if value.is_integer() else float.hex(value)
+            return _float(value)
         case bytes() | bytearray():
             return f"bytes({value.hex()})"
         case UUID():
@@ -84,6 +90,10 @@ def _scalar(value: object) -> str | None:
         case PurePath():
             return f"path({_quote(value.as_posix())})"
     return _time(value)
+
+
+def _float(value: float) -> str:
+    return hex(int(value)) if value.is_integer() else float.hex(value)
 
 
 def _time(value: object) -> str | None:
