@@ -375,7 +375,9 @@ def _joins_the_shared_line(record, call):
         return 0.0
     start, own = call.runs[0].start, {call.a} & call.needs
     earlier = (x for x in record.runs if x.call.needs == call.needs or own & x.call.needs)
-    return max((run.end for run in earlier if run.start < start), default=0.0)
+    # The sender of an ordered call parks it for its keys alone. A worker finds out its needs.
+    seen = min(call.visits[0].left, start) if call.kind.option("lock_ordered") else 0.0
+    return max([seen, *(run.end for run in earlier if run.start < start)])
 
 
 def starvation(record):
