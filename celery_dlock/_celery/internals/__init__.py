@@ -43,7 +43,8 @@ def is_loaded(app: Celery) -> bool:
 
 def has_settings(app: Celery) -> bool:
     """Whether the program has configured it. Settings from the environment don't count."""
-    app.conf.get("broker_url")  # Until a setting is read, `changes` holds the defaults too.
+    if not is_loaded(app):
+        app.conf.get("broker_url")  # Until a setting is read, `changes` holds the defaults too.
     return bool(any(app.conf.changes.values()) or app._config_source)
 
 
