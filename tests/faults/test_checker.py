@@ -720,3 +720,14 @@ class TestBacklog:
         story.note("backlog", at, began=at - 0.1, waiting={"charge": count})
         story.note("backlog", 20, began=19, waiting={})
         assert story.judge() == verdict
+
+    @pytest.mark.parametrize(("victim", "verdict"), [("w1", CLEAN), ("w2", broken(7))])
+    def test_a_run_counts_again_only_if_it_was_cut_off(self, story, victim, verdict):
+        story.send("a")
+        story.park("a", 1)
+        story.run("a", 5, 12, tag="woken")
+        story.note("start_reported", 5.1, "w1", id="a")
+        story.fault("long_freeze", victim, 6, 11)
+        story.note("backlog", 10, began=9.9, waiting={"charge": 1})
+        story.note("backlog", 30, began=29, waiting={})
+        assert story.judge() == verdict

@@ -7,7 +7,7 @@ calls that surely waited throughout the command, and those that may have. Nothin
 from collections import Counter
 from math import inf
 
-from tests.faults.checker.causes import death, partings
+from tests.faults.checker.causes import cut_off, death, partings
 from tests.faults.checker.findings import Breach
 from tests.faults.terms import TTL
 
@@ -39,13 +39,12 @@ def _surely_waiting(history, task):
 
 def _gone(history, task):
     """When the store has heard that its last delivery has started, or has ended."""
-    ends = (
-        x.run.reported
-        if x.task is task and x.run and x.run.reported < inf
-        else _settled(history, x)
-        for x in task.handlers
-        if x.began < inf
-    )
+    ends = []
+    for x in (x for x in task.handlers if x.began < inf):
+        # A call whose lease has ended under it waits again.
+        kept_lease = not (death(history, x, x.done) or cut_off(history, x, x.done))
+        reported = x.run.reported if x.task is task and x.run and kept_lease else inf
+        ends.append(reported if reported < inf else _settled(history, x))
     return max(ends, default=inf)
 
 
