@@ -100,7 +100,7 @@ _QUEUE, _RATE, _QUOTA = ("queue",), ("rate",), ("quota", "heavy-quota")
 _LONG = [Sent("retry", seconds=2 * TTL), Sent("retry", 0.001)]
 _BUSY_KEYS = stream("queue", 20, 0.1, seconds=0.11) + stream("queue", 20, 0.1, seconds=0.13, a="y")
 _TENANTS = [*stream("fair-slots", 16, 0.001, seconds=0.1), Sent("fair-slots", 0.05, "y")]
-_ORDERED = [Sent("ordered-rate", n / 1000, "xyz"[n % 3]) for n in range(30)]
+_ORDERED = [Sent("ordered-rate", n / 1000, "xy"[n % 2]) for n in range(1, 25)]
 
 BUGS = {
     "a key admits one too many": Bug("exclusion", _QUEUE, Call, "own", _one_more),
@@ -159,7 +159,7 @@ BUGS = {
     ),
     "a turn passes every line": Bug(
         "starvation",
-        Case([Sent("heavy-rate", 0.0005), *_ORDERED], slots=3),
+        Case([Sent("rate"), Sent("heavy-rate", 0.0005), *_ORDERED], slots=3),
         arrival.Attempt,
         "_standing_of",
         _passing_every_line,
