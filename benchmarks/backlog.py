@@ -12,8 +12,8 @@ from celery_dlock._admission import changes
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
-from celery_dlock._runtime import runtime
-from celery_dlock._store import Store
+from celery_dlock._process.runtime import runtime
+from celery_dlock._process.store import Store
 from celery_dlock.backends import open_backend
 from celery_dlock.backends._step import Batch
 

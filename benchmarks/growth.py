@@ -21,7 +21,7 @@ from celery_dlock._admission.terms import Granted, Taken
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from celery_dlock.backends import Claim, open_backend
 from celery_dlock.backends import _leases as leases
 from celery_dlock.backends._step import Batch, Step

@@ -12,7 +12,7 @@ from benchmarks.runs import Run
 from benchmarks.sites import Site
 from celery_dlock._admission.state import WAITERS
 from celery_dlock._celery.app import find_store
-from celery_dlock._pause import pause_in, resume_in
+from celery_dlock._controls.pause import pause_in, resume_in
 
 SECONDS = 3
 TENANTS, BACKLOG, BODY, NEWCOMER = 1000, 20_000, 0.08, -1

@@ -3,7 +3,7 @@
 from celery_dlock._admission import changes, state
 from celery_dlock._admission.waiter import UNSTAMPED, Waiter, waiter_in
 from celery_dlock._core.ids import token
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Name
 from celery_dlock.backends._step import Batch, Read, Step
 

@@ -1,4 +1,7 @@
-"""What an operator sees of a key's owner."""
+"""What an operator sees of a key's owner.
+
+Pickled exceptions in result backends name this module, so it must stay where it is.
+"""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -8,10 +8,10 @@ from wsgiref.simple_server import WSGIServer
 from celery import Celery, bootsteps
 from celery.concurrency.prefork import TaskPool as Prefork
 
+from celery_dlock._base.native import mutex
 from celery_dlock._celery.types import Worker
 from celery_dlock._core.events import Event
-from celery_dlock._native import mutex
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from celery_dlock.errors import ConfigurationError
 
 try:

@@ -8,10 +8,10 @@ import os
 
 from celery.utils.dispatch import Signal
 
+from celery_dlock._base.native import mutex
 from celery_dlock._celery import internals
 from celery_dlock._core.events import Event, Kind
-from celery_dlock._native import mutex
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 
 __all__ = ["Event", "backend_error", "lock_acquired", "lock_conflict", "lock_lost", "lock_released"]
 

@@ -13,13 +13,13 @@ from unittest import TestCase, TestResult
 
 from kombu.utils.uuid import uuid
 
-from celery_dlock import _values
 from celery_dlock._admission.arrival import Place, Request
 from celery_dlock._admission.waiter import Waiter
+from celery_dlock._base import values
+from celery_dlock._base.clock import Clock
 from celery_dlock._celery.app import find_courier
 from celery_dlock._celery.locking import locking_of
 from celery_dlock._celery.task import SingletonTask
-from celery_dlock._clock import Clock
 from celery_dlock._core.environment import Environment
 from celery_dlock._core.holders import Busy, Caller
 from celery_dlock._core.ids import token
@@ -29,8 +29,8 @@ from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.lease import renew
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._leases.watch import deferring
-from celery_dlock._runtime import runtime
-from celery_dlock._store import Store
+from celery_dlock._process.runtime import runtime
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Claim
 from celery_dlock.backends._memory import EPOCH, MemoryBackend
 from celery_dlock.errors import LockNotHeld, LockTimeout
@@ -39,7 +39,7 @@ __all__ = ["DlockFixture", "DlockTestMixin", "dlock"]
 
 #: The backend's clock counts in these.
 _TICK = 0.001
-_FOR_EVER = 100 * _values.LONGEST
+_FOR_EVER = 100 * values.LONGEST
 
 
 class _ManualRenewer(Renewer):
@@ -114,7 +114,7 @@ class DlockFixture:
     def advance(self, seconds: float | timedelta) -> None:
         """Move the locks' clock on. Leases are renewed on the way, as in a worker."""
         with deferring(list(self._store.renewer.leases)):
-            self._store.clock.sleep(_values.seconds("seconds", seconds))
+            self._store.clock.sleep(values.seconds("seconds", seconds))
             runtime.flush_events()
 
 

@@ -11,7 +11,7 @@ from celery_dlock._celery import internals
 from celery_dlock._celery.calls.common import execution_of
 from celery_dlock._core.events import Event
 from celery_dlock._leases.scope import current_scope
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 
 try:
     from opentelemetry import propagate, trace

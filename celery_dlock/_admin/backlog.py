@@ -9,7 +9,7 @@ from typing import Any
 from celery_dlock._admin.lists import names_of, read_all
 from celery_dlock._admission import state
 from celery_dlock._admission.waiter import Waiter, waiter_in
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Name
 from celery_dlock.backends._step import Read
 

@@ -7,7 +7,7 @@ from celery_dlock._admin.workflows import workflow_of
 from celery_dlock._core import memory
 from celery_dlock._core.holders import Caller, info_of
 from celery_dlock._core.needs import UNLIMITED
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Claim, Name, Tenure
 from celery_dlock.backends._contract import LOCK
 from celery_dlock.backends._step import Batch, Delete

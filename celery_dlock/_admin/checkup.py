@@ -17,7 +17,7 @@ from celery_dlock._celery.config.checks import check_app, refuse_forgetful
 from celery_dlock._celery.config.settings import refuse_misspelt
 from celery_dlock._celery.locking import Locking, locked_tasks
 from celery_dlock._core.ids import token
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Backend, Claim, Name
 from celery_dlock.backends._registry import DEFAULT_PREFIX
 from celery_dlock.errors import BackendUnavailable, ConfigurationError

@@ -11,7 +11,7 @@ from celery_dlock._admission.describing import JOINERS
 from celery_dlock._admission.state import ASIDE, WAITERS, View
 from celery_dlock._admission.waiter import peers_of
 from celery_dlock._core.needs import CALLS
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Name, StepBackend
 from celery_dlock.backends._step import Read, family_of
 

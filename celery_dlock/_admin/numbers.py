@@ -8,7 +8,7 @@ from celery_dlock._admin.lists import names_of, read_all
 from celery_dlock._admission import limits, rates
 from celery_dlock._admission.state import OVERRIDE, View, limits_of
 from celery_dlock._core.needs import PAUSED, Need
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Name
 from celery_dlock.backends._step import Read
 

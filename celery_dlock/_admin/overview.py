@@ -17,7 +17,7 @@ from celery_dlock._admin.lists import FRONT
 from celery_dlock._admin.lookup import Found, Lookup
 from celery_dlock._admin.survey import Caller, Survey
 from celery_dlock._admin.wording import escape
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.errors import DlockError
 
 PAGE = 25

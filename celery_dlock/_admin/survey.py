@@ -22,7 +22,7 @@ from celery_dlock._core.holders import holder_of
 from celery_dlock._core.ids import digest
 from celery_dlock._core.needs import CALLS
 from celery_dlock._holder import Holder
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Tenure
 from celery_dlock.backends._contract import LOCK
 from celery_dlock.backends._step import family_of

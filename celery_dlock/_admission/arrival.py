@@ -10,7 +10,7 @@ from celery_dlock._admission.rules import Lack, Standing
 from celery_dlock._admission.state import START, View
 from celery_dlock._admission.waiter import Waiter, waiter_in
 from celery_dlock._core.holders import Busy, Caller, pause_among
-from celery_dlock._core.needs import CALLS, PAUSE, UNLIMITED, Need
+from celery_dlock._core.needs import CALLS, PAUSE, Need
 from celery_dlock.backends import Claim, Name, Tenure
 from celery_dlock.backends import _leases as leases
 from celery_dlock.backends._step import (
@@ -207,14 +207,14 @@ class Attempt:
             lasts = micros(need.seconds + (standing.lead if self.rates else 0))
             done.append(Spend(need.name, need.cost, lasts, max(micros(need.seconds) // _GRAINS, 1)))
         if waiter.order and not self._has_turn:
-            done.append(_as_latest(waiter))
+            done.append(as_latest(waiter))
         return done + self._leaving_the_line() if self._stored else done
 
     def _leaving_the_line(self) -> list[Change]:
         stored, waiter, done = self._stored, self.waiter, list[Change]()
         assert stored
         if stored.needs != waiter.needs:  # The waiters behind it are to follow its new numbers.
-            done += _asking(waiter) + [changes.scheduled(x.line) for x in stored.stages]
+            done += asking(waiter) + [changes.scheduled(x.line) for x in stored.stages]
         if stored.listener:
             return done + changes.removed(stored)
         if (started := self.started) and started is not stored:
@@ -249,33 +249,6 @@ def placed(request: Request, view: View) -> Waiter:
     return waiter._replace(rank=rank, joined=joined, first=first, not_before=not_before)
 
 
-def parking(
-    request: Request, view: View, lead: float, message: str, due_in: float, room: int
-) -> tuple[Waiter, list[Batch]]:
-    """The last of the batches parks it, unless its line is full or its entry has changed."""
-    waiter, stored = placed(request, view)._replace(lines=()), request.place.waiter
-    if stored:
-        view.apply(changes.turn_ended(stored))
-    lacks, _ = rules.check(waiter, view, Standing(lead))
-    lines = rules.lines_for(waiter, lacks or [Lack(waiter.stages[0])])
-    waiter = changes.renewed(
-        waiter, lines=lines, moved=waiter.moved or bool(stored and stored.turn)
-    )
-    guards = [changes.is_unchanged(stored) if stored else changes.is_absent(waiter)]
-    guards += [Load(line, 0, room - 1) for line in lines if room < UNLIMITED and not stored]
-    if request.marker and not waiter.misses:
-        # Until its first miss it may start on a handed turn, with no look at its done marker. So no
-        # copy of its message may have started since it was refused.
-        guards += [Load(request.marker, 0, 0), Lacks(waiter.home, waiter.tag)]
-    done = [*changes.removed(stored), *changes.turn_ended(stored)] if stored else []
-    done += changes.stored(waiter, message, due_in) + _asking(waiter, all_of_them=bool(stored))
-    batches = [Batch(guards, done)]
-    if waiter.order:
-        is_latest = Load(state.latest_of(waiter), 0, waiter.order)
-        batches.insert(0, Batch([is_latest], [_as_latest(waiter)]))
-    return waiter, batches
-
-
 def contested(home: Name) -> Name:
     """Has a row for each running call that a second delivery has met."""
     return Name(home.key, "contested")
@@ -304,12 +277,12 @@ def _may_have(seen: state.Seen, row: Row) -> bool:
     return not seen.is_read or bool((found := seen.get(row.id)) and found.owner == row.owner)
 
 
-def _as_latest(waiter: Waiter) -> Put:
+def as_latest(waiter: Waiter) -> Put:
     caller = Caller(waiter.task_name, waiter.task_id)
     return latest.naming(state.latest_of(waiter), caller, waiter.order)
 
 
-def _asking(waiter: Waiter, *, all_of_them: bool = True) -> list[Change]:
+def asking(waiter: Waiter, *, all_of_them: bool = True) -> list[Change]:
     """A new call with the usual limit of 1 has nothing to tell the waiters ahead of it."""
     needs = [need for need in waiter.needs if waiter.task_name and limits.has_number(need)]
     return [limits.asking(waiter, x) for x in needs if all_of_them or x.declared or x.limit != 1]

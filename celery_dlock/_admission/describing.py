@@ -4,8 +4,8 @@ from typing import Any
 
 from celery_dlock._admission import changes
 from celery_dlock._admission.waiter import UNSTAMPED, Waiter
+from celery_dlock._base.values import LONGEST
 from celery_dlock._core.call import Call
-from celery_dlock._values import LONGEST
 from celery_dlock.backends import Claim
 
 #: The peers of a call under ``"join"``.

@@ -12,11 +12,19 @@ These hold whichever process dies, and whenever:
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from celery_dlock._admission import arrival, changes, migration, rates, rules, state
+from celery_dlock._admission import (
+    arrival,
+    changes,
+    migration,
+    pacing,
+    parking,
+    state,
+    transitions,
+)
 from celery_dlock._admission.arrival import Attempt, Place, Request
 from celery_dlock._admission.lines import Lines
 from celery_dlock._admission.rules import Lack
-from celery_dlock._admission.state import START, View
+from celery_dlock._admission.state import View
 from celery_dlock._admission.terms import Ended, Granted, Marker, Taken
 from celery_dlock._admission.waiter import Waiter, waiter_in
 from celery_dlock._core.holders import Busy, info_of
@@ -42,8 +50,6 @@ LONGEST_LINE = 50_000
 _TRIES = 8
 #: For how long after it was given a turn serves as a lease. Later, the key may have been paused.
 _HANDOVER = 0.1
-#: A start that is later than booked comes too close to the next. Past this it is booked again.
-_TOLERANCE = 0.01
 _RELEASED, _ENDED = View(), Ended((True,))
 
 
@@ -81,7 +87,9 @@ class Gate:
             if fence := (stamps[-1] if stamps else 0) or _own_fence(request, view):
                 place.waiter, place.view = attempt.started, view or None
                 fences = dict.fromkeys((x.name for x in request.waiter.needs), fence)
-                busy = self._await_start(attempt, view, is_booked=bool(stamps and stamps[-1]))
+                busy = pacing.await_start(
+                    self._link, attempt, view, is_booked=bool(stamps and stamps[-1])
+                )
                 return busy or Granted(fences, started)
             place.look_up(request.waiter, view)
         return Busy(request.waiter.needs[0])
@@ -116,13 +124,15 @@ class Gate:
         place, room = request.place, UNLIMITED if always else LONGEST_LINE
         for _ in range(_TRIES):
             before, view = place.waiter, (place.view or View()).as_of(self._clock.now())
-            if before and not place.has_turn and _turn_lasts(before, view):
+            if before and not place.has_turn and parking.turn_lasts(before, view):
                 return True  # The store has the call, and another copy of its message has its turn.
-            waiter, batches = arrival.parking(request, view, self._link.lead, message, due_in, room)
+            waiter, batches = parking.batches_for(
+                request, view, self._link.lead, message, due_in, room
+            )
             if once:
                 guards, done = batches.pop()
                 batches.append(Batch([*guards, Lacks(once.name, once.id)], [*done, once]))
-            lines = _lines_to_advance(before, waiter, view)
+            lines = parking.lines_to_advance(before, waiter, view)
             view.apply(change for batch in batches for change in batch.changes)
             plan = self.lines.plan(
                 view, lines if waiter.is_ordered or waiter.order or before else ()
@@ -131,7 +141,7 @@ class Gate:
             stamps, view = self.lines.carry_out(plan, batches, reads)
             if stamp := stamps[len(batches) - 1]:
                 place.waiter, place.view, place.turn = waiter.stamped(stamp), None, ""
-                lines = [*plan.stops, *_lines_to_advance(before, waiter, view)]
+                lines = [*plan.stops, *parking.lines_to_advance(before, waiter, view)]
                 self._settle(place.waiter, lines, view)
                 return True
             place.look_up(waiter, view)
@@ -217,7 +227,7 @@ class Gate:
                 waiter = waiter._replace(turn="")
             lines = [*waiter.lines, *changes.lines_freed_by(waiter)]
             reads = place.read(waiter) + [x for line in lines for x in state.reads_of_line(line)]
-            removal, batches = [*batches, rules.removal(waiter).batch], []
+            removal, batches = [*batches, transitions.removal(waiter).batch], []
             stamps, view = self._link.ask(removal, list(dict.fromkeys(reads)))
             place.look_up(waiter, view)
             if stamps[-1]:
@@ -238,7 +248,7 @@ class Gate:
         while True:
             _, view = self._link.ask(reads=[Read(line, count=100)])
             peers = [x for x in map(waiter_in, view[line].rows) if x and self.lines.reach(x)]
-            if not any(self.lines.move([rules.dismissal(x, "due") for x in peers])):
+            if not any(self.lines.move([transitions.dismissal(x, "due") for x in peers])):
                 return
             self.lines.try_to_advance([line for peer in peers for line in peer.lines])
 
@@ -327,59 +337,12 @@ class Gate:
         except BackendUnavailable:
             return self._link.ask(batches, reads)  # Perhaps only the reply was lost.
 
-    def _await_start(self, attempt: Attempt, view: View, *, is_booked: bool) -> Busy | None:
-        """After a lost reply the booked time is not known, since others may have booked since."""
-        if not (needs := attempt.rates):
-            return None
-        tolerance, delay = max(_TOLERANCE, min(x.seconds for x in needs) / 10), attempt.delay
-        for _ in range(_TRIES):
-            if is_booked:
-                start = self._link.local(max(rates.booked_start(x, view, delay) for x in needs))
-                self._clock.sleep(max(start - self._clock.now(), 0))
-                if self._clock.now() - start <= tolerance:
-                    return None
-            lead = self._link.lead
-            waits = (
-                rates.wait_for(need, view.as_of(self._clock.now()), (START,)) for need in needs
-            )
-            delay = max(lead - rates.LEAD, *waits)
-            guards = [x for n in needs for x in rates.within(n, lead * rates.FURTHEST, (START,))]
-            bookings = [rates.booking(x, START, attempt.waiter, view, delay) for x in needs]
-            stamps, view = self._link.ask([Batch(guards, bookings)], attempt.reads(0))
-            if not (is_booked := bool(stamps[0])):
-                break
-        return Busy(needs[0], is_undone=False)
-
 
 def _own_fence(request: Request, view: View) -> int:
     """Where the reply to an earlier try was lost."""
     owner = request.claim.owner
     rows = (view[need.name].get(leases.id_of(owner)) for need in request.waiter.needs)
     return next((row.stamp for row in rows if row and row.owner == owner), 0)
-
-
-def _turn_lasts(waiter: Waiter, view: View) -> bool:
-    """A call that has run on its turn and was requeued is still stored with that turn."""
-    seen = [view[need.name] for need in waiter.needs if need.has_turns and waiter.turn]
-    return any(not each.is_read or each.get(leases.id_of(waiter.turn)) for each in seen)
-
-
-def _lines_to_advance(before: Waiter | None, waiter: Waiter, view: View) -> list[Name]:
-    """Behind another waiter, a look would only race with the process that serves the line."""
-
-    def is_served(line: Name) -> bool:
-        front = next(filter(None, map(waiter_in, view[line].front(1, 0))), waiter)
-        has_old_numbers = front.task_name == waiter.task_name and any(
-            mine[:3] == theirs[:3] and mine[3:5] != theirs[3:5]
-            for mine in waiter.needs
-            for theirs in front.needs
-        )
-        return front.id != waiter.id and not has_old_numbers
-
-    lines = [need.line for need in waiter.stages if need.line in waiter.lines or need.declared]
-    lines = [line for line in lines if not is_served(line)]
-    lines += [waiter.peer_line] if waiter.order else []
-    return [*lines, *before.lines, *changes.lines_freed_by(before)] if before else lines
 
 
 def _foresee(view: View, taken: Sequence[Taken], batches: Sequence[Batch]) -> None:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from celery_dlock._admission.state import OVERRIDE, View, limits_of
 from celery_dlock._admission.waiter import Waiter
+from celery_dlock._base.values import LONGEST
 from celery_dlock._core.ids import digest, token
 from celery_dlock._core.needs import CALLS, MOST_UNITS, Need
 from celery_dlock._keys.limits import LARGEST_LIMIT
-from celery_dlock._values import LONGEST
 from celery_dlock.backends._step import Guard, Has, Lacks, Put, micros
 
 #: Longer than a waiter goes without a visit to a worker, which asks for its numbers anew.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from celery_dlock._admission import changes, rules, state
+from celery_dlock._admission import changes, rules, state, transitions
 from celery_dlock._admission.couriers import (
     BrokerUnavailable,
     Courier,
@@ -11,8 +11,9 @@ from celery_dlock._admission.couriers import (
     Handover,
 )
 from celery_dlock._admission.link import Link
-from celery_dlock._admission.rules import Move, Plan, Reach, Stop
+from celery_dlock._admission.rules import Plan, Reach, Stop
 from celery_dlock._admission.state import View
+from celery_dlock._admission.transitions import Move
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.events import Event, logger
 from celery_dlock._core.ids import digest
@@ -150,7 +151,7 @@ class Lines:
         if view[workers].load or view[state.ALIASES].rows:
             self.link.known.introduced.add((waiter.broker, waiter.queue))
         else:
-            self.move([rules.visit(waiter)])
+            self.move([transitions.visit(waiter)])
 
     def read_aliases(self) -> None:
         known, now = self.link.known, self.link.clock.now()
@@ -173,14 +174,16 @@ class Lines:
             handover = Handover(stamp, asked, view.received, view if len(sends) == 1 else None)
             try:
                 if row and row.data == state.IN_THE_BROKER:
-                    self.link.ask([rules.removal(waiter).batch])
+                    self.link.ask([transitions.removal(waiter).batch])
                     view.clear()
                     continue
                 self._send(move, waiter, row.data if row else "", handover)
             except ValueError as error:
                 self._set_aside(waiter, f"it can't be published ({error})", view)
             except BrokerUnavailable:
-                self.link.ask([rules.reversal(each, its).batch for each, its in sends[index:]])
+                self.link.ask(
+                    [transitions.reversal(each, its).batch for each, its in sends[index:]]
+                )
                 raise
 
     def _send(self, move: Move, waiter: Waiter, message: str, handover: Handover) -> None:
@@ -197,10 +200,10 @@ class Lines:
         key = waiter.home.key
         if waiter.is_ordered and waiter.lines:
             later = view.now + micros(ASIDE_RETRY)
-            move = rules.return_to_line(waiter, waiter._replace(not_before=later))
+            move = transitions.return_to_line(waiter, waiter._replace(not_before=later))
             logger.error("Entry %s holds up the ordered key %r: %s", waiter.id, key, why)
         else:
-            move = rules.dismissal(waiter, waiter.reason or "due", again_in=ASIDE_RETRY)
+            move = transitions.dismissal(waiter, waiter.reason or "due", again_in=ASIDE_RETRY)
             if not waiter.misses:
                 logger.error("Entry %s on key %r is kept aside: %s", waiter.id, key, why)
         self.link.ask([move.batch])

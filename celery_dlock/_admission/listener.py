@@ -12,7 +12,7 @@ from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from celery_dlock._admission import rules, state
+from celery_dlock._admission import state, transitions
 from celery_dlock._admission.arrival import Place, Request
 from celery_dlock._admission.changes import LONGEST_STAY
 from celery_dlock._admission.couriers import BrokerUnavailable
@@ -108,7 +108,7 @@ class Listener:
         """If the guess is right, the next attempt needs no look at the store first."""
         self.show_life()
         if waiter := self._place.waiter:
-            turn = self._place.turn = rules.turn_of(waiter)
+            turn = self._place.turn = transitions.turn_of(waiter)
             self._place.waiter = waiter._replace(turn=turn, version=turn, lines=())
 
     def is_held_up_for_another_key(self) -> bool:

@@ -16,26 +16,23 @@ with guards for all that it relies on.
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from math import inf
-from time import time
 from typing import Literal, NamedTuple
 
-from celery_dlock._admission import changes, limits, quiet, rates, state
+from celery_dlock._admission import changes, limits, quiet, rates, state, transitions
 from celery_dlock._admission.state import START, WAKE, View
+from celery_dlock._admission.transitions import Move
 from celery_dlock._admission.waiter import UNSTAMPED, Waiter, waiter_in
-from celery_dlock._core.ids import token
 from celery_dlock._core.needs import PAUSE, PAUSED, UNLIMITED, UNTIL, Need
 from celery_dlock.backends import Name
 from celery_dlock.backends import _leases as leases
 from celery_dlock.backends._step import (
     Batch,
-    Delete,
     First,
     Guard,
     Has,
     Lacks,
     Load,
     Notify,
-    Put,
     Row,
 )
 
@@ -217,18 +214,6 @@ _CHECKS = {
 }
 
 
-class Move(NamedTuple):
-    """One batch, and the waiter before and after it."""
-
-    batch: Batch
-    before: Waiter | None = None
-    after: Waiter | None = None
-    #: Its message is to be published if the batch is applied.
-    sends: bool = False
-    #: For the log, if the batch is applied.
-    problem: str = ""
-
-
 class Stop(NamedTuple):
     """Why a line goes no further. With no waiter, it is empty."""
 
@@ -310,16 +295,20 @@ class Plan:
     def _judge(self, line: Name, row: Row) -> Move | Stop | None:
         view = self.view
         if not (stored := waiter_in(row)):
-            return _unreadable(line, row)
+            return transitions.setting_aside(line, row)
         self.judged.append(stored)
         if stored.turn:
             return Stop(stored)
         if stored.listener and (sign := view[state.sign_of_life(stored.listener)]).is_read:
             if not sign.load:
-                return removal(stored, Load(state.sign_of_life(stored.listener), 0, 0))
+                return transitions.removal(stored, Load(state.sign_of_life(stored.listener), 0, 0))
         elif is_superseded(stored, view):
             later = Load(state.latest_of(stored), stored.order + 1, _ANY)
-            return dismissal(stored, "superseded", later) if self.reach(stored) else Stop(stored)
+            return (
+                transitions.dismissal(stored, "superseded", later)
+                if self.reach(stored)
+                else Stop(stored)
+            )
         waiter = limits.as_last_asked(stored, view)
         if faster := speeding_up(waiter, view):
             return Move(faster)
@@ -336,7 +325,9 @@ class Plan:
         # Behind another of its group, it has no place yet among the groups that take turns.
         joined = UNSTAMPED if foremost(waiter, lacks).need.kind == "group" else stored.joined
         moved = stored.moved or leaves
-        move = change(stored, changes.renewed(stored, lines=lines, joined=joined, moved=moved))
+        move = transitions.change(
+            stored, changes.renewed(stored, lines=lines, joined=joined, moved=moved)
+        )
         guards, done = move.batch
         return move._replace(batch=Batch([*guards, *self._so_far(stored, leaves)], done))
 
@@ -358,7 +349,7 @@ class Plan:
     def _waking(self, waiter: Waiter, guards: list[Guard]) -> Move | Stop:
         if not (reach := self.reach(waiter)):
             return Stop(waiter, is_foreign=True)
-        turn = turn_of(waiter)
+        turn = transitions.turn_of(waiter)
         # An ordered call is woken again if its turn ends. Then any copy must be able to use it.
         handed = reach == "here" and not (waiter.is_ordered and waiter.misses)
         woken = waiter._replace(
@@ -377,15 +368,6 @@ class Plan:
         return Move(Batch(guards, done), waiter, woken, sends=not waiter.listener)
 
 
-def turn_of(waiter: Waiter) -> str:
-    """A listener knows its turn beforehand, and so can claim it with no look at the store."""
-    return leases.tagged(waiter.tag, f"{waiter.id if waiter.listener else token()}.0")
-
-
-def token_in(turn: str) -> str:
-    return turn.rpartition("~")[2].partition(".")[0]
-
-
 def rates_of(waiter: Waiter, view: View) -> list[Need]:
     return [limits.in_force(need, view)[0] for need in waiter.needs if need.kind == "rate"]
 
@@ -393,52 +375,6 @@ def rates_of(waiter: Waiter, view: View) -> list[Need]:
 def speeding_up(waiter: Waiter, view: View) -> Batch | None:
     faster = (rates.speeding_up(need, waiter, view) for need in rates_of(waiter, view))
     return next(filter(None, faster), None)
-
-
-def change(before: Waiter, after: Waiter) -> Move:
-    batch = Batch([changes.is_unchanged(before)], changes.restated(before, after))
-    return Move(batch, before, after)
-
-
-def removal(waiter: Waiter, *guards: Guard) -> Move:
-    done = [*changes.removed(waiter), *changes.turn_ended(waiter)]
-    return Move(Batch([changes.is_unchanged(waiter), *guards], done), waiter)
-
-
-def dismissal(waiter: Waiter, reason: str, *guards: Guard, again_in: float | None = None) -> Move:
-    """Send it to a worker with no turn, now or else ``again_in`` so many seconds."""
-    away = changes.renewed(waiter, lines=(), turn="", handed=False, reason=reason)
-    seconds = changes.silence_seconds(away, away.ttl) if again_in is None else again_in
-    done = [*changes.restated(waiter, away), *changes.turn_ended(waiter)]
-    done += [changes.due(away, seconds), changes.counted(away)]
-    batch = Batch([changes.is_unchanged(waiter), *guards], done)
-    return Move(batch, waiter, away, sends=again_in is None)
-
-
-def visit(waiter: Waiter) -> Move:
-    """Send a worker a copy, which ends the call or parks it anew. It keeps its place meanwhile."""
-    sent = changes.renewed(waiter, reason="due")
-    done = [*changes.restated(waiter, sent), changes.due(sent, changes.stay_seconds(sent, time()))]
-    return Move(Batch([changes.is_unchanged(waiter)], done), waiter, sent, sends=True)
-
-
-def return_to_line(woken: Waiter, waiter: Waiter, *guards: Guard) -> Move:
-    """End a turn that was not used. ``waiter`` has the lines to stand in."""
-    back = changes.renewed(waiter, turn="", handed=False)
-    done = [*changes.restated(woken, back), *changes.turn_ended(woken), changes.counted(back)]
-    done.append(changes.due(back, changes.stay_seconds(back, time()) if back.lines else 0))
-    return Move(Batch([changes.is_unchanged(woken), *guards], done), woken, back)
-
-
-def reversal(move: Move, stamp: int) -> Move:
-    """For a move whose message could not be published. The sweep tries again.
-
-    It may have gone out all the same, so it counts as a miss.
-    """
-    assert move.before
-    assert move.after
-    before = move.before.stamped(stamp)
-    return return_to_line(move.after.stamped(stamp), before._replace(misses=before.misses or 1))
 
 
 def _leaves_room(stop: Stop, line: Name) -> bool:
@@ -449,11 +385,3 @@ def _leaves_room(stop: Stop, line: Name) -> bool:
         return bool(stop.waiter.order)
     here = next((need for need in stop.waiter.needs if need.line == line), None)
     return bool(here and here.is_lease and here.limit > 1 and stop.lack.need != here)
-
-
-def _unreadable(line: Name, row: Row) -> Move:
-    kept = Put(Name(line.key, state.ASIDE), row.id, row.owner, row.data, row.at, "zero")
-    batch = Batch([Has(line, row.id, row.owner)], [Delete(line, row.id), kept])
-    return Move(
-        batch, problem=f"Entry {row.id} on key {line.key!r} is kept aside: it can't be read"
-    )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from celery_dlock._admission.arrival import Place, Request
 from celery_dlock._admission.terms import Ended, Granted, Marker, Taken
-from celery_dlock._clock import Clock
+from celery_dlock._base.clock import Clock
 from celery_dlock._core import markers
 from celery_dlock._core.holders import Busy, info_of
 from celery_dlock.backends import Answer, Backend, Claim, Name, Tenure

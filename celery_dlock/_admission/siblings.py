@@ -10,7 +10,7 @@ from itertools import count
 from operator import attrgetter
 from weakref import WeakValueDictionary
 
-from celery_dlock._native import mutex
+from celery_dlock._base.native import mutex
 
 #: How many may be looking at once, where several can hold the key.
 _MOST_AWAKE = 64

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from celery_dlock._admission import changes, limits, migration, rules, state
+from celery_dlock._admission import changes, limits, migration, state, transitions
 from celery_dlock._admission.changes import LONGEST_STAY
 from celery_dlock._admission.lines import TIMER_HORIZON, Lines
-from celery_dlock._admission.rules import Move, Stop
+from celery_dlock._admission.rules import Stop
 from celery_dlock._admission.state import DUE, SCHEDULE, View
+from celery_dlock._admission.transitions import Move
 from celery_dlock._admission.waiter import Waiter, waiter_in
 from celery_dlock._core.events import Event
 from celery_dlock._core.ids import token
@@ -121,19 +122,19 @@ class Sweep:
 
     def _when_due(self, waiter: Waiter, view: View) -> Move:
         if waiter.listener:  # If it is alive after all, it takes its place again.
-            return rules.removal(waiter)
+            return transitions.removal(waiter)
         if lease := view[waiter.home].get(waiter.tag):  # Its turn lasts, or its body runs.
             return _postponement(waiter, view.seconds_until(lease.at))
         has_no_lease = [Lacks(waiter.home, waiter.tag)] if waiter.tag else []
         missed = waiter._replace(misses=waiter.misses + 1)
         if waiter.turn and waiter.is_ordered:
-            return rules.return_to_line(waiter, missed, *has_no_lease)
+            return transitions.return_to_line(waiter, missed, *has_no_lease)
         if not self._lines.reach(waiter):
             self._lines.read_aliases()
             return _postponement(waiter, 0)  # It stays due for the workers of its own broker.
         if not waiter.lines or 0 < waiter.until <= time.time():
-            return rules.dismissal(missed, waiter.reason or "due", *has_no_lease)
-        return rules.visit(missed if waiter.reason else waiter)
+            return transitions.dismissal(missed, waiter.reason or "due", *has_no_lease)
+        return transitions.visit(missed if waiter.reason else waiter)
 
     def _look_at_lines(self, rows: Sequence[Row]) -> None:
         lines = {Name(*json.loads(row.data)): row for row in rows}
@@ -165,7 +166,7 @@ class Sweep:
         if waiter.is_ordered:
             self._idle_since[waiter.id] = now
             return [Move(Batch(), problem=f"{where} holds up its ordered line: {why}")]
-        aside = rules.dismissal(waiter, "due", again_in=0)
+        aside = transitions.dismissal(waiter, "due", again_in=0)
         return [aside._replace(problem=f"{where} is kept aside: {why}")]
 
 
@@ -186,7 +187,7 @@ def _visits(stop: Stop, line: Name) -> list[Move]:
         return []
     if time.time() - waiter.since < _VISIT_INTERVAL:
         return []
-    name, move = state.limits_of(line.key), rules.visit(waiter)
+    name, move = state.limits_of(line.key), transitions.visit(waiter)
     noted = Put(name, state.VISITED, "", "", micros(_VISIT_INTERVAL))
     guards, done = move.batch
     return [move._replace(batch=Batch([*guards, Lacks(name, state.VISITED)], [*done, noted]))]

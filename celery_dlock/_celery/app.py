@@ -23,8 +23,8 @@ from celery_dlock._celery.config.settings import (
     refuse_misspelt,
 )
 from celery_dlock._celery.internals.settings import Snapshot
-from celery_dlock._runtime import runtime
-from celery_dlock._store import Store
+from celery_dlock._process.runtime import runtime
+from celery_dlock._process.store import Store
 from celery_dlock.errors import ConfigurationError
 
 #: Celery reads these each time, before its settings.

@@ -15,7 +15,7 @@ from celery_dlock._conditions import CONDITIONS
 from celery_dlock._conditions.base import Condition
 from celery_dlock._core.options import Options
 from celery_dlock._keys.maker import NO_HEADERS, Headers, Kwargs
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.errors import ConfigurationError
 
 

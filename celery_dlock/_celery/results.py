@@ -14,12 +14,12 @@ from celery.exceptions import Ignore, TaskError, TaskPredicate
 from celery.result import AsyncResult
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
+from celery_dlock._base.values import LONGEST
 from celery_dlock._celery import internals, sentry
 from celery_dlock._celery.internals import canvas
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._conditions.base import Body
 from celery_dlock._core.events import logger
-from celery_dlock._values import LONGEST
 from celery_dlock.errors import TaskSkipped
 
 #: Celery's default visibility timeout, after which Redis and SQS deliver a message again.

@@ -32,7 +32,7 @@ from celery_dlock._core.header import Header
 from celery_dlock._holder import Holder
 from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.lease import Lease
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from celery_dlock.errors import DuplicateTask, TaskSkipped
 
 

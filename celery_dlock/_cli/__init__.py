@@ -18,11 +18,11 @@ from celery_dlock._cli.flushing import Flush
 from celery_dlock._cli.moving import Moving
 from celery_dlock._cli.terminal import hint, say, warn
 from celery_dlock._conditions.reservation import FACET
+from celery_dlock._controls.limit import set_limit_in
+from celery_dlock._controls.pause import pause_in, resume_in
 from celery_dlock._core import memory
 from celery_dlock._core.holders import holder_of, pause_among
-from celery_dlock._limit import set_limit_in
-from celery_dlock._pause import pause_in, resume_in
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Name
 from celery_dlock.errors import DlockError
 

@@ -12,7 +12,7 @@ from celery_dlock._celery.broker.messages import StoredMessage
 from celery_dlock._core import markers
 from celery_dlock._core.header import Header
 from celery_dlock._core.holders import info_of
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Name
 from celery_dlock.backends import _leases as leases
 from celery_dlock.backends._step import Guard, Has, Lacks, Load, Read

@@ -15,7 +15,7 @@ import click
 from celery_dlock._admin.facts import Waiting
 from celery_dlock._admin.lists import keys_of
 from celery_dlock._admin.survey import Survey
-from celery_dlock._admission import changes, rules
+from celery_dlock._admission import changes, transitions
 from celery_dlock._admission.couriers import Wake
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._celery.app import runtime_of
@@ -132,7 +132,7 @@ class Flush:
         """Returns false if the waiter has changed since it was read."""
         waiter, message, ask = call.waiter, call.message, self._store.gate.lines.link.ask
         reason = "revoked" if self._revoke else waiter.reason or "due"
-        move = rules.dismissal(waiter, reason, *call.guards, again_in=_PATIENCE)
+        move = transitions.dismissal(waiter, reason, *call.guards, again_in=_PATIENCE)
         (stamp,), _ = ask([self._marking(move.batch, call, markers.ending(_PATIENCE))])
         if not (stamp and (away := move.after)):
             return False
@@ -144,13 +144,13 @@ class Flush:
                     message.amended(**Wake.of(away)._replace(waiter="")._asdict())
                 )
         except BaseException:
-            back = rules.reversal(move, stamp).batch
+            back = transitions.reversal(move, stamp).batch
             with suppress(BackendUnavailable):
                 ask([self._marking(back, call, markers.withdrawn())])
             raise
         self._flushed.append(waiter.task_id)
         done = markers.done(Results(self._app.Task()).marker_lifetime + changes.LONGEST_STAY)
-        ask([self._marking(Batch(), call, done), rules.removal(away).batch])
+        ask([self._marking(Batch(), call, done), transitions.removal(away).batch])
         if self._revoke:
             reservation.end(self._store.backend, waiter.home.key, waiter.task_id)
             self._changed |= {*waiter.lines, *changes.lines_freed_by(waiter)}

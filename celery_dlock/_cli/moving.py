@@ -7,7 +7,7 @@ from collections import Counter
 import click
 
 from celery_dlock._admin.survey import Survey
-from celery_dlock._admission import changes, rules
+from celery_dlock._admission import changes, rules, transitions
 from celery_dlock._admission.rules import Lack
 from celery_dlock._admission.waiter import UNKNOWN_TASK, Waiter
 from celery_dlock._celery.broker.messages import StoredMessage
@@ -71,7 +71,7 @@ class Moving:
     def _rewrite(self, call: Unstarted) -> bool:
         """Returns false if the waiter has changed since it was read."""
         old, message = call.waiter, call.message
-        new, (guards, done) = _back_in_line(old), rules.removal(old, *call.guards).batch
+        new, (guards, done) = _back_in_line(old), transitions.removal(old, *call.guards).batch
         if self._queue:
             new, message = new._replace(queue=self._queue), message.for_queue(self._queue)
         if self._task and self._task != old.task_name:

@@ -9,7 +9,7 @@ from celery_dlock._core.holders import Busy
 from celery_dlock._core.options import Options
 from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.lease import Lease
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 
 #: Sends the call, and returns what ``apply_async`` is to return.
 Send = Callable[[], object]

@@ -18,8 +18,8 @@ from celery_dlock._leases.lease import Lease, parts_of
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._leases.scope import current_scope
 from celery_dlock._leases.watch import Interrupted, Watch
-from celery_dlock._runtime import runtime
-from celery_dlock._store import Store
+from celery_dlock._process.runtime import runtime
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Name, Tenure
 from celery_dlock.errors import BackendUnavailable
 

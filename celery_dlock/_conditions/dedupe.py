@@ -8,7 +8,7 @@ from celery_dlock._conditions.reservation import Reservation, Terms
 from celery_dlock._core.call import Call
 from celery_dlock._core.events import Event, Outcome
 from celery_dlock._holder import Holder
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.errors import DuplicateTask
 
 #: A call with one of these is awaited by something that must not be left hanging.

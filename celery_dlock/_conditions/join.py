@@ -14,6 +14,7 @@ from functools import partial
 from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._admission.describing import JOINERS
 from celery_dlock._admission.waiter import peers_of
+from celery_dlock._base.values import wrong
 from celery_dlock._conditions.base import Body, Condition, Outgoing, Send, SharedResult, Timing
 from celery_dlock._core.call import Call
 from celery_dlock._core.holders import Busy, Caller, info_of
@@ -21,8 +22,7 @@ from celery_dlock._core.ids import digest
 from celery_dlock._core.needs import UNTIL, Need
 from celery_dlock._core.options import Options
 from celery_dlock._leases.lease import Lease, parts_of
-from celery_dlock._store import Store
-from celery_dlock._values import wrong
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Claim, Name, Tenure
 from celery_dlock.errors import BackendUnavailable
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from celery_dlock._conditions.base import Condition, Outgoing, Send
 from celery_dlock._core.call import Call
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.backends._step import micros
 from celery_dlock.errors import DlockError
 

@@ -9,7 +9,7 @@ from celery_dlock._core import memory
 from celery_dlock._core.call import Call
 from celery_dlock._core.options import Options
 from celery_dlock._leases.lease import Lease, parts_of
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.backends._step import Batch, Put, micros
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from celery_dlock._conditions.base import Condition, Timing
 from celery_dlock._core.call import Call
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Claim, Name
 from celery_dlock.errors import BackendUnavailable
 

@@ -7,7 +7,7 @@ from celery_dlock._core.options import Options
 from celery_dlock._leases.interrupting import run_watched
 from celery_dlock._leases.lease import Lease, parts_of
 from celery_dlock._leases.watch import Interrupted, Watch
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.errors import LockLost
 
 

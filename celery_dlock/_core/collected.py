@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from inspect import Signature
 
+from celery_dlock._base.values import wrong
 from celery_dlock._keys.maker import Args, Kwargs, Parameters
-from celery_dlock._values import wrong
 from celery_dlock.errors import ConfigurationError
 
 DEFAULT_MOST, LARGEST_MOST = 1000, 10**9

@@ -7,11 +7,11 @@ from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
 from inspect import Signature
 
+from celery_dlock._base.values import LONGEST, count, number, seconds, wrong
 from celery_dlock._core.ids import digest
 from celery_dlock._core.needs import MOST_UNITS, Need
 from celery_dlock._keys.limits import LARGEST_LIMIT, check_key
 from celery_dlock._keys.maker import MOST_KEYS, NO_HEADERS, Args, Headers, Inputs, KeyMaker, Kwargs
-from celery_dlock._values import LONGEST, count, number, seconds, wrong
 from celery_dlock.errors import ConfigurationError
 
 _UNITS = {"s": 1, "m": 60, "h": 3600}

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from celery_dlock._clock import Clock
+from celery_dlock._base.clock import Clock
 from celery_dlock._core.events import Events
 from celery_dlock.backends import Backend
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Literal, NamedTuple, get_args
 
-from celery_dlock._values import LONGEST
+from celery_dlock._base.values import LONGEST
 from celery_dlock.backends import Name
 from celery_dlock.backends._contract import LOCK
 from celery_dlock.backends._contract import UNLIMITED as UNLIMITED

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from celery_dlock._base.values import wrong
 from celery_dlock._core.collected import Collected
 from celery_dlock._core.declared import DeclaredNeeds, FairBy
 from celery_dlock._core.ids import digest
 from celery_dlock._core.policies import Policy, policy_named
 from celery_dlock._keys.maker import Args, Headers, Inputs, Kwargs
-from celery_dlock._values import wrong
 
 DEFAULT_TTL = 30.0
 

@@ -8,10 +8,10 @@ from inspect import Parameter, Signature, signature
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from celery_dlock._base.values import wrong
 from celery_dlock._keys import models, template
 from celery_dlock._keys.canonical import Unstable, canonical, plain
 from celery_dlock._keys.limits import check_key
-from celery_dlock._values import wrong
 from celery_dlock.errors import ConfigurationError
 
 MOST_KEYS = 1000

@@ -16,7 +16,7 @@ from celery_dlock._admission.gate import Gate
 from celery_dlock._admission.listener import LONGEST_SLEEP, Listener, Sleep
 from celery_dlock._admission.siblings import Sibling
 from celery_dlock._admission.waiter import Waiter
-from celery_dlock._clock import Clock
+from celery_dlock._base.clock import Clock
 from celery_dlock._core.holders import Busy
 from celery_dlock._leases.lease import HeldLease
 from celery_dlock._leases.locker import AnyGate

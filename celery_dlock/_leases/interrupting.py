@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
 
+from celery_dlock._base.native import WakeUp, start_thread
 from celery_dlock._leases.watch import Interrupted, Watch
-from celery_dlock._native import WakeUp, start_thread
 
 _INTERVAL = 0.05
 #: Neither Celery nor billiard uses it. By default it is ignored, so a late one does no harm.

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from celery_dlock._clock import Clock
+from celery_dlock._base.clock import Clock
+from celery_dlock._base.native import WakeUp, mutex, start_thread
 from celery_dlock._core.events import logger
 from celery_dlock._leases.lease import HeldLease, renew
 from celery_dlock._leases.long_holds import LongHolds
-from celery_dlock._native import WakeUp, mutex, start_thread
 from celery_dlock.backends._connections import go_first, is_green
 from celery_dlock.errors import BackendUnavailable
 

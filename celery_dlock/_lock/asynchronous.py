@@ -18,7 +18,6 @@ from typing import Any, TypeVar
 
 from celery_dlock._admission.arrival import Place
 from celery_dlock._admission.listener import Sleep
-from celery_dlock._asyncio_scope import current_task, scope_of
 from celery_dlock._celery import internals
 from celery_dlock._core.holders import Busy
 from celery_dlock._holder import Holder
@@ -28,7 +27,8 @@ from celery_dlock._leases.scope import Acquisition, ReentryScope, current_scope
 from celery_dlock._lock.base import BaseLock, patience_of
 from celery_dlock._lock.requests import Requests, finished, requests_for
 from celery_dlock._lock.sleeping import Sleeper, wake_first
-from celery_dlock._store import Store
+from celery_dlock._process.asyncio_scope import current_task, scope_of
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Backend
 from celery_dlock.errors import BackendUnavailable, ConfigurationError, LockLost, LockNotHeld
 

@@ -9,6 +9,7 @@ from celery import Celery
 
 from celery_dlock._admission.arrival import Request
 from celery_dlock._admission.waiter import Waiter
+from celery_dlock._base.values import count, seconds, switch, wrong
 from celery_dlock._celery import internals
 from celery_dlock._celery.app import find_app, find_courier, find_store, runtime_of
 from celery_dlock._celery.config.settings import prefix_of
@@ -20,9 +21,8 @@ from celery_dlock._keys.limits import LARGEST_LIMIT, check_key
 from celery_dlock._leases.blocking import BlockingWait, Got, Steps, Try
 from celery_dlock._leases.lease import Lease
 from celery_dlock._leases.scope import ReentryScope
-from celery_dlock._runtime import runtime
-from celery_dlock._store import Store
-from celery_dlock._values import count, seconds, switch, wrong
+from celery_dlock._process.runtime import runtime
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Backend, Claim
 from celery_dlock.errors import BackendUnavailable, ConfigurationError, LockTimeout
 

@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 from celery_dlock._admission.listener import Sleep
 from celery_dlock._admission.siblings import Families, Sibling
 from celery_dlock._lock.requests import Requests, set_within, when_done
-from celery_dlock._runtime import runtime
-from celery_dlock._store import Store
+from celery_dlock._process.runtime import runtime
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Backend
 from celery_dlock.errors import BackendUnavailable
 

@@ -14,7 +14,7 @@ from celery_dlock._leases.blocking import Try, sleep_through
 from celery_dlock._leases.lease import Lease
 from celery_dlock._leases.scope import Acquisition, current_scope
 from celery_dlock._lock.base import BaseLock, patience_of
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from celery_dlock.errors import BackendUnavailable, LockNotHeld
 
 

@@ -21,7 +21,7 @@ from pkgutil import resolve_name
 from typing import Generic, TypeVar
 from weakref import WeakSet
 
-from celery_dlock._native import Local, mutex
+from celery_dlock._base.native import Local, mutex
 
 T = TypeVar("T")
 _Errors = tuple[type[Exception], ...]

@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from celery_dlock._values import seconds
+from celery_dlock._base.values import seconds
 from celery_dlock.backends._urls import redact, scrub
 from celery_dlock.errors import BackendUnavailable
 

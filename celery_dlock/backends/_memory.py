@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from celery_dlock._native import mutex
+from celery_dlock._base.native import mutex
 from celery_dlock.backends._contract import Capabilities, Name
 from celery_dlock.backends._rows import carry_out, notified
 from celery_dlock.backends._step import Reply, Row, Step, family_of, is_index, is_list, micros

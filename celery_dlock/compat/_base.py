@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from celery import states
 from celery.exceptions import Retry
 
+from celery_dlock._base.values import seconds
 from celery_dlock._celery.calls.common import execution_of
 from celery_dlock._celery.config.options import read_options
 from celery_dlock._celery.locking import Locking
@@ -31,7 +32,6 @@ from celery_dlock._core.options import Options
 from celery_dlock._holder import Holder
 from celery_dlock._keys.limits import LONGEST_KEY, check_key
 from celery_dlock._keys.maker import NO_HEADERS, Args, Headers, Inputs, Kwargs
-from celery_dlock._values import seconds
 from celery_dlock.backends import Name
 from celery_dlock.compat._canvas import Refusal, must_be_sent
 from celery_dlock.compat._send_lock import SendLock

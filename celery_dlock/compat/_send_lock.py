@@ -21,14 +21,14 @@ from dataclasses import dataclass
 from celery import states
 from celery.exceptions import NotRegistered
 
+from celery_dlock._base.values import LONGEST
 from celery_dlock._celery.locking import Locking
 from celery_dlock._conditions.base import Send
 from celery_dlock._conditions.reservation import FACET, Reservation
 from celery_dlock._core.events import Event
 from celery_dlock._core.ids import digest
 from celery_dlock._holder import Holder
-from celery_dlock._runtime import runtime
-from celery_dlock._values import LONGEST
+from celery_dlock._process.runtime import runtime
 from celery_dlock.backends import Backend, Claim, Name, Tenure
 from celery_dlock.errors import ConfigurationError
 

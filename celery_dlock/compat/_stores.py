@@ -9,10 +9,10 @@ from urllib.parse import quote
 import redis
 from kombu.utils.imports import symbol_by_name
 
+from celery_dlock._base.values import LONGEST, wrong
 from celery_dlock._celery.config.settings import Address
 from celery_dlock._core.ids import token
-from celery_dlock._runtime import runtime
-from celery_dlock._values import LONGEST, wrong
+from celery_dlock._process.runtime import runtime
 from celery_dlock.backends import Backend, Claim
 from celery_dlock.compat._once import AlreadyQueued
 from celery_dlock.compat._send_lock import name_of

@@ -17,7 +17,7 @@ from celery_dlock import BackendUnavailable, ConfigurationError, SingletonTask, 
 from celery_dlock._celery.beat import record
 from celery_dlock._core.call import entry_of
 from celery_dlock._core.header import Header
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from celery_dlock.backends import Claim, Name
 from celery_dlock.testing import dlock  # noqa: F401
 from tests.support import lines

@@ -10,7 +10,7 @@ import pytest
 from celery_dlock._celery.app import find_courier
 from celery_dlock._celery.beat import record
 from celery_dlock._core.holders import Caller
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from tests.support.redis_sets import Redlock, Single
 from tests.support.stores import PATIENT, STORES
 

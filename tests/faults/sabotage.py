@@ -1,6 +1,6 @@
 """Broken builds, patched into a worker, that the checker must catch."""
 
-from celery_dlock._admission import arrival, changes, rules, state
+from celery_dlock._admission import arrival, changes, rules, state, transitions
 from celery_dlock._admission.gate import Gate
 from celery_dlock._admission.lines import Lines
 from celery_dlock._admission.sweep import SWEEP_INTERVAL, Sweep
@@ -55,7 +55,7 @@ def woken_message(store):
 
     @around(Lines, "_send")
     def send(original, lines, move, waiter, *_):
-        lines.link.ask([rules.removal(waiter).batch])
+        lines.link.ask([transitions.removal(waiter).batch])
 
 
 def conditions(store):

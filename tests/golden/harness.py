@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from celery_dlock._admission import changes, gate, rules, state
+from celery_dlock._admission import changes, gate, state, transitions
 from celery_dlock._celery.app import find_courier
 from celery_dlock._celery.worker import steps
 from celery_dlock._celery.workflow.worker import Receiver
 from celery_dlock._core.environment import Environment
 from celery_dlock._leases.renewer import Renewer
-from celery_dlock._runtime import runtime
-from celery_dlock._store import Store
+from celery_dlock._process.runtime import runtime
+from celery_dlock._process.store import Store
 from celery_dlock.backends._step import Batch, Put, Step
 from tests.support import lines
 
@@ -71,7 +71,9 @@ class Harness:
 
     def change_the_waiter(self, **fields):
         [waiter] = lines.stored(self._store)
-        self._store.apply(Step([rules.change(waiter, changes.renewed(waiter, **fields)).batch]))
+        self._store.apply(
+            Step([transitions.change(waiter, changes.renewed(waiter, **fields)).batch])
+        )
 
     def damage_the_line(self):
         """Cut its one message short, and put a row that can't be read ahead of it."""

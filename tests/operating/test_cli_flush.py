@@ -8,7 +8,7 @@ import pytest
 from celery import chain
 from kombu import serialization
 
-from celery_dlock._admission import rules, state
+from celery_dlock._admission import state, transitions
 from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._core.needs import line_of
@@ -140,7 +140,7 @@ def test_waiters_from_another_broker_need_an_option(desk, monkeypatch, how):
 def test_it_sends_what_was_kept_aside_and_keeps_what_is_damaged(desk):
     result, damaged = desk.queue_up("a", 2)
     first, second = lines.stored(desk.backend)
-    runtime_of(desk.app).store().gate.lines.move([rules.dismissal(first, "due", again_in=60)])
+    runtime_of(desk.app).store().gate.lines.move([transitions.dismissal(first, "due", again_in=60)])
     desk.plant(line_of(KEY), "aa", "no waiter")
     desk.plant(state.messages_of(second), second.id, '{"body":')
     assert "2 could not be flushed" in desk.run("flush", "*", "--yes", status=1)

@@ -24,7 +24,7 @@ from celery_dlock import (
     testing,
 )
 from celery_dlock._core.events import Event
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from tests.support.lab import Worker, outcome, value
 from tests.support.servers import free_port
 from tests.support.waiting import until

@@ -10,9 +10,10 @@ import threading
 import pytest
 from celery import Celery
 
-from celery_dlock import BackendUnavailable, Lock, SingletonTask, _relay, current_lease, signals
+from celery_dlock import BackendUnavailable, Lock, SingletonTask, current_lease, signals
 from celery_dlock._celery.app import runtime_of
-from celery_dlock._runtime import runtime
+from celery_dlock._process import relay as relays
+from celery_dlock._process.runtime import runtime
 from celery_dlock.backends import Claim, Name
 from tests.operating.desk import invoke
 from tests.support.lab import value
@@ -127,7 +128,7 @@ def test_a_receiver_that_raises_is_logged_and_hears_the_next_event(job, listen, 
 
 
 def test_a_full_queue_drops_the_newest_and_says_so_once(listen, gate, monkeypatch, caplog):
-    monkeypatch.setattr(_relay, "ROOM", 3)
+    monkeypatch.setattr(relays, "ROOM", 3)
     heard = listen(signals.lock_acquired, gate.wait)
     for key in "abcdef":
         runtime.events.emit(signals.Event("acquired", key))

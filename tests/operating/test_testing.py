@@ -26,7 +26,7 @@ from celery_dlock import (
     signals,
     testing,
 )
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from tests.support.servers import free_port
 
 dlock = testing.dlock

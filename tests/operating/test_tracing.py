@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from celery_dlock import AsyncLock, Lock, Rate, pause, resume, testing, tracing
 from celery_dlock._celery.app import runtime_of
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from celery_dlock.backends import Name
 from tests.operating.desk import Desk
 from tests.support.lab import value

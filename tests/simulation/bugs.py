@@ -3,7 +3,7 @@
 from typing import NamedTuple
 from unittest.mock import patch
 
-from celery_dlock._admission import arrival, gate, limits, rates, rules
+from celery_dlock._admission import arrival, limits, pacing, rates, rules, transitions
 from celery_dlock._admission.gate import Gate
 from celery_dlock._admission.lines import Lines
 from celery_dlock._admission.sweep import Sweep
@@ -65,7 +65,7 @@ def _with_an_old_fence(real, *args):
 
 
 def _removing_first(real, lines, move, waiter, *args):
-    lines.link.ask([rules.removal(waiter._replace(turn="")).batch])
+    lines.link.ask([transitions.removal(waiter._replace(turn="")).batch])
     return real(lines, move, waiter, *args)
 
 
@@ -121,7 +121,7 @@ BUGS = {
     "a rate ignores its pause": Bug("pauses", _RATE, rules, "_unpaused", _returns((None, []))),
     "a start is not counted": Bug("rates", _RATE, rates, "booking", _amended(micros=1)),
     "a late start is not booked again": Bug(
-        "rates", Case(stream("slow-rate", 4, 0.001), slots=2), gate, "_TOLERANCE", 100
+        "rates", Case(stream("slow-rate", 4, 0.001), slots=2), pacing, "_TOLERANCE", 100
     ),
     "an entry is removed before it is published": Bug(
         "outcomes", _QUEUE, Lines, "_send", _removing_first

@@ -7,8 +7,8 @@ from greenlet import getcurrent
 from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._core.environment import Environment
 from celery_dlock._leases.renewer import Renewer
-from celery_dlock._runtime import runtime
-from celery_dlock._store import Store
+from celery_dlock._process.runtime import runtime
+from celery_dlock._process.store import Store
 from celery_dlock.errors import BackendUnavailable
 from tests.simulation.faults import DELAYS, SLOW, STALL, Fault
 from tests.simulation.scheduler import Killed

@@ -13,8 +13,8 @@ from celery.exceptions import Ignore, Retry
 from greenlet import getcurrent
 
 from celery_dlock._admission.couriers import BrokerUnavailable
-from celery_dlock._admission.rules import token_in
 from celery_dlock._admission.sweep import Sweep
+from celery_dlock._admission.transitions import token_in
 from celery_dlock._celery.broker.messages import RECEIVED
 from celery_dlock._celery.calls import postrun
 from celery_dlock._celery.calls.delivery import Delivery

@@ -22,12 +22,12 @@ from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls import sending
 from celery_dlock._celery.worker import children
 from celery_dlock._celery.worker.direct.sender import Sender
+from celery_dlock._controls.limit import set_limit_in
+from celery_dlock._controls.pause import pause_in, resume_in
 from celery_dlock._core import ids
 from celery_dlock._core.header import HEADER
 from celery_dlock._leases.lease import parts_of
-from celery_dlock._limit import set_limit_in
-from celery_dlock._pause import pause_in, resume_in
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from celery_dlock.backends import Claim, Name
 from celery_dlock.backends._leases import is_hold
 from celery_dlock.errors import DlockError

@@ -10,7 +10,7 @@ from celery_dlock._admission.sweep import Sweep
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from celery_dlock.backends import Claim, Name, open_backend
 
 

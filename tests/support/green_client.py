@@ -14,7 +14,7 @@ else:
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
-from celery_dlock._native import WakeUp, start_thread
+from celery_dlock._base.native import WakeUp, start_thread
 from celery_dlock.backends import Claim, Name, open_backend
 
 backend = open_backend(sys.argv[2], {"timeout": 20}, secrets.token_hex(4))

@@ -3,7 +3,7 @@ import secrets
 import pytest
 from celery import Celery
 
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from celery_dlock import (
     testing,
 )
 from celery_dlock._core.header import Header
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from celery_dlock.backends import Name, open_backend
 from tests.support import lines
 from tests.support.proxy import Proxy

@@ -14,7 +14,7 @@ from celery_dlock._core.call import Call
 from celery_dlock._core.header import Header
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.needs import Need
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from celery_dlock.backends import Name, open_backend
 from celery_dlock.backends._step import Read, Step
 from tests.support import lines

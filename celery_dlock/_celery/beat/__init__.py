@@ -12,7 +12,7 @@ import weakref
 from celery import Celery, signals
 
 from celery_dlock._celery.internals import beat as internals
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from celery_dlock.errors import ConfigurationError
 
 

@@ -20,6 +20,7 @@ from typing import NamedTuple, Protocol
 
 from celery_dlock._admission.arrival import Place, Request
 from celery_dlock._admission.waiter import Waiter
+from celery_dlock._base.values import LONGEST
 from celery_dlock._celery.beat import record
 from celery_dlock._celery.beat.entries import Entry
 from celery_dlock._celery.beat.record import Record, Tick
@@ -28,8 +29,7 @@ from celery_dlock._core.holders import Busy, Caller
 from celery_dlock._core.ids import token
 from celery_dlock._core.needs import Need
 from celery_dlock._leases.lease import Lease
-from celery_dlock._store import Store
-from celery_dlock._values import LONGEST
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Claim
 from celery_dlock.errors import BackendUnavailable
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from celery_dlock._core.holders import Caller, holder_of
 from celery_dlock._holder import Holder
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Claim, Name, Tenure
 
 FACET = "beat"

@@ -16,7 +16,7 @@ from celery_dlock._celery.beat.entries import Entry
 from celery_dlock._celery.beat.gate import POLL, Gate, Settled, Wait
 from celery_dlock._celery.beat.message import Apply, TickMessage
 from celery_dlock._celery.internals import beat as internals
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from celery_dlock.errors import ConfigurationError
 
 #: Celery takes 10 ms off each sleep, and does not sleep if that leaves nothing.

@@ -12,11 +12,11 @@ from celery import Celery
 from kombu import Connection
 
 from celery_dlock._admission.couriers import BrokerUnavailable
+from celery_dlock._base.native import Pool
 from celery_dlock._celery import internals
 from celery_dlock._celery.broker import routing
 from celery_dlock._celery.broker.messages import StoredMessage
 from celery_dlock._celery.broker.routing import TIMEOUT
-from celery_dlock._native import Pool
 from celery_dlock.backends._urls import redact, scrub
 
 #: The transport options that make another broker of the same address.

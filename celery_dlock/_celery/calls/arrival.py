@@ -15,7 +15,7 @@ from celery_dlock._core import duplicates
 from celery_dlock._core.call import Call
 from celery_dlock._core.header import Header
 from celery_dlock._core.ids import digest, token
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.errors import BackendUnavailable
 
 

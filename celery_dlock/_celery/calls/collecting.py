@@ -18,6 +18,7 @@ from kombu.serialization import loads, prepare_accept_content
 
 from celery_dlock._admission import collecting
 from celery_dlock._admission.waiter import Waiter
+from celery_dlock._base.values import LONGEST
 from celery_dlock._celery.broker.messages import ReceivedMessage, StoredMessage
 from celery_dlock._celery.calls.common import Execution, execution_of
 from celery_dlock._celery.internals.workflows import run_traced
@@ -30,7 +31,6 @@ from celery_dlock._core.events import Event, logger
 from celery_dlock._core.header import Header
 from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.lease import Lease, parts_of
-from celery_dlock._values import LONGEST
 from celery_dlock.backends import Name
 from celery_dlock.backends._step import Batch
 from celery_dlock.errors import BackendUnavailable, TaskSkipped

@@ -18,7 +18,7 @@ from celery_dlock._core.policies import POLICIES
 from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.lease import HeldLease, Lease
 from celery_dlock._leases.scope import ReentryScope
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from celery_dlock.errors import (
     ConfigurationError,
     DuplicateTask,

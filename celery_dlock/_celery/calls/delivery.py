@@ -14,6 +14,7 @@ from celery_dlock._admission.arrival import Place, Request
 from celery_dlock._admission.describing import claim_for, waiter_for
 from celery_dlock._admission.terms import Ended, Marker
 from celery_dlock._admission.waiter import ORDINARY
+from celery_dlock._base.values import LONGEST
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import ReceivedMessage
 from celery_dlock._celery.calls import arrival, sending
@@ -46,8 +47,7 @@ from celery_dlock._core.needs import Need
 from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.lease import Lease
 from celery_dlock._leases.scope import current_scope
-from celery_dlock._runtime import runtime
-from celery_dlock._values import LONGEST
+from celery_dlock._process.runtime import runtime
 from celery_dlock.errors import BackendUnavailable
 
 

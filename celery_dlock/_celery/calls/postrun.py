@@ -16,7 +16,7 @@ from celery_dlock._celery.types import TaskRequest
 from celery_dlock._core.events import logger
 from celery_dlock._core.header import HEADER
 from celery_dlock._leases.scope import ReentryScope, current_scope
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 
 
 def on_postrun(task: Task, state: str | None = None, retval: object = None, **_: object) -> None:

@@ -10,7 +10,6 @@ from typing import Any, cast
 from kombu import Producer
 from kombu.utils.uuid import uuid
 
-from celery_dlock._asyncio_scope import held_by_current_task
 from celery_dlock._celery import sentry
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls import collecting
@@ -25,7 +24,8 @@ from celery_dlock._core.header import HEADER, Header
 from celery_dlock._core.ids import token
 from celery_dlock._keys.maker import Args, Headers, Kwargs
 from celery_dlock._leases.scope import current_scope
-from celery_dlock._store import Store
+from celery_dlock._process.asyncio_scope import held_by_current_task
+from celery_dlock._process.store import Store
 from celery_dlock.errors import ConfigurationError, DlockError
 
 #: The keyword arguments of ``apply_async``, which Celery passes on to the broker's client.

@@ -14,10 +14,11 @@ from functools import partial
 from celery import Celery, signals
 from kombu import Message
 
-from celery_dlock._admission import changes, rules
+from celery_dlock._admission import changes, transitions
 from celery_dlock._admission.arrival import Place
 from celery_dlock._admission.lines import ASIDE_RETRY
 from celery_dlock._admission.waiter import UNKNOWN_TASK, Waiter
+from celery_dlock._base.values import LONGEST
 from celery_dlock._celery import internals
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import StoredMessage
@@ -25,8 +26,7 @@ from celery_dlock._celery.calls.arrival import note_broker, place_of
 from celery_dlock._celery.types import ConnectedConsumer
 from celery_dlock._core.header import HEADER, Header
 from celery_dlock._core.ids import token
-from celery_dlock._runtime import runtime
-from celery_dlock._values import LONGEST
+from celery_dlock._process.runtime import runtime
 from celery_dlock.errors import DlockError
 
 _LONGEST_ASIDE = 600.0
@@ -92,7 +92,7 @@ def watch_unknown_tasks(consumer: ConnectedConsumer) -> None:
 def _keep_aside(app: Celery, waiter: Waiter) -> None:
     """Later calls pass it. So an ordered one runs only if an operator says so."""
     again_in = min(changes.silence_seconds(waiter, ASIDE_RETRY), _LONGEST_ASIDE)
-    move = rules.dismissal(
+    move = transitions.dismissal(
         waiter, UNKNOWN_TASK, again_in=LONGEST if waiter.is_ordered else again_in
     )
     problem = (

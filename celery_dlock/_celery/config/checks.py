@@ -12,7 +12,7 @@ from celery_dlock._celery.config.settings import refuse_misspelt
 from celery_dlock._celery.config.stray import stray_options
 from celery_dlock._celery.locking import is_locked, locked_tasks
 from celery_dlock._core.events import logger
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.errors import BackendUnavailable, ConfigurationError
 
 

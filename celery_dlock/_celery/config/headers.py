@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 
 from celery import Celery, Task
 
+from celery_dlock._base.values import wrong
 from celery_dlock._celery.internals import headers as internals
 from celery_dlock._core.header import HEADER
-from celery_dlock._values import wrong
 
 _SETTING = "dlock_key_headers"
 #: tenant-schemas-celery's.

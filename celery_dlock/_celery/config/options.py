@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from celery import Task
 
+from celery_dlock._base.values import count, seconds, switch, wrong
 from celery_dlock._celery.config.headers import key_headers
 from celery_dlock._celery.internals.models import validator_of
 from celery_dlock._core.collected import DEFAULT_MOST, LARGEST_MOST, Collected
@@ -19,7 +20,6 @@ from celery_dlock._core.policies import policy_named
 from celery_dlock._core.policies.collect import CollectPolicy
 from celery_dlock._keys.limits import LARGEST_LIMIT
 from celery_dlock._keys.maker import Inputs, KeyMaker
-from celery_dlock._values import count, seconds, switch, wrong
 from celery_dlock.errors import ConfigurationError
 
 #: Options or other attributes of a task, by name.

@@ -10,8 +10,8 @@ from celery import Celery
 from celery.app.utils import Settings
 
 import celery_dlock_command  # noqa: F401 (it hides these settings from Celery's reports)
+from celery_dlock._base.values import wrong
 from celery_dlock._celery.config import redis_settings
-from celery_dlock._values import wrong
 from celery_dlock.backends._registry import DEFAULT_PREFIX
 from celery_dlock.backends._urls import redact, scheme_of
 from celery_dlock.errors import ConfigurationError

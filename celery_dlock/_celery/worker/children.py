@@ -22,7 +22,7 @@ from celery_dlock._celery.types import TaskRequest
 from celery_dlock._core.events import logger
 from celery_dlock._core.needs import line_of
 from celery_dlock._leases.lease import RENEWALS_PER_TTL
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 
 INTERVAL = 0.1
 

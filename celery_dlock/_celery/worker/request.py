@@ -13,7 +13,7 @@ from celery.worker.request import Request
 from kombu import Message
 from kombu.utils.imports import symbol_by_name
 
-from celery_dlock._admission.rules import token_in
+from celery_dlock._admission.transitions import token_in
 from celery_dlock._celery import internals
 from celery_dlock._celery.broker.messages import RECEIVED, Route
 from celery_dlock._celery.broker.source import SOURCE, Source, end_trip

@@ -26,7 +26,7 @@ from celery_dlock._celery.worker.direct.setup import direct_start_of
 from celery_dlock._celery.worker.loop import Loop
 from celery_dlock._celery.worker.timers import ChildTimers
 from celery_dlock._core.events import Event, logger
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from celery_dlock.errors import BackendUnavailable, ConfigurationError
 
 _UPKEEP_INTERVAL = 60.0

@@ -6,10 +6,10 @@ from typing import Any
 
 from celery.canvas import Signature
 
+from celery_dlock._base.values import seconds, wrong
 from celery_dlock._celery.locking import is_locked, locking_of
 from celery_dlock._celery.workflow import canvas, entry, worker  # noqa: F401 (it connects a signal)
 from celery_dlock._keys.limits import check_key
-from celery_dlock._values import seconds, wrong
 from celery_dlock.errors import ConfigurationError
 
 _POLICIES = ("skip", "raise", "queue")

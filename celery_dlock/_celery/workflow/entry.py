@@ -10,6 +10,7 @@ from celery.backends.base import DisabledBackend
 from celery.canvas import Signature, group
 from celery.exceptions import Ignore
 
+from celery_dlock._base.values import count
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import RECEIVED
 from celery_dlock._celery.calls.common import Execution, execution_of
@@ -26,7 +27,6 @@ from celery_dlock._core.options import Options
 from celery_dlock._keys.limits import LARGEST_LIMIT
 from celery_dlock._keys.maker import Kwargs
 from celery_dlock._leases.lease import TAKEN_AWAY, parts_of
-from celery_dlock._values import count
 from celery_dlock.errors import ConfigurationError, DuplicateTask, TaskSkipped
 
 

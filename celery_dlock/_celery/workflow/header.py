@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from celery_dlock._base.values import count, seconds
 from celery_dlock._keys.limits import LARGEST_LIMIT, check_key
-from celery_dlock._values import count, seconds
 from celery_dlock.errors import ConfigurationError
 
 #: The task that acquires the key and starts the workflow.

@@ -33,7 +33,7 @@ from celery_dlock._celery.workflow.leases import (
 from celery_dlock._core.needs import UNLIMITED, line_of
 from celery_dlock._leases.lease import TAKEN_AWAY, HeldLease
 from celery_dlock._leases.scope import forget
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Claim, Name
 from celery_dlock.backends._leases import id_of
 from celery_dlock.backends._step import (

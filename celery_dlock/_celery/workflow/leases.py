@@ -10,13 +10,13 @@ import re
 import time
 from abc import ABC, abstractmethod
 
+from celery_dlock._base.values import LONGEST
 from celery_dlock._celery.workflow.header import ENTRY, Workflow
 from celery_dlock._core.events import Event
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.ids import digest, token
 from celery_dlock._leases.lease import HeldLease
-from celery_dlock._store import Store
-from celery_dlock._values import LONGEST
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Claim, Name
 
 #: A message stays listed for this much longer than ``max_idle``. Then it counts as lost.

@@ -26,7 +26,7 @@ from celery_dlock._core.holders import Caller
 from celery_dlock._core.needs import Need
 from celery_dlock._leases.lease import HeldLease, Holding
 from celery_dlock._leases.scope import current_scope
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.errors import BackendUnavailable, DlockError, LockLost
 
 _OUTAGE_PAUSE = 0.25

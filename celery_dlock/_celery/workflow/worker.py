@@ -26,7 +26,7 @@ from celery_dlock._celery.workflow.leases import WorkflowLeases
 from celery_dlock._core.events import logger
 from celery_dlock._core.ids import token
 from celery_dlock._leases.lease import RENEWALS_PER_TTL
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 from celery_dlock.errors import BackendUnavailable, ConfigurationError
 
 

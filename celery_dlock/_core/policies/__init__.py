@@ -1,5 +1,6 @@
 """The values of ``on_conflict``. A new one is a module here and an item in `POLICIES`."""
 
+from celery_dlock._base.values import wrong
 from celery_dlock._core.policies.base import Policy
 from celery_dlock._core.policies.cancel import CancelPolicy
 from celery_dlock._core.policies.coalesce import CoalescePolicy
@@ -8,7 +9,6 @@ from celery_dlock._core.policies.join import JoinPolicy
 from celery_dlock._core.policies.queue import QueuePolicy
 from celery_dlock._core.policies.retry import RetryPolicy
 from celery_dlock._core.policies.skip import SkipPolicy
-from celery_dlock._values import wrong
 
 __all__ = ["POLICIES", "Policy", "policy_named"]
 

@@ -4,7 +4,7 @@ The agent's clock shows whole seconds, and the worker's supplies the fraction. A
 the second, so a lease ends on a whole one: then no worker's clock can end it early.
 """
 
-from celery_dlock._values import switch
+from celery_dlock._base.values import switch
 from celery_dlock.backends._consul.client import LAG, Client, parse
 from celery_dlock.backends._consul.nodes import SECOND, ConsulNodes
 from celery_dlock.backends._consul.old import ConsulOld

@@ -17,7 +17,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from consul.std import Consul  # type: ignore[import-untyped]
 
-from celery_dlock._values import switch, wrong
+from celery_dlock._base.values import switch, wrong
 from celery_dlock.backends._connections import Connections
 from celery_dlock.backends._contract import Backend
 from celery_dlock.backends._urls import malformed

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import redis
 
-from celery_dlock._values import count, seconds, switch, wrong
+from celery_dlock._base.values import count, seconds, switch, wrong
 from celery_dlock.backends._redis.scripts import Part, Reply
 from celery_dlock.backends._urls import malformed, scheme_of
 from celery_dlock.errors import ConfigurationError

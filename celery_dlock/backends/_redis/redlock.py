@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from celery_dlock._values import seconds
+from celery_dlock._base.values import seconds
 from celery_dlock.backends._contract import LOCK, Answer, Claim, Name, Released, Tenure
 from celery_dlock.backends._record import milliseconds
 from celery_dlock.backends._redis.base import BATCH, RedisBase

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import redis
 
-from celery_dlock._values import count
+from celery_dlock._base.values import count
 from celery_dlock.backends._redis.discovery import Discovery
 from celery_dlock.backends._redis.errors import FAILURES
 from celery_dlock.backends._redis.options import (

@@ -11,7 +11,7 @@ from pathlib import Path
 import pymysql  # type: ignore[import-untyped]
 from pymysql.constants import CLIENT, ER  # type: ignore[import-untyped]
 
-from celery_dlock._values import count, seconds, switch
+from celery_dlock._base.values import count, seconds, switch
 from celery_dlock.backends._sql import mysql_step
 from celery_dlock.backends._sql.mysql_alone import AloneProgram
 from celery_dlock.backends._sql.mysql_tls import with_tls

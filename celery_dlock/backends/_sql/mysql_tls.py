@@ -7,7 +7,7 @@ is where SQLAlchemy puts the files that a URL names. So all of them are gathered
 import ssl
 from collections.abc import Mapping
 
-from celery_dlock._values import switch
+from celery_dlock._base.values import switch
 
 #: Each option's name inside ``ssl``.
 _NAMES = {

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
-from celery_dlock._native import mutex
+from celery_dlock._base.native import mutex
 from celery_dlock.backends._sql import sqlite_step
 from celery_dlock.backends._sql.base import SQLBackend
 from celery_dlock.backends._sql.statements import Result, Value

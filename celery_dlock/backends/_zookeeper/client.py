@@ -30,7 +30,7 @@ from kazoo.interfaces import IAsyncResult
 from kazoo.protocol.states import WatchedEvent
 from kazoo.security import CREATOR_ALL_ACL, OPEN_ACL_UNSAFE
 
-from celery_dlock._values import switch
+from celery_dlock._base.values import switch
 from celery_dlock.backends._connections import sharer
 from celery_dlock.backends._contract import Backend
 from celery_dlock.backends._urls import malformed

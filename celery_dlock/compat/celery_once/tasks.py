@@ -12,11 +12,11 @@ from typing import Any
 from celery import states
 from celery.result import EagerResult
 
+from celery_dlock._base.values import seconds
 from celery_dlock._celery.config.options import Attributes
 from celery_dlock._core.options import UNSET
 from celery_dlock._holder import Holder
 from celery_dlock._keys.maker import Args, Kwargs
-from celery_dlock._values import seconds
 from celery_dlock.compat._base import (
     Foreign,
     ForeignLocking,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from celery import Celery
 
+from celery_dlock._base.values import switch
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.internals import pools
 from celery_dlock._celery.types import ConnectedConsumer
@@ -15,9 +16,8 @@ from celery_dlock._celery.worker.direct.sender import Sender
 from celery_dlock._celery.worker.direct.starter import Starter
 from celery_dlock._celery.worker.inbox import Inbox
 from celery_dlock._celery.worker.loop import Loop
-from celery_dlock._runtime import runtime
-from celery_dlock._store import Store
-from celery_dlock._values import switch
+from celery_dlock._process.runtime import runtime
+from celery_dlock._process.store import Store
 
 
 class DirectStart:

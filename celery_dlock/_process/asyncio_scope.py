@@ -5,7 +5,7 @@ from typing import Any
 
 from celery_dlock._leases.lease import HeldLease
 from celery_dlock._leases.scope import ReentryScope
-from celery_dlock._runtime import runtime
+from celery_dlock._process.runtime import runtime
 
 
 def current_task() -> asyncio.Task[Any] | None:

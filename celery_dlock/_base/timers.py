@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable
 
-from celery_dlock._clock import Clock
+from celery_dlock._base.clock import Clock
 
 _IDLE = 10.0
 

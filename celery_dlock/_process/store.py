@@ -9,6 +9,7 @@ from celery_dlock._admission.gate import Gate
 from celery_dlock._admission.lines import Lines
 from celery_dlock._admission.link import Known, Link
 from celery_dlock._admission.sequential import SequentialGate
+from celery_dlock._base.values import wrong
 from celery_dlock._core.environment import Environment
 from celery_dlock._core.holders import holder_of
 from celery_dlock._core.needs import UNLIMITED
@@ -17,7 +18,6 @@ from celery_dlock._holder import Holder
 from celery_dlock._leases.hurry import Hurried
 from celery_dlock._leases.locker import AnyGate, Locker
 from celery_dlock._leases.renewer import Renewer
-from celery_dlock._values import wrong
 from celery_dlock.backends import Backend, Name, StepBackend
 from celery_dlock.errors import ConfigurationError
 

@@ -3,6 +3,7 @@
 from celery import Celery
 
 from celery_dlock._admission import limits, state
+from celery_dlock._base.values import count, wrong
 from celery_dlock._celery import internals
 from celery_dlock._celery.app import find_store
 from celery_dlock._celery.locking import locked_tasks
@@ -10,8 +11,7 @@ from celery_dlock._core.declared import read_rate
 from celery_dlock._core.needs import MOST_UNITS, UNLIMITED, Need
 from celery_dlock._keys import template
 from celery_dlock._keys.limits import LARGEST_LIMIT, check_key
-from celery_dlock._store import Store
-from celery_dlock._values import count, wrong
+from celery_dlock._process.store import Store
 from celery_dlock.backends._step import Batch, Delete, Has, Read
 
 _CLASSES = {"key": "Slots", "quota": "Quota"}

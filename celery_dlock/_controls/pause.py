@@ -2,12 +2,12 @@
 
 from datetime import timedelta
 
-from celery_dlock import _values
+from celery_dlock._base import values
 from celery_dlock._celery.app import find_store
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.needs import PAUSE, PAUSED, UNLIMITED
 from celery_dlock._keys.limits import check_key
-from celery_dlock._store import Store
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Claim, Name
 
 
@@ -25,7 +25,7 @@ def resume(key: str) -> None:
 
 
 def pause_in(store: Store, key: str, seconds: object) -> None:
-    name, ttl = Name(check_key(key)), _values.seconds("seconds", seconds)
+    name, ttl = Name(check_key(key)), values.seconds("seconds", seconds)
     store.check_waitlist("pause")
     if ttl:
         store.backend.acquire(name, Claim(PAUSE, ttl, Caller().info(), UNLIMITED, weight=PAUSED))

@@ -15,13 +15,13 @@ from typing import TypeVar, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from celery_dlock._admission.couriers import FindCourier
-from celery_dlock._clock import Clock
+from celery_dlock._base.clock import Clock
+from celery_dlock._base.timers import Timers
 from celery_dlock._core.environment import Environment
 from celery_dlock._core.events import Event, Events
 from celery_dlock._leases.renewer import Renewer
-from celery_dlock._relay import Relay
-from celery_dlock._store import Store
-from celery_dlock._timers import Timers
+from celery_dlock._process.relay import Relay
+from celery_dlock._process.store import Store
 from celery_dlock.backends import Backend, open_backend
 
 App = TypeVar("App")

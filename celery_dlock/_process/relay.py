@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from celery_dlock._base.native import WakeUp, mutex, start_thread
 from celery_dlock._core.events import Event, logger
-from celery_dlock._native import WakeUp, mutex, start_thread
 
 ROOM = 10_000
 

@@ -1,0 +1,1 @@
+"""Time, threads and the reading of values, which every other folder may use."""
