@@ -120,17 +120,27 @@ def growth() -> None:
     sites.redis().client.flushall()
 
 
+def _around(method: Any, wrapper: Any) -> Any:
+    return lambda *args, **kwargs: wrapper(method, *args, **kwargs)
+
+
 def _contend(url: str) -> Counter[str]:
     counts = Counter[str]()
     ours(url, token())  # To connect.
 
-    def counted(method: Any, what: str) -> Any:
-        return lambda *args, **kwargs: counts.update([what]) or method(*args, **kwargs)
+    def asking(method: Any, *args: Any, **kwargs: Any) -> Any:
+        counts["requests"] += 1
+        return method(*args, **kwargs)
 
-    for name in "acquire", "park", "release":
-        setattr(Gate, name, counted(getattr(Gate, name), "steps"))
+    def stepping(method: Any, *args: Any, **kwargs: Any) -> Any:
+        before, answer = counts["requests"], method(*args, **kwargs)
+        counts.update(steps=1, tries=counts["requests"] - before)
+        return answer
+
     for name in "ask", "ask_alone":
-        setattr(Link, name, counted(getattr(Link, name), "requests"))
+        setattr(Link, name, _around(getattr(Link, name), asking))
+    for name in "acquire", "park", "release":
+        setattr(Gate, name, _around(getattr(Gate, name), stepping))
     runs.body()
     end = runs.wait_for(PROCESSES)[-1].end + SECONDS
     while time.monotonic() < end:
@@ -141,10 +151,10 @@ def _contend(url: str) -> Counter[str]:
 
 def contention() -> None:
     Celery()  # Earlier benchmarks may have left several apps to choose from.
-    table(f"{PROCESSES} processes on one key", "requests for a step", "cycles a second")
+    table(f"{PROCESSES} processes on one key", "tries for a step", "cycles a second")
     for site in sites.on_redis(), sites.on_postgresql():
         runs.clear()
         ours(site.store)  # To import the driver before the forks.
         with multiprocessing.get_context("fork").Pool(PROCESSES) as pool:
             counts = sum(pool.map(_contend, [site.store] * PROCESSES, 1), Counter[str]())
-        row(site.name, f"{counts['requests'] / counts['steps']:.2f}", counts["cycles"] // SECONDS)
+        row(site.name, f"{counts['tries'] / counts['steps']:.2f}", counts["cycles"] // SECONDS)

@@ -16,6 +16,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from celery_dlock._admission.state import View
 from celery_dlock._core.environment import Environment
 from celery_dlock._core.events import Event, Kind
 from celery_dlock._core.holders import Caller
@@ -71,6 +72,8 @@ class HeldLease:
     watches: tuple[Watching, ...] = ()
     #: What else is to change in the step that releases it.
     with_release: tuple[Batch, ...] = ()
+    #: Its lines as it was acquired, if it had to wait. Then its release knows who is next.
+    view: View | None = None
 
     def __init__(
         self, env: Environment, need: Need, fence: int, holding: Holding, started: float

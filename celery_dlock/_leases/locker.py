@@ -79,7 +79,8 @@ class Locker:
 
     def release(self, lease: Lease) -> Exception | None:
         """If the store is away, the error is returned and the renewer repeats the release."""
-        outcome = self.end(lease, None, None)
+        view = parts_of(lease)[0].view
+        outcome = self.end(lease, Place(view=view) if view else None, None)
         return outcome if isinstance(outcome, Exception) else None
 
     def end(self, lease: Lease, place: Place | None, marker: Marker | None) -> Ended | Exception:
@@ -186,7 +187,7 @@ class Locker:
                 held.depth += 1
                 continue
             scope.add(held)
-            held.free = self.free
+            held.free, held.view = self.free, request.place.view
             held.is_reported = held.name.facet == LOCK or len(parts) == 1
             held.is_first = is_first and held.is_reported
             is_first = is_first and not held.is_reported
