@@ -37,7 +37,7 @@ with sites.servers:
         f"redis-py {version('redis')}, Redis {sites.redis().client.info()['redis_version']}, "
         f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}"
     )
-    for name in names:
+    for name in (name for name in BENCHMARKS if name in names):  # `cycle` must find only one app.
         print(f"\n## {name}", flush=True)
         started = time.monotonic()
         resolve_name(f"benchmarks.{BENCHMARKS[name]}:{name}")()
