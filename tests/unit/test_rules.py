@@ -5,7 +5,7 @@ In each case something is in use, the calls a, b, c arrive in that order, and th
 
 import pytest
 
-from celery_dlock._admission import arrival, changes, limits, rules, state
+from celery_dlock._admission import changes, limits, parking, rules, state
 from celery_dlock._admission.arrival import Place, Request
 from celery_dlock._admission.rules import Lack, Plan, Standing
 from celery_dlock._admission.waiter import ORDINARY, Waiter
@@ -66,7 +66,7 @@ def after_arrivals(rows, calls):
     view.apply(rows)
     for rank, (id, each) in enumerate(zip("abcdef", calls, strict=False), 1):
         asking = each._replace(id=id, rank=rank, joined=rank)
-        waiter, batches = arrival.parking(
+        waiter, batches = parking.batches_for(
             Request(asking, Claim("", 30), Place()), view, 0, "", 9, 9
         )
         view.apply(batches[-1].changes)
@@ -235,7 +235,9 @@ def test_a_later_call_inherits_the_place_and_the_deadline_of_the_one_it_replaces
 
     def park(id, **facts):
         request = Request(call(K, peers="peers")._replace(id=id, **facts), Claim("", 30), Place())
-        waiter, batches = arrival.parking(request._replace(debounce=(2, most)), view, 0, "", 9, 9)
+        waiter, batches = parking.batches_for(
+            request._replace(debounce=(2, most)), view, 0, "", 9, 9
+        )
         view.apply(batches[-1].changes)
         return waiter
 
