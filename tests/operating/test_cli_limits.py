@@ -5,6 +5,7 @@ import re
 import pytest
 
 from celery_dlock import Quota, Rate, Slots
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -53,8 +54,8 @@ def test_an_override_holds_calls_back_and_is_shown_until_it_is_cleared(desk, nee
     for command in "list", "check":
         assert "the limit of api is overridden: 0" in desk.run(command)
     assert "has ended" in desk.run("limit", "api", "--clear")
-    desk.work()
-    assert result.state == "SUCCESS"
+    # A call that is late for its start at a rate waits for the next one.
+    until(lambda: desk.work() and result.state == "SUCCESS")
     assert "had no override" in desk.run("limit", "api", "--clear")
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from celery_dlock import ConfigurationError, Lock
 from celery_dlock.backends import Claim, Name, open_backend
+from celery_dlock.backends._sql import sqlite
 from tests.support.waiting import until
 
 KEY = Name("job")
@@ -62,6 +63,22 @@ def test_a_lock_is_lost_with_its_file_and_can_be_acquired_again(url, tmp_path, r
         until(lambda: lease.lost)
     with Lock("job", backend=url, wait=0):
         assert not rival_acquires(url)
+
+
+def test_files_that_are_deleted_as_it_connects_are_not_used_on(url, monkeypatch, rival_acquires):
+    connect = sqlite._connect
+
+    def connect_and_lose_the_log(path):
+        monkeypatch.undo()
+        connection = connect(path)
+        for file in path.parent.glob("*.db-*"):
+            file.unlink()
+        return connection
+
+    monkeypatch.setattr(sqlite, "_connect", connect_and_lose_the_log)
+    (backend := open_backend(url)).inspect(KEY)
+    assert backend.acquire(KEY, Claim("a", 600)).fence
+    assert not rival_acquires(url)
 
 
 @pytest.mark.parametrize(("folder", "expected"), [(0o777, 0o600), (0o2770, 0o660)])

@@ -72,7 +72,9 @@ class _Files:
 
     def _connection_to(self, path: Path) -> sqlite3.Connection:
         # SQLite would go on using a file that was deleted or replaced, unseen by other processes.
-        if path in self._connections and self._connections[path][1] != _inodes(path):
+        # One that went just as this process connected has no inode to compare.
+        known = self._connections.get(path)
+        if known and (None in known[1] or known[1] != _inodes(path)):
             self._connections.pop(path)[0].close()
         if path not in self._connections:
             _create(path)
