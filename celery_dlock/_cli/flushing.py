@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from time import time
 
 import click
 
@@ -16,9 +17,11 @@ from celery_dlock._admin.facts import Waiting
 from celery_dlock._admin.lists import keys_of
 from celery_dlock._admin.survey import Survey
 from celery_dlock._admission import changes, transitions
+from celery_dlock._admission.arrival import Place, Request
 from celery_dlock._admission.couriers import Wake
-from celery_dlock._admission.waiter import Waiter
+from celery_dlock._admission.waiter import UNSTAMPED, Waiter
 from celery_dlock._celery.app import runtime_of
+from celery_dlock._celery.broker.messages import StoredMessage
 from celery_dlock._celery.locking import is_locked, locking_of
 from celery_dlock._celery.results import Results
 from celery_dlock._cli import revoking
@@ -140,9 +143,7 @@ class Flush:
             if self._revoke:
                 revoking.revoke(self._app, waiter, message)
             else:
-                self._publisher.publish(
-                    message.amended(**Wake.of(away)._replace(waiter="")._asdict())
-                )
+                self._send(away, message)
         except BaseException:
             back = transitions.reversal(move, stamp).batch
             with suppress(BackendUnavailable):
@@ -155,6 +156,18 @@ class Flush:
             reservation.end(self._store.backend, waiter.home.key, waiter.task_id)
             self._changed |= {*waiter.lines, *changes.lines_freed_by(waiter)}
         return True
+
+    def _send(self, waiter: Waiter, message: StoredMessage) -> None:
+        """Ordered calls go from an old store to the app's own, since a broker could swap them."""
+        of_app = runtime_of(self._app)
+        if not waiter.is_ordered or of_app.is_own(self._store):
+            wake = Wake.of(waiter)._replace(waiter="")
+            self._publisher.publish(message.amended(**wake._asdict()))
+            return
+        (own := of_app.store_elsewhere(None, None)).check_waitlist("lock_ordered")
+        anew = waiter._replace(rank=UNSTAMPED, reason="", broker=self._publisher.broker)
+        request, due_in = Request(anew, Claim("", 0), Place()), changes.stay_seconds(anew, time())
+        own.gate.park(request, message.pack().decode(), due_in, always=True)
 
     def _marking(self, batch: Batch, call: Unstarted, marker: Claim) -> Batch:
         """A revoked call's message may be in the broker. A worker drops it on seeing the marker."""
