@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import keyed
 from tests.support.lab import Worker
 from tests.support.servers import ROOT
@@ -25,6 +27,8 @@ class Release:
     def __init__(self, commit, folder):
         self.commit, self.folder = commit, folder
         folder.mkdir(exist_ok=True)
+        if subprocess.run(["git", "cat-file", "-e", commit], cwd=ROOT).returncode:
+            pytest.skip(f"this checkout's history lacks {commit}: run git fetch --unshallow")
         archive = ["git", "archive", commit, "celery_dlock", "tests"]
         files = subprocess.check_output(archive, cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=files, check=True)
