@@ -8,7 +8,7 @@ from celery_dlock._admission import changes, latest, limits, rates, rules, state
 from celery_dlock._admission.couriers import Handover
 from celery_dlock._admission.rules import Lack, Standing
 from celery_dlock._admission.state import START, View
-from celery_dlock._admission.waiter import Waiter, waiter_in
+from celery_dlock._admission.waiter import OTHERS, Waiter, waiter_in
 from celery_dlock._core.holders import Busy, Caller, pause_among
 from celery_dlock._core.needs import CALLS, PAUSE, Need
 from celery_dlock.backends import Claim, Name, Tenure
@@ -237,6 +237,8 @@ def placed(request: Request, view: View) -> Waiter:
     if stored:
         kept = ("id", "listener", "rank", "joined", "lines", "moved", "first")
         waiter = waiter._replace(**{name: getattr(stored, name) for name in kept})
+        if stored.tenant == OTHERS and not waiter.tenant:
+            waiter = waiter._replace(tenant=OTHERS)
         return waiter if stored.turn else waiter._replace(not_before=stored.not_before)
     if not waiter.order:
         return waiter

@@ -1,10 +1,10 @@
 """A call that can't start takes its place in line. Nothing here asks the store."""
 
-from celery_dlock._admission import arrival, changes, rules, state
+from celery_dlock._admission import arrival, changes, limits, rules, state
 from celery_dlock._admission.arrival import Request
 from celery_dlock._admission.rules import Lack, Standing
 from celery_dlock._admission.state import View
-from celery_dlock._admission.waiter import Waiter, waiter_in
+from celery_dlock._admission.waiter import OTHERS, Waiter, waiter_in
 from celery_dlock._core.needs import UNLIMITED
 from celery_dlock.backends import Name
 from celery_dlock.backends import _leases as leases
@@ -12,6 +12,8 @@ from celery_dlock.backends._step import (
     Batch,
     Lacks,
     Load,
+    Put,
+    micros,
 )
 
 
@@ -22,6 +24,8 @@ def batches_for(
     waiter, stored = arrival.placed(request, view)._replace(lines=()), request.place.waiter
     if stored:
         view.apply(changes.turn_ended(stored))
+    elif _is_among_groups(waiter, view):
+        waiter = waiter._replace(tenant=OTHERS)
     lacks, _ = rules.check(waiter, view, Standing(lead))
     lines = rules.lines_for(waiter, lacks or [Lack(waiter.stages[0])])
     waiter = changes.renewed(
@@ -37,11 +41,31 @@ def batches_for(
     done += changes.stored(waiter, message, due_in) + arrival.asking(
         waiter, all_of_them=bool(stored)
     )
-    batches = [Batch(guards, done)]
+    batches = [Batch(guards, [*done, *_noting_group(waiter)])]
     if waiter.order:
         is_latest = Load(state.latest_of(waiter), 0, waiter.order)
         batches.insert(0, Batch([is_latest], [arrival.as_latest(waiter)]))
     return waiter, batches
+
+
+def _is_among_groups(waiter: Waiter, view: View) -> bool:
+    """A call with one need and no key is in no group, and has a place of its own in the line.
+
+    A backlog of those would let each group start one call for each pass. So they become a group.
+    """
+    need, *more = waiter.stages
+    is_alone = need.declared and limits.has_number(need) and not (more or waiter.listener)
+    return is_alone and bool(view[state.limits_of(need.key)].get(state.GROUPED))
+
+
+def _noting_group(waiter: Waiter) -> list[Put]:
+    """If it has a tenant or an order, or waits behind another call of its group."""
+    is_behind = all(line.facet.startswith(("@group", "@peers")) for line in waiter.lines)
+    if waiter.tenant == OTHERS or not (waiter.tenant or is_behind or waiter.is_ordered):
+        return []
+    keys = dict.fromkeys(x.key for x in waiter.needs if x.declared and limits.has_number(x))
+    lasts = micros(2 * changes.LONGEST_STAY)
+    return [Put(state.limits_of(key), state.GROUPED, "", "", lasts) for key in keys]
 
 
 def turn_lasts(waiter: Waiter, view: View) -> bool:

@@ -44,6 +44,8 @@ IN_THE_BROKER = "in the broker"
 WAKE, START = "wake", "start"
 #: The row of a ``limit`` that an operator has set, and the one that spaces visits to a worker.
 OVERRIDE, VISITED = "override", "visited"
+#: The row of a ``limit`` which says that a group has lately had a backlog there.
+GROUPED = "grouped"
 #: How many waiters at the front of a line are read, unless more have lately been needed.
 DEPTH = 3
 #: Steps that share a key wait for each other, so one task's backlog is counted under several.

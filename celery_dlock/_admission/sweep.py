@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -38,8 +38,9 @@ class _Due(NamedTuple):
 
 
 class Sweep:
-    def __init__(self, lines: Lines, broker: str = "") -> None:
-        self._lines, self._link, self._broker = lines, lines.link, broker
+    def __init__(self, lines: Lines, broker: str = "", wide: Collection[str] = ()) -> None:
+        """``wide`` names the tasks whose ``lock_limit`` is above 1 in this worker."""
+        self._lines, self._link, self._broker, self._wide = lines, lines.link, broker, wide
         self._claim = Claim(token(), SWEEP_INTERVAL * 0.9)
         #: By waiter: since when another broker's message has kept a free key idle.
         self._idle_since: dict[str, float] = {}
@@ -144,9 +145,11 @@ class Sweep:
                 continue
             unchanged = Has(SCHEDULE, row.id, row.owner)
             if stop.waiter:
-                later = changes.scheduled(line, _quiet_for(stop, line))
+                may_change = _is_held_up_by_a_number(stop, line, self._wide)
+                later = changes.scheduled(line, _quiet_for(stop, may_change))
                 batches.append(Batch([unchanged, Load(line, 1, UNLIMITED)], [later]))
-                moves += self._for_foreign(stop.waiter) if stop.is_foreign else _visits(stop, line)
+                moves += self._for_foreign(stop.waiter) if stop.is_foreign else []
+                moves += _visits(stop.waiter, line) if may_change else []
             else:
                 batches.append(Batch([unchanged, Load(line, 0, 0)], [Delete(SCHEDULE, row.id)]))
         self._lines.move([*map(Move, batches), *(x for x in moves if self._may_send(x))])
@@ -174,18 +177,17 @@ def _postponement(waiter: Waiter, seconds: float) -> Move:
     return Move(Batch([changes.is_unchanged(waiter)], [changes.due(waiter, seconds)]))
 
 
-def _is_held_up_by_a_number(stop: Stop, line: Name) -> bool:
-    need = stop.lack.need if stop.lack else None
-    may_change = need and (need.declared or need.limit != 1) and limits.has_number(need)
-    return bool(may_change and need and need.line == line)
+def _is_held_up_by_a_number(stop: Stop, line: Name, wide: Collection[str]) -> bool:
+    if not (stop.waiter and stop.lack):
+        return False
+    need = stop.lack.need
+    may_change = need.declared or need.limit != 1 or stop.waiter.task_name in wide
+    return may_change and limits.has_number(need) and need.line == line
 
 
-def _visits(stop: Stop, line: Name) -> list[Move]:
+def _visits(waiter: Waiter, line: Name) -> list[Move]:
     """A deploy may have changed that number, and no new call may come to say so."""
-    waiter = stop.waiter
-    if not (waiter and _is_held_up_by_a_number(stop, line)) or waiter.listener or waiter.reason:
-        return []
-    if time.time() - waiter.since < _VISIT_INTERVAL:
+    if waiter.listener or waiter.reason or time.time() - waiter.since < _VISIT_INTERVAL:
         return []
     name, move = state.limits_of(line.key), transitions.visit(waiter)
     noted = Put(name, state.VISITED, "", "", micros(_VISIT_INTERVAL))
@@ -193,14 +195,16 @@ def _visits(stop: Stop, line: Name) -> list[Move]:
     return [move._replace(batch=Batch([*guards, Lacks(name, state.VISITED)], [*done, noted]))]
 
 
-def _quiet_for(stop: Stop, line: Name) -> float:
+def _quiet_for(stop: Stop, number_may_change: bool) -> float:
     """Any step that changes the line, or frees what it waits for, asks for a look at once."""
     if not (stop.waiter and stop.lack):
         return 0 if stop.is_foreign or (stop.waiter and not stop.waiter.turn) else LONGEST_STAY
     seconds = stop.lack.seconds
     if stop.lack.timed:  # The timer that has been set may end with its process.
         seconds = seconds - TIMER_HORIZON + SWEEP_INTERVAL if seconds > TIMER_HORIZON else seconds
-    is_watched = _is_held_up_by_a_number(stop, line) or stop.lack.behind
+    else:  # A deploy may raise a lock_limit of 1, under a holder with a long TTL.
+        seconds = min(seconds, _VISIT_INTERVAL) if stop.lack.need.kind == "key" else seconds
+    is_watched = number_may_change or stop.lack.behind
     if stop.waiter.listener:
         return min(seconds, 3 * SWEEP_INTERVAL)
     return min(seconds, _LOOK_INTERVAL if is_watched else LONGEST_STAY)

@@ -21,6 +21,8 @@ UNSTAMPED = 2**52
 ORDINARY = 256
 #: The reason of a waiter that is away since a worker did not know its task.
 UNKNOWN_TASK = "unknown"
+#: The tenant of calls that have one need and no key, while tenants wait for that need too.
+OTHERS = "others"
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 

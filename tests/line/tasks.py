@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from celery_dlock import Quota, Rate, SingletonTask, Slots
+from celery_dlock import Quota, Rate, Shared, SingletonTask, Slots
+from celery_dlock._admission import sweep
 from celery_dlock._admission.sweep import Sweep
 from celery_dlock._celery.app import runtime_of
 
@@ -26,7 +27,7 @@ def add_tasks(app, folder):
     def number(name):
         return json.loads((folder / f"number-{name}").read_text())
 
-    def work(self, name, label=None, tenant=None, cost=1, gate=None, seconds=0):
+    def work(self, name, label=None, tenant=None, cost=1, gate=None, seconds=0, load=None):
         record(folder, "start", name, label=label, tenant=tenant, cost=cost)
         time.sleep(seconds)
         while gate and not (folder / f"gate-{gate}").exists():
@@ -42,8 +43,11 @@ def add_tasks(app, folder):
         "ordered": {**QUEUE, "lock_ordered": True},
         "slot": {**KEYLESS, "lock_needs": [ONE_SLOT]},
         "slot_own_key": {"lock_needs": [ONE_SLOT]},
+        "slot_and_rate": {**KEYLESS, "lock_needs": [ONE_SLOT, FAST]},
         "all_three": {**QUEUE, "lock_needs": [ONE_SLOT, FAST]},
         "both_keys": {"lock_key": ["key:{name}", "key:{name}:{tenant}"], "on_conflict": "queue"},
+        "reader": {**KEYLESS, "lock_ttl": 3, "lock_needs": [Shared("key:{name}")]},
+        "brief_key": {**QUEUE, "lock_ttl": 1.5},
         "fair_slot": {**KEYLESS, "lock_fair_by": "{tenant}", "lock_needs": [ONE_SLOT]},
         "fair_rate": {**KEYLESS, "lock_fair_by": "{tenant}", "lock_needs": [STEADY]},
         "fair_key": {**QUEUE, "lock_fair_by": lambda tenant, **_: tenant},
@@ -53,6 +57,8 @@ def add_tasks(app, folder):
         "weighed": needing(lambda name, cost: Slots(f"slots:{name}", 3, cost=cost)),
         "quota": needing(lambda name, cost: Quota(f"quota:{name}", 10, per=1, cost=cost)),
         "costly_rate": needing(lambda name, cost: Rate(f"rate:{name}", "20/s", cost=cost)),
+        "deployed": {**QUEUE, "lock_limit": os.environ.get("LAB_LIMIT", "1")},
+        "quota_by_file": needing(lambda name, _: Quota(f"quota:{name}", number(name), per=3600)),
         "slots_by_file": needing(lambda name, _: Slots(f"slots:{name}", number(name))),
         "rate_by_file": needing(lambda name, _: Rate(f"rate:{name}", number(name))),
     }
@@ -108,6 +114,8 @@ if "LAB" in os.environ:
     from tests.support.worker_app import app, settings
 
     add_tasks(app, settings["folder"])
+    if os.environ.get("LAB_HURRIES"):
+        sweep._VISIT_INTERVAL = sweep._LOOK_INTERVAL = 0.5
     if os.environ.get("LAB_COUNTS"):
         _mark_sweeps()
         record_requests(runtime_of(app).store().backend, Path(settings["folder"]))

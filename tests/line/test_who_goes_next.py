@@ -61,6 +61,30 @@ def test_a_groups_own_calls_go_in_order(lab, name):
     assert lab.labels(name) == [0, 5, 1, 6, 2, 7, 3, 4]
 
 
+@pytest.mark.parametrize("task", ["slot_and_rate", "tenant_key_slot", "tenant_slots", "fair_slot"])
+def test_a_backlog_of_calls_with_one_need_and_no_key_takes_turns_with_a_group(lab, name, task):
+    with Lock(key := f"slots:{name}"):
+        results = []
+        for n in range(15):
+            each, tenant = (getattr(lab.n, task), "a") if n < 5 else (lab.n.slot, "b")
+            results.append(each.delay(name, n, tenant))
+            await_waiters(lab, key, n + 1)
+    assert [value(each) for each in results] == list(range(15))
+    order = lab.labels(name)
+    # A call joins the line once its tenant's key is free, and by then two others can be there.
+    assert all(order.index(n) <= 3 * n for n in range(5)), order
+    assert [n for n in order if n >= 5] == list(range(5, 15))
+
+
+def test_calls_with_a_key_each_and_calls_with_none_go_in_order(lab, name):
+    with Lock(key := f"slots:{name}"):
+        results = []
+        for n in range(8):
+            results.append((lab.n.slot if n in (2, 3, 4) else lab.n.slot_own_key).delay(name, n))
+            await_waiters(lab, key, n + 1)
+    assert [value(each) for each in results] == lab.labels(name) == list(range(8))
+
+
 def test_a_tenant_at_its_own_limit_keeps_no_shared_slot_idle(lab, name):
     with Lock(f"key:{name}:a"):
         blocked = [lab.n.tenant_key_slot.delay(name, "a", "a") for _ in range(3)]
@@ -162,6 +186,42 @@ def test_a_raised_rate_does_not_wait_out_the_old_interval(lab, name):
     set_number(lab, name, "20/s")
     results.append(lab.n.rate_by_file.delay(name))
     assert all(outcome(each)[0] == "SUCCESS" for each in results)
+
+
+def test_waiters_follow_a_quota_that_is_lowered_raised_and_overridden(lab, name):
+    set_number(lab, name, 9)
+    pause(key := f"quota:{name}", 600)
+    results = [lab.n.quota_by_file.delay(name) for _ in range(7)]
+    await_waiters(lab, key, 7)
+
+    def have_started(count):
+        lab.seen(name, "end", count)
+        await_waiters(lab, key, len(results) - count)
+
+    set_number(lab, name, 2)
+    resume(key)
+    have_started(2)
+    set_number(lab, name, 4)
+    results.append(lab.n.quota_by_file.delay(name))
+    have_started(4)
+    set_limit(key, 6)
+    have_started(6)
+
+
+def test_waiters_follow_a_deploy_with_no_new_call(tmp_path, name):
+    with line_lab(tmp_path) as lab, Lock(f"key:{name}", ttl=600):
+        worker = start(lab, slots=1, pool="solo", environment={"LAB_HURRIES": "1"})
+        numbers = {"slots": (0, 1), "rate": ("1/h", "20/s"), "quota": (1, 9)}
+        results = [lab.n.deployed.delay(name) for _ in range(2)]
+        for kind, (before, _) in numbers.items():
+            set_number(lab, kind, before)
+            results += [getattr(lab.n, f"{kind}_by_file").delay(kind) for _ in range(3)]
+            await_waiters(lab, f"{kind}:{kind}", 2 if before else 3)
+        worker.teardown()
+        for kind, (_, after) in numbers.items():
+            set_number(lab, kind, after)
+        start(lab, slots=1, pool="solo", environment={"LAB_HURRIES": "1", "LAB_LIMIT": "3"})
+        assert all(outcome(each)[0] == "SUCCESS" for each in results)
 
 
 def test_an_override_holds_until_it_is_cleared(lab, name):

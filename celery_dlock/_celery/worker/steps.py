@@ -67,7 +67,10 @@ class Step(bootsteps.StartStopStep):
 
     def start(self, worker: Worker) -> None:
         store, broker = self._store, self._of_app.publisher.broker
-        self._sweeper = Sweep(store.gate.lines, broker) if store.capabilities.waitlist else None
+        wide = {each.task.name for each in locked_tasks(self._app) if each.options.limit > 1}
+        self._sweeper = (
+            Sweep(store.gate.lines, broker, wide) if store.capabilities.waitlist else None
+        )
         self._children.enabled = self._prefork
         self._loops.append(Loop(self._sweep, SWEEP_INTERVAL))
         self._loops.append(Loop(self._look_after_the_store, _UPKEEP_INTERVAL))
