@@ -70,7 +70,7 @@ def cycle() -> None:
 
 
 def stores() -> None:
-    logging.getLogger("kazoo").setLevel(logging.CRITICAL)  # It outlives its server.
+    logging.getLogger("celery_dlock.kazoo").disabled = True  # It outlives its server.
     table("store", "ms", "ratio to redis-py's `Lock`", "to two bare statements")
     peer = timed(partial(redis_py, sites.redis().client), 40)
     kinds = Sentinel, Cluster, Redlock, "SQLite", PostgreSQL, MariaDB, MySQL, ZooKeeper, Consul
