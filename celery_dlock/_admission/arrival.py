@@ -233,7 +233,7 @@ class Attempt:
 
 def placed(request: Request, view: View) -> Waiter:
     """The call, with the place that it has had, or that it inherits from a peer."""
-    waiter, stored = request.waiter, request.place.waiter
+    waiter, stored = rules.as_last_dated(request.waiter, view), request.place.waiter
     if stored:
         kept = ("id", "listener", "rank", "joined", "lines", "moved", "first")
         waiter = waiter._replace(**{name: getattr(stored, name) for name in kept})
@@ -281,7 +281,7 @@ def _may_have(seen: state.Seen, row: Row) -> bool:
 
 def as_latest(waiter: Waiter) -> Put:
     caller = Caller(waiter.task_name, waiter.task_id)
-    return latest.naming(state.latest_of(waiter), caller, waiter.order)
+    return latest.naming(state.latest_of(waiter), caller, waiter.order, waiter.id)
 
 
 def asking(waiter: Waiter, *, all_of_them: bool = True) -> list[Change]:

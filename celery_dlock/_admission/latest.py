@@ -20,8 +20,8 @@ __all__ = ["announce", "later_than", "name_of", "naming", "next_order"]
 _REMEMBERED = 7200.0
 
 
-def naming(name: Name, caller: Caller, order: int) -> Put:
-    return Put(name, "latest", token(), caller.info(), micros(_REMEMBERED), weight=order)
+def naming(name: Name, caller: Caller, order: int, entry: str = "") -> Put:
+    return Put(name, "latest", entry or token(), caller.info(), micros(_REMEMBERED), weight=order)
 
 
 def announce(link: Link, name: Name, caller: Caller, order: int) -> None:

@@ -85,6 +85,13 @@ def check(waiter: Waiter, view: View, standing: Standing) -> tuple[list[Lack], l
     return lacks, guards
 
 
+def as_last_dated(waiter: Waiter, view: View) -> Waiter:
+    """If a message has no order, each delivery gives it one. It must not supersede itself."""
+    rows = view[state.latest_of(waiter)].rows if waiter.order else ()
+    own = (row.weight for row in rows if row.owner == waiter.id and row.weight > waiter.order)
+    return waiter._replace(order=order) if (order := next(own, 0)) else waiter
+
+
 def is_superseded(waiter: Waiter, view: View) -> bool:
     return bool(waiter.order) and view[state.latest_of(waiter)].load > waiter.order
 
@@ -296,7 +303,7 @@ class Plan:
         view = self.view
         if not (stored := waiter_in(row)):
             return transitions.setting_aside(line, row)
-        self.judged.append(stored)
+        self.judged.append(stored := as_last_dated(stored, view))
         if stored.turn:
             return Stop(stored)
         if stored.listener and (sign := view[state.sign_of_life(stored.listener)]).is_read:

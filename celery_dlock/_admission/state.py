@@ -119,7 +119,8 @@ def reads_of_waiter(waiter: Waiter, depth: int = DEPTH, when: int = 0) -> list[R
     """All that the rules look at to judge it."""
     reads = [read for need in waiter.stages for read in reads_of_line(need.line, depth, when)]
     if waiter.order:
-        reads += [Read(latest_of(waiter), when=when), Read(waiter.peer_line, "", depth, 0, when)]
+        reads.append(Read(latest_of(waiter), count=1, when=when))
+        reads.append(Read(waiter.peer_line, "", depth, 0, when))
     if waiter.quiet:
         reads += [Read(name(waiter), count=1, when=when) for name in (items_of, quiet_of)]
     if waiter.listener:

@@ -134,9 +134,10 @@ def _is_nested(call: Call) -> bool:
 
 
 def _successors(store: Store, calls: list[Call]) -> list[Tenure | None]:
-    return latest.later_than(
-        store.gate.lines.link, [(_record_of(x), x.header.order) for x in calls]
-    )
+    """Another delivery of a call may have given it a later order, but does not succeed it."""
+    asked = [(_record_of(call), call.header.order) for call in calls]
+    found = zip(calls, latest.later_than(store.gate.lines.link, asked), strict=True)
+    return [None if later and call.has_my_id(later) else later for call, later in found]
 
 
 def _refusal(call: Call, successor: Tenure) -> Busy:
