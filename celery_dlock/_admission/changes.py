@@ -78,7 +78,9 @@ def scheduled(line: Name, seconds: float = 0.0) -> Put:
 
 
 def turn_given(waiter: Waiter) -> list[Change]:
-    facts = {"rank": waiter.rank, "handed": waiter.handed, **leases_beside(waiter.needs)}
+    """An ordered call that is woken as it parks has no rank yet, but is older than any other."""
+    rank = 0 if waiter.is_ordered and waiter.rank == UNSTAMPED else waiter.rank
+    facts = {"rank": rank, "handed": waiter.handed, **leases_beside(waiter.needs)}
     info = Caller(waiter.task_name or None, waiter.task_id or None).info(**facts)
     needs = (need for need in waiter.needs if need.has_turns)
     return leases_put(needs, Claim(waiter.turn, turn_seconds(waiter), info))
