@@ -1,7 +1,7 @@
-"""What the holder of a key asks the store, to run for the calls that wait behind it.
+"""What the first call of a line asks the store, to run for the calls that wait behind it.
 
-Those calls stay in line until the run has ended. No one wakes them meanwhile, since the key is
-held. If the holder dies, they are still there for the next run.
+Those calls stay in line until the run has ended. No one wakes them meanwhile, since the first is
+ahead of them. If its worker dies, they are still there for the next run.
 """
 
 from collections.abc import Iterator, Sequence
@@ -43,7 +43,7 @@ def messages_of(link: Link, waiters: Sequence[Waiter]) -> list[bytes]:
 def take(link: Link, calls: Sequence[tuple[Waiter, Name]]) -> int:
     """Each has its done marker's name. Returns how many of the first ones the run may stand for.
 
-    These no longer expire or time out, since their run has begun.
+    These no longer expire or time out, since their run is about to begin.
     """
     batches = [
         Batch(

@@ -6,6 +6,7 @@ call stays at the front of the line, so if its message or its worker is lost, it
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -17,6 +18,7 @@ from celery_dlock._admission.gate import LONGEST_LINE
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._conditions.base import Condition, Outgoing, Parcel, Send
 from celery_dlock._core.call import Call
+from celery_dlock._core.header import Header
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.ids import digest
 from celery_dlock.backends import Claim, Name
@@ -62,11 +64,14 @@ def _park(call: Outgoing, delay: float, parcel: Parcel) -> bool:
             return False
     delay, once = max(delay, parcel.delay), _once(call, parcel)
     waiter, place = _waiter_of(call, delay, parcel), Place()
+    ask = partial(_ask, header)
     try:
         if delay:
-            waiter = waiter._replace(not_before=store.gate.now() + micros(delay))
+            waiter = waiter._replace(not_before=ask(store.gate.now) + micros(delay))
         request, due_in = Request(waiter, Claim("", 0), place), stay_seconds(waiter, time.time())
-        if store.gate.park(request, parcel.packed.decode(), due_in, always=is_under_way, once=once):
+        message = parcel.packed.decode()
+        park = partial(store.gate.park, request, message, due_in, always=is_under_way, once=once)
+        if ask(park):
             with suppress(BackendUnavailable, BrokerUnavailable):  # Then the next call tries.
                 store.gate.lines.introduce(place.waiter or waiter)
             return True
@@ -82,6 +87,14 @@ def _park(call: Outgoing, delay: float, parcel: Parcel) -> bool:
         f"task {call.task_name}: the call was not sent, since the line of key {call.keys[0]!r} "
         f"is full, with {LONGEST_LINE} calls"
     )
+
+
+def _ask(header: Header, request: Callable[[], int]) -> int:
+    """Twice for a retry with a list. If that loses its place, the calls that it covers run too."""
+    if header.covers:
+        with suppress(BackendUnavailable):
+            return request()
+    return request()
 
 
 def _once(call: Outgoing, parcel: Parcel) -> Put | None:

@@ -47,7 +47,10 @@ class _Member(NamedTuple):
 
 
 class Collection:
-    """Make it once the call has its key. ``first`` is that call, as it has waited."""
+    """``first`` is the call that is to run, as it has waited.
+
+    It needs no lease: while that call is at the front of the line, none behind it is woken.
+    """
 
     def __init__(self, execution: Execution, first: Waiter) -> None:
         self._execution, self._first, self._task = execution, first, execution.task
@@ -56,6 +59,8 @@ class Collection:
         self._received = ReceivedMessage.of(execution.request.properties)
         self._covered = execution.call.header.covers
         self._members: list[_Member] = []
+        #: Another call was ahead of it, so it has collected none.
+        self.was_behind = False
         # What a step of an exclusive workflow sends becomes a step too, so it runs alone.
         if self._received.headers.get("task") == self._task.name:
             self._gather()
@@ -106,8 +111,12 @@ class Collection:
         room = self._collected.most - self._collected.count(request.args, request.kwargs)
         if room <= 0 and not self._covered:
             return
-        for waiter in collecting.in_line(self._link, first.needs[0].line):
-            if waiter.id == first.id or 0 < waiter.until <= time.time():
+        line = collecting.in_line(self._link, first.needs[0].line)
+        if next((waiter.id for waiter in line), "") != first.id:
+            self.was_behind = True
+            return
+        for waiter in line:
+            if 0 < waiter.until <= time.time():
                 continue
             is_covered = waiter.rank <= self._covered
             room -= 0 if is_covered else waiter.items

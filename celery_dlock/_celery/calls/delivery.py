@@ -234,6 +234,8 @@ class Delivery(Execution):
             return Busy(Need(call.key), markers=found)
         if call.header.turn and not call.header.waiter and self._tries == 1:
             migration.end_turn(self.store.backend, (*call.own, *call.needs), call.header.turn)
+        # First, since it may take longer than a lease lasts, and would delay a booked start.
+        self._collection = self._collect()
         got = self.acquire(self._request(replacing), entered, self._waited)
         if isinstance(got, Busy):
             return got
@@ -241,9 +243,14 @@ class Delivery(Execution):
         return None
 
     def _admit(self) -> Busy | None:
-        if not (busy := super()._admit()) and self.call.options.collect and self._place.waiter:
-            self._collection = Collection(self, self._place.waiter)
+        busy = super()._admit()
+        if not busy and (not self._collection or self._collection.was_behind):
+            self._collection = self._collect()
         return busy
+
+    def _collect(self) -> Collection | None:
+        waiter = self._place.waiter
+        return Collection(self, waiter) if waiter and self.call.options.collect else None
 
     def _run(self, body: Body) -> object:
         assert self._lease
@@ -316,8 +323,10 @@ class Delivery(Execution):
         raise self.locking.results.store_skipped(self.request, TaskRevokedError("revoked"))
 
     def _refuse(self, outcome: Outcome, busy: Busy, reason: str = "") -> Exception:
-        copied = self.call.may_have_copies
-        self._ending = copied and self.task.acks_late
+        """If it has waited, it comes again unless its state gets stored, whatever ``acks_late``."""
+        copied, place = self.call.may_have_copies, self._place
+        place.outlasts_start |= bool(copied and place.waiter) and not self.task.acks_late
+        self._ending = copied and (self.task.acks_late or place.outlasts_start)
         self._give_up(self._first_marker() if copied else None)
         return self.refusal(outcome, busy, self._waited, reason)
 
@@ -326,8 +335,8 @@ class Delivery(Execution):
         return self.call.options.ttl
 
     def _first_marker(self) -> Marker:
-        """Before the result is stored. Under ``acks_late``, a copy is to run if that fails."""
-        if self.task.acks_late:
+        """Before the result is stored. If the call can come again, it is to if that fails."""
+        if self.task.acks_late or self._place.outlasts_start:
             return Marker(self.call.marker, markers.ending(self._ttl))
         return self._done_marker()
 
