@@ -3,24 +3,28 @@
 from typing import NamedTuple
 from unittest.mock import patch
 
-from celery_dlock._admission import arrival, limits, pacing, rates, rules, transitions
+from celery_dlock._admission import arrival, collecting, limits, pacing, rates, rules, transitions
 from celery_dlock._admission.gate import Gate
 from celery_dlock._admission.lines import Lines
 from celery_dlock._admission.sweep import Sweep
 from celery_dlock._admission.waiter import Waiter
+from celery_dlock._celery.calls import collecting as collection
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.calls.sending import OutgoingCall
 from celery_dlock._celery.calls.waiting import Waiting
 from celery_dlock._celery.worker import children
-from celery_dlock._conditions import join
+from celery_dlock._conditions import cancel, join
 from celery_dlock._conditions.dedupe import Dedupe
 from celery_dlock._core.call import Call
+from celery_dlock._core.collected import Collected
 from celery_dlock._core.declared import FairBy
 from celery_dlock._core.header import Header
 from celery_dlock._core.needs import Need
 from celery_dlock._leases.lease import HeldLease
 from celery_dlock._leases.locker import Locker
 from celery_dlock._leases.renewer import Renewer
+from celery_dlock._leases.scope import current_scope
+from celery_dlock.backends._step import Batch
 from tests.simulation.history import Call as Sent
 from tests.simulation.history import Case, stream
 from tests.simulation.tasks import TTL
@@ -96,6 +100,20 @@ def _passing_what_does_not_fit(real, waiter, need, view, standing):
     return ([], []) if need.kind == "key" else real(waiter, need, view, standing)
 
 
+def _releasing_at_once(real, run):
+    if interruption := real(run):
+        (held,) = current_scope().held()
+        held.lose("it is cancelled")
+        run.store.locker.close(held)
+    return interruption
+
+
+def _with_items(change):
+    return lambda real, collected, args, kwargs, items: real(collected, args, kwargs, change(items))
+
+
+_CANCEL, _COLLECT = ("cancel",), ("collect",)
+_SLOW_TO_STOP = [Sent("cancel", seconds=1, cleanup=0.2), Sent("cancel", 0.01)]
 _QUEUE, _RATE, _QUOTA = ("queue",), ("rate",), ("quota", "heavy-quota")
 _LONG = [Sent("retry", seconds=2 * TTL), Sent("retry", 0.001)]
 _BUSY_KEYS = stream("queue", 20, 0.1, seconds=0.11) + stream("queue", 20, 0.1, seconds=0.13, a="y")
@@ -191,5 +209,34 @@ BUGS = {
     ),
     "the end of an override wakes no one": Bug(
         "draining", ("light",), Lines, "reconsider", _returns(None)
+    ),
+    "an older call cancels": Bug(
+        "successors", _CANCEL, Gate, "now", lambda real, gate: 2**52 - real(gate)
+    ),
+    "no run looks for a later call": Bug("cancelling", _CANCEL, cancel, "_INTERVAL", 100),
+    "a sender cancels nothing": Bug("cancelling", _CANCEL, cancel, "_announce", _returns(None)),
+    "a cancelled run's key is freed before it has stopped": Bug(
+        "exclusion", Case(_SLOW_TO_STOP), cancel._Run, "take", _releasing_at_once
+    ),
+    "a run lacks its last item": Bug(
+        "items", _COLLECT, Collected, "replaced", _with_items(lambda items: items[:-1])
+    ),
+    "a retry's list is added to its calls' own": Bug(
+        "items", _COLLECT, collection, "label", _returns(None)
+    ),
+    "a collected call stays in line": Bug(
+        "items", _COLLECT, collecting, "ending", _returns(Batch())
+    ),
+    "a revoked call is collected": Bug(
+        "items", _COLLECT, collection.Collection, "_is_revoked", _returns(False)
+    ),
+    "a run gets its items backwards": Bug(
+        "item_order", _COLLECT, Collected, "replaced", _with_items(lambda items: items[::-1])
+    ),
+    "a collected call is not ended": Bug(
+        "outcomes", _COLLECT, collection, "run_traced", _returns(None)
+    ),
+    "a collected call succeeds though its run has failed": Bug(
+        "results", _COLLECT, collection, "_raise", lambda _, error, __: str(error)
     ),
 }

@@ -1,5 +1,6 @@
 """Stands in for Celery's broker, its result backend and its sending."""
 
+import json
 from collections import deque
 from functools import partial
 from typing import NamedTuple
@@ -86,7 +87,8 @@ class Results(BaseBackend):
         if not (call := self.world.calls.get(task_id)):
             self.world.shared_results[task_id] = {"status": state, "result": result}
             return
-        if visit := self.world.scheduler.process.visits.get(getcurrent()):
+        visit = self.world.scheduler.process.visits.get(getcurrent())
+        if visit and visit.call is call:
             visit.state = state
         if call.state != states.SUCCESS:  # As in Celery's own backends.
             call.state, call.result = state, result
@@ -104,9 +106,13 @@ class Outgoing(sending.OutgoingCall):
         headers = {"id": self.header.id, "retries": retries, HEADER: self.header.as_stored()}
         call = self.world.calls[self.header.id]
         if self.header.order and not retries:
-            call.dated = self.world.last_requests[getcurrent()]
+            call.dated, call.has_read_the_clock = self.world.last_requests[getcurrent()], True
         properties = {"priority": call.priority} if call.priority else {}
-        message = StoredMessage(b"", "", "", headers, properties, "", "", "q", "q")
+        content = b"", "", ""
+        if self.options.collect:  # The package reads no other body.
+            headers["task"] = self.task_name
+            content = json.dumps([self.args, {}, {}]).encode(), "application/json", "utf-8"
+        message = StoredMessage(*content, headers, properties, "", "", "q", "q")
         if not (self.intercept and self.intercept(Parcel(message.pack(), 0, "q", (0, retries)))):
             if countdown := options.get("countdown") or 0.0:
                 headers["eta"] = "later"

@@ -10,11 +10,11 @@ from itertools import combinations, pairwise
 from billiard.exceptions import WorkerLostError
 from celery import states
 
-from celery_dlock.errors import DuplicateTask, LockTimeout
+from celery_dlock.errors import DuplicateTask, LockTimeout, TaskSkipped
 from tests.simulation.celery_side import Failed
 from tests.simulation.faults import JITTER, SLOW, STALL, Fault
 from tests.simulation.scheduler import Violation
-from tests.simulation.tasks import DEBOUNCE, HOLD, QUOTAS, RATES, READER, TTL
+from tests.simulation.tasks import DEBOUNCE, HOLD, MOST_ITEMS, QUOTAS, RATES, READER, TTL
 
 #: How much later than booked a body may start. A step is held up for 30 ms at most.
 _RATE_SLACK = 0.1
@@ -24,6 +24,9 @@ _MOST_OVERTAKES = 8
 _HANDOVER = 0.1
 #: How long after its start a call's process tells the store of that.
 _BEGINNING = 0.01
+#: How soon after a later call was sent a body is interrupted.
+_CANCELLING = 0.5
+_FAILURES = (Fault.LOST_REQUEST, Fault.LATE_REQUEST, Fault.LOST_REPLY)
 _CRASHES = (Fault.CRASH, Fault.CHILD_CRASH)
 
 
@@ -167,11 +170,13 @@ def _has_an_excuse(call):
         return max(visit.left for visit in call.visits) - call.sending >= patience
     if call.kind.option("lock_remember"):
         return call.state == states.REVOKED and not any(run.attempt for run in call.runs)
+    if policy == "cancel":
+        return call.state == states.REVOKED and isinstance(error, TaskSkipped)
     if _must_run_on(call):
         return False
     if call.state == states.REVOKED:
         return policy in ("skip", "coalesce")
-    if policy == "join":
+    if policy in ("join", "collect"):
         return call.state == states.SUCCESS or isinstance(error, Failed)
     return policy == "raise" and isinstance(error, DuplicateTask)
 
@@ -205,6 +210,8 @@ def rivals(record):
             has_rival = _stands_in(record.world.calls[call.stand_in], call)
         elif _must_run_on(call) or call.state not in states.READY_STATES or _gave_up(call):
             continue
+        elif call.kind.policy in ("cancel", "collect"):
+            continue  # See `successors` and `results`.
         elif call.kind.policy == "join":
             has_rival = _was_joined(record.world.calls[str(call.result)], call)
         elif call.kind.option("lock_remember"):
@@ -417,6 +424,128 @@ def debounce(record):
                     yield f"{run} started too soon after {came}"
 
 
+def _peers(record, policy):
+    """Each set of calls with that policy, and the same task and key."""
+    peers = defaultdict(list)
+    for call in record.calls:
+        if call.kind.policy == policy:
+            peers[call.kind_name, call.a].append(call)
+    return peers.values()
+
+
+def _is_later(other, call):
+    """Without the store's clock, two calls whose ``delay`` overlaps have no order."""
+    if other.has_read_the_clock and call.has_read_the_clock:
+        return other.dated >= call.dated
+    return other.sent >= call.sending
+
+
+def successors(record):
+    """Only a later call cancels or replaces one, which says so. So the last runs to its end."""
+    for peers in _peers(record, "cancel"):
+        calls = [call for call in peers if call.visits]
+        if calls and all(isinstance(call.result, TaskSkipped) for call in calls):
+            yield f"{calls[-1]} and all its peers were skipped"
+        for call in calls:
+            later = [other for other in calls if other is not call and _is_later(other, call)]
+            for run in (run for run in call.runs if run.interrupted < math.inf):
+                if not any(other.sending < run.interrupted for other in later):
+                    yield f"{run} was interrupted, but no later call had been sent"
+                if run.state != states.REVOKED and not run.crashed:
+                    yield f"{run} was interrupted, but has stored {run.state!r}"
+            if isinstance(error := call.result, TaskSkipped):
+                if not later:
+                    yield f"{call} was the last, but was skipped: {error}"
+                was_stopped = call.visits[-1].interrupted < math.inf
+                if was_stopped and error.holder.task_id not in [other.id for other in later]:
+                    yield f"{call} names no later call: {error}"
+
+
+def cancelling(record):
+    """Once a later call has been sent, a call does not start, and its body is soon interrupted."""
+    for calls in _peers(record, "cancel") if record.is_calm else ():
+        for run in (run for call in calls for run in call.runs):
+            sent = min((x.sent for x in calls if x.dated > run.call.dated), default=math.inf)
+            keeps_the_gil = run.call.seconds > TTL and record.case.prefork
+            if sent < run.arrived:
+                yield f"{run} started after a later call had been sent"
+            is_late = min(run.end, run.interrupted) > max(sent, run.start) + _CANCELLING
+            if is_late and not keeps_the_gil:
+                yield f"{run} ran on after a later call had been sent"
+
+
+def _owners(record, run):
+    """The call of each of its items."""
+    return [record.world.calls[item.partition(".")[0]] for item in run.items]
+
+
+def _runs_of(calls):
+    return sorted((run for call in calls for run in call.runs), key=lambda run: run.start)
+
+
+def items(record):
+    """Each item is dealt with once. It is given to no run that knows it to be revoked."""
+    for calls in _peers(record, "collect"):
+        done = {}
+        for run in _runs_of(calls):
+            owners = set(_owners(record, run))
+            if len(set(run.items)) < len(run.items):
+                yield f"{run} got an item twice: {run.items}"
+            if len(run.items) > MOST_ITEMS and len(owners) > 1:
+                yield f"{run} got too many items: {run.items}"
+            if not run.attempt and any(call.revoked_at < run.arrived for call in owners):
+                yield f"{run} got the items of a revoked call: {run.items}"
+            for item in run.done:
+                if (first := done.get(item)) and not _may_be_repeated(first, run):
+                    yield f"{run} got {item}, which {first} had dealt with"
+                done[item] = run
+        for call in calls:
+            is_due = call.sent < math.inf and not (_gave_up(call) or _may_be_lost(call))
+            if is_due and (lost := [item for item in call.items if item not in done]):
+                yield f"no run has dealt with {lost}"
+
+
+def _may_be_repeated(run, again):
+    """Its calls stay in line until it has ended, with its retries."""
+    calls = run.call, again.call
+    if any(x.crashed or x.process.was_stalled(x.arrived, x.left) for c in calls for x in c.visits):
+        return True
+    # Only a retry's list says which items are left. It may be revoked, or twice fail to park.
+    is_revoked = run.call.revoked_at < math.inf and run.attempt < len(run.call.retries)
+    failures = (sum(x in _FAILURES for x in call.faults) for call in calls if call.retries)
+    return is_revoked or max(failures, default=0) > 1
+
+
+def item_order(record):
+    """Items first reach a run in the order of sending. The other arguments are the latest's."""
+    for calls in _peers(record, "collect"):
+        seen, latest = set(), None
+        for run in _runs_of(calls):
+            owners = _owners(record, run)
+            if not run.attempt:
+                if run.items != [item for call in dict.fromkeys(owners) for item in call.items]:
+                    yield f"{run} got a list that was split or mixed: {run.items}"
+                if any(second.sent < first.sending for first, second in pairwise(owners)):
+                    yield f"{run} got its items out of order: {run.items}"
+                if run.b != owners[-1].b:
+                    yield f"{run} did not get the other arguments of {owners[-1]}"
+            for call in (call for call in owners if call not in seen):
+                if latest and call.sent < latest.sending and not run.was_stalled:
+                    yield f"{run} got the items of {call} after those of {latest}"
+                latest = call if not latest or call.sending > latest.sending else latest
+            seen.update(owners)
+
+
+def results(record):
+    """A collected call ends as a call did whose runs have dealt with its items."""
+    for call in (call for calls in _peers(record, "collect") for call in calls):
+        if call.state == states.SUCCESS or isinstance(call.result, Failed):
+            runner = record.world.calls[str(call.result)]
+            done = {item for run in runner.runs for item in run.done}
+            if runner.fails != (call.state == states.FAILURE) or not done.issuperset(call.items):
+                yield f"{call} is {call.state} by {runner}, which has dealt with {sorted(done)}"
+
+
 def draining(record):
     if names := record.world.store.lists():
         yield f"no one wakes {names}"
@@ -437,6 +566,7 @@ def draining(record):
 CHECKS = (
     *(exclusion, fences, pauses, rates, quotas, draining, outcomes),
     *(repeats, rivals, memory, order, fairness, priority, turns, starvation, debounce),
+    *(successors, cancelling, items, item_order, results),
 )
 
 

@@ -19,6 +19,12 @@ class Call:
     fails: bool = False
     revoked_at: float = math.inf
     priority: int = 0
+    #: How long its body takes to stop once it is interrupted.
+    cleanup: float = 0.01
+    #: The length of its list, under ``lock_collect``.
+    size: int = 2
+    #: A run that retries has done half of its items, and gives the retry the rest.
+    halves: bool = False
     id: str = ""
 
     #: When `delay` was called, and when it returned. It never does if it fails.
@@ -26,6 +32,7 @@ class Call:
     sent: float = math.inf
     #: When its sender read the store's clock, or else when `delay` was called.
     dated: float = math.inf
+    has_read_the_clock: bool = False
     #: The id of the pending call that `delay` gave instead.
     stand_in: str = ""
     #: When the store first kept it as a waiter.
@@ -42,6 +49,14 @@ class Call:
     @property
     def kind(self):
         return KINDS[self.kind_name]
+
+    @property
+    def items(self):
+        return [f"{self.id}.{number}" for number in range(self.size)]
+
+    @property
+    def args(self):
+        return (self.a, self.b, self.items) if self.kind.policy == "collect" else (self.a, self.b)
 
     @property
     def holds(self):
@@ -86,6 +101,13 @@ class Visit:
     start: float | None = None
     end: float = math.inf
     fences: dict | None = None
+    #: What can interrupt its body, and when that did.
+    watch: object = None
+    interrupted: float = math.inf
+    #: The arguments that its body got, and the items that this has dealt with for good.
+    b: str = ""
+    items: list | tuple = ()
+    done: list | tuple = ()
 
     @property
     def was_stalled(self):

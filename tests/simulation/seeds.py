@@ -7,7 +7,7 @@ from tests.simulation.checks import check
 from tests.simulation.faults import Seeded
 from tests.simulation.history import Call, Case, Override, Pause
 from tests.simulation.scheduler import Violation
-from tests.simulation.tasks import KINDS, TTL
+from tests.simulation.tasks import KINDS, MOST_ITEMS, TTL
 
 _EVERYDAY_KINDS = ("skip", "raise", "retry", "queue", "coalesce", "lock")
 #: By key: the numbers that an operator may give it.
@@ -82,7 +82,7 @@ def _kinds(dice, seed):
 def _call(dice, kind, now, keys):
     a, b = dice.sample(keys, 2)
     chance = dice.random()
-    return Call(
+    call = Call(
         kind,
         now,
         a,
@@ -92,3 +92,11 @@ def _call(dice, kind, now, keys):
         fails=0.04 < chance < 0.08,
         revoked_at=now + dice.uniform(0, 0.1) if chance > 0.97 else math.inf,
     )
+    if call.kind.policy == "cancel":  # A body that ends sooner is never interrupted.
+        call.seconds = dice.choice([call.seconds, 0.35, 0.9])
+        call.cleanup = 1.2 * TTL if dice.random() < 0.03 else dice.choice([0.001, 0.1])
+    elif call.kind.policy == "collect":  # Only the first call of a run can retry.
+        call.size = dice.choice([1, 1, 1, 2, 3, MOST_ITEMS + 1])
+        call.retries += (0.05,) * (dice.random() < 0.15)
+        call.halves = dice.random() < 0.5
+    return call

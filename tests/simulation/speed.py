@@ -16,7 +16,7 @@ def shortcuts():
     info_of, make_keys = holders.info_of, KeyMaker.__call__
     infos = _remembered(lambda text: info_of(Tenure("", text, "", 0, 0, True, False)))
     keys = _remembered(lambda maker, args: make_keys(maker, args, {}))
-    yield KeyMaker, "__call__", lambda maker, args, *_: keys(maker, args)
+    yield KeyMaker, "__call__", lambda maker, args, *_: keys(maker, (args[0], args[1]))
     quicker = {
         info_of: lambda tenure: infos(tenure.info),
         ids.digest: _remembered(ids.digest),

@@ -7,6 +7,7 @@ from celery_dlock import Quota, Rate, Shared, Slots
 
 TTL = 2.0
 HOLD = DEBOUNCE = 0.1
+MOST_ITEMS = 6
 #: The limit of a key that is held as a reader.
 READER = math.inf
 #: By key: the seconds between two starts, and the burst.
@@ -33,7 +34,7 @@ class Kind(NamedTuple):
 
     @property
     def policy(self):
-        return self.option("on_conflict", "queue")
+        return "collect" if self.option("lock_collect") else self.option("on_conflict", "queue")
 
 
 def _task(policy="queue", key="{a}", holds=None, rates=(), cost=1, **options):
@@ -47,6 +48,7 @@ def _unique(policy, **options):
 
 _BOTH = {"key": ["{a}", "{b}"], "holds": {"a": 1, "b": 1}}
 _API, _MAIL, _SMS = Rate("api", "20/s"), Rate("mail", "4/s", burst=3), Rate("sms", "5/s")
+_COLLECT = {"lock_collect": "items", "lock_collect_max": MOST_ITEMS}
 _DB, _TOKENS = Slots("db", 2), Quota("tokens", 6, per=0.4)
 
 
@@ -102,6 +104,13 @@ KINDS = {
     "join-hold": _unique("join", lock_min_hold=HOLD),
     "debounce": _task("coalesce", lock_debounce=DEBOUNCE),
     "debounce-max": _task("coalesce", lock_debounce=DEBOUNCE, lock_debounce_max=2 * DEBOUNCE),
+    "cancel": _task("cancel"),
+    "cancel-early-ack": _task("cancel", acks_late=False),
+    "cancel-slots": _task("cancel", holds={"a": 1, "db": 2}, lock_needs=[_DB]),
+    "collect": _task("coalesce", **_COLLECT),
+    "collect-early-ack": _task("coalesce", acks_late=False, **_COLLECT),
+    "collect-debounce": _task("coalesce", lock_debounce=DEBOUNCE, **_COLLECT),
+    "collect-rate": _task("coalesce", rates=("sms",), lock_needs=[_SMS], **_COLLECT),
     "lock": Kind({"a": 1}, None, is_local=True),
     "shared-lock": Kind({"a": READER}, None, is_local=True),
     "direct-transfer": _task(**_BOTH)._replace(is_local=True),

@@ -17,7 +17,9 @@ def test_seeded_runs_keep_the_promises(stage):
     assert faults == set(Fault) - {Fault.YIELD, Fault.LAG}
 
 
-@pytest.mark.parametrize("name", ["queue", "coalesce", "ordered", "readers", *small.RACES])
+@pytest.mark.parametrize(
+    "name", ["queue", "coalesce", "ordered", "readers", "cancel", "collect", *small.RACES]
+)
 def test_a_small_case_needs_no_sweep_wherever_it_is_pre_empted(stage, name):
     assert small.explore(stage, name, faults=0, preemptions=1) > 20
 

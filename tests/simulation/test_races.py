@@ -48,6 +48,22 @@ RACES = {
         Case([Call("queue", seconds=0.5), *(Call("coalesce", x) for x in (0.01, 0.02))]),
         Fault.OUTAGE,
     ),
+    "a copy of an ordered call comes before the call that was woken as it parked": (
+        Case([Call("ordered"), Call("ordered", 0.001)], announced=False),
+        Fault.LAG,
+    ),
+    "a run is slow to collect its calls, after its start was booked": (
+        Case([Call("collect-rate", n / 1000, "xy"[n % 2]) for n in range(6)], distance=0.05),
+        Fault.SLOW_REPLY,
+    ),
+    "a request fails as a retry with a list is parked": (
+        small.CASES["collect-retry"],
+        Fault.LOST_REQUEST,
+    ),
+    "a worker dies as it skips a woken call that it has acknowledged": (
+        Case([Call("queue", seconds=0.05), *(Call("cancel-early-ack", x) for x in (0.01, 0.02))]),
+        Fault.CRASH,
+    ),
 }
 
 
@@ -90,3 +106,22 @@ def test_a_wake_up_is_not_taken_back_once_its_call_has_started(stage):
     steps = enumerate(small.play(stage, case, {}), 1)
     for number in (number for number, some in steps if Fault.LOST_REPLY in some):
         small.play(stage, case, {number: Fault.LOST_REPLY, number + 1: Fault.YIELD})
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault"), [("cancel", Fault.CRASH), ("coalesce", Fault.DUPLICATE)]
+)
+def test_a_call_that_each_delivery_dates_anew_does_not_supersede_itself(stage, kind, fault):
+    """Its sender can't read the store's clock, in the first step. A slow reply skews a date."""
+    holders = [Call("lock", 0.001, seconds=0.6)] * (fault is Fault.DUPLICATE)
+    case = Case([Call(kind), *holders], transit=(0.01, 0.01))
+
+    def with_one_more(plan, fault):
+        steps = enumerate(small.play(stage, case, plan), 1)
+        return [{**plan, n: fault} for n, some in steps if n > max(plan) and fault in some][:6]
+
+    firsts = with_one_more({1: Fault.LOST_REQUEST}, fault)
+    plans = [plan for first in firsts for plan in with_one_more(first, Fault.SLOW_REPLY)]
+    assert plans
+    for plan in plans:
+        small.play(stage, case, plan)

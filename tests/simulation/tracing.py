@@ -8,7 +8,7 @@ from celery_dlock.backends._step import Delete, Push, Put, Spend, Step, is_index
 from tests.simulation.celery_side import Trip
 from tests.simulation.worker import Request
 
-_SHOWN = ("priority", "retries", "fails", "revoked_at")
+_SHOWN = ("priority", "retries", "fails", "revoked_at", "seconds", "size", "halves")
 _SIGNS = {Put: "+", Delete: "-", Push: ">", Spend: "$"}
 
 

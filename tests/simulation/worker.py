@@ -3,6 +3,7 @@
 The pool is one of threads, or of child processes that the package's own monitor looks after.
 """
 
+import json
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +19,7 @@ from celery_dlock._admission.transitions import token_in
 from celery_dlock._celery.broker.messages import RECEIVED
 from celery_dlock._celery.calls import postrun
 from celery_dlock._celery.calls.delivery import Delivery
+from celery_dlock._celery.internals.revocations import Revocations
 from celery_dlock._celery.worker import children
 from celery_dlock._celery.worker.direct import schedule, sender
 from celery_dlock._celery.worker.direct.endings import Ending, Endings
@@ -91,10 +93,15 @@ class Worker(Process):
         headers, process = trip.message.headers, self._free.pop(0)
         call, handover = self.world.calls[headers["id"]], trip.direct and trip.direct.handover
         own_token = token_in(headers[HEADER]["turn"]) if handover else token()
-        received = (own_token, self.scheduler.unix_time(), headers, b"", "", "", ("q",), handover)
+        args, revoked, content = (call.a, call.b), None, trip.message[:3]
+        if trip.message.body:
+            ids = (x.id for x in self.world.case.calls if x.revoked_at <= self.scheduler.time)
+            args, revoked = json.loads(trip.message.body)[0], Revocations(frozenset(ids), {})
+        now = self.scheduler.unix_time()
+        received = (own_token, now, headers, *content, ("q",), handover, revoked)
         fields = {
             "id": call.id,
-            "args": (call.a, call.b),
+            "args": args,
             "kwargs": {},
             "headers": {},
             "retries": headers["retries"],
@@ -197,7 +204,7 @@ class Worker(Process):
                 task.backend.store_result(call.id, None, states.REVOKED)
                 Delivery(task._dlock, task.request).discard()
             else:
-                postrun.on_postrun(task, self._trace(task, call))
+                postrun.on_postrun(task, _trace(task, partial(task, *task.request.args)))
         finally:
             task.pop_request()
         if task.acks_late:
@@ -208,17 +215,27 @@ class Worker(Process):
         self._free.append(process)
         self._use_free_slots()
 
-    def _trace(self, task, call):
-        try:
-            result, state = task(call.a, call.b), states.SUCCESS
-        except Retry:
-            return states.RETRY
-        except Ignore:
-            return states.IGNORED
-        except (Failed, DlockError, BrokerUnavailable) as error:
-            result, state = error.with_traceback(None), states.FAILURE
-        task.backend.store_result(call.id, result, state)
-        return state
-
     def _ack(self, request):
         self._unacked.remove(request)
+
+
+def run_traced(task, request, _, body):
+    """For a call that a run has collected."""
+    task.push_request(**request)
+    try:
+        _trace(task, body)
+    finally:
+        task.pop_request()
+
+
+def _trace(task, body):
+    try:
+        result, state = body(), states.SUCCESS
+    except Retry:
+        return states.RETRY
+    except Ignore:
+        return states.IGNORED
+    except (Failed, DlockError, BrokerUnavailable) as error:
+        result, state = error.with_traceback(None), states.FAILURE
+    task.backend.store_result(task.request.id, result, state)
+    return state

@@ -19,14 +19,16 @@ from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._admission.state import workers_of
 from celery_dlock._admission.sweep import SWEEP_INTERVAL
 from celery_dlock._celery.app import runtime_of
-from celery_dlock._celery.calls import sending
+from celery_dlock._celery.calls import collecting, sending
 from celery_dlock._celery.worker import children
 from celery_dlock._celery.worker.direct.sender import Sender
 from celery_dlock._controls.limit import set_limit_in
 from celery_dlock._controls.pause import pause_in, resume_in
 from celery_dlock._core import ids
 from celery_dlock._core.header import HEADER
+from celery_dlock._leases import interrupting
 from celery_dlock._leases.lease import parts_of
+from celery_dlock._leases.watch import Interrupted
 from celery_dlock._process.runtime import runtime
 from celery_dlock.backends import Claim, Name
 from celery_dlock.backends._leases import is_hold
@@ -39,7 +41,7 @@ from tests.simulation.scheduler import EPOCH, Scheduler, Violation
 from tests.simulation.speed import shortcuts
 from tests.simulation.store import Tables
 from tests.simulation.tasks import KINDS, RATES, READER, TTL
-from tests.simulation.worker import Inbox, Worker
+from tests.simulation.worker import Inbox, Worker, run_traced
 
 #: A run that goes on for this long after its last call was sent will never end.
 _PATIENCE = 600.0
@@ -59,8 +61,8 @@ class Stage:
         runtime_of(self.app).direct = Sender(self.app, Inbox())
 
     def _define(self, name):
-        def body(task, a, b):
-            return self.world.body(task)
+        def body(task, a, b, items=()):
+            return self.world.body(task, b, items)
 
         options = {"acks_late": True, "lock_ttl": TTL, **KINDS[name].options}
         options["reject_on_worker_lost"] = options["acks_late"]
@@ -87,6 +89,8 @@ class Stage:
                 (children, "time", SimpleNamespace(monotonic=lambda: self.world.scheduler.time)),
                 (children, "internals", pool),
                 (children, "is_alive", lambda request: not request.worker_pid.is_dead),
+                (collecting, "run_traced", run_traced),
+                (interrupting, "_arm", lambda watch, _: self.world.arm(watch)),
                 (runtime, "overrides", [None]),
                 (runtime, "calls", {}),
                 (runtime, "started", EPOCH),
@@ -197,13 +201,22 @@ class World:
         self.workers[self.workers.index(worker)] = Worker(self, worker.name + "'")
         self.broker.hand_out()
 
-    def body(self, task):
-        visit = self._hold(task.lease)
-        call = visit.call
+    def arm(self, watch):
+        self.scheduler.process.visits[getcurrent()].watch = watch
+        return True
+
+    def body(self, task, b, items):
+        visit = self.scheduler.process.visits[getcurrent()]
+        call, visit.b, visit.items = visit.call, b, items
+        self._hold(task.lease)
         if visit.trip and visit.attempt < len(call.retries):
             options = {"retries": visit.attempt + 1, "countdown": call.retries[visit.attempt]}
-            Outgoing(task._dlock, (call.a, call.b), {}, call.id, None, options).submit()
+            args, half = task.request.args, len(items) // 2
+            if items and call.halves:
+                visit.done, args = items[:half], (call.a, b, items[half:])
+            Outgoing(task._dlock, args, {}, call.id, None, options).submit()
             raise Retry
+        visit.done = items
         if call.fails:
             raise Failed(call.id)
         return call.id
@@ -227,10 +240,26 @@ class World:
         process.step("local", start)
         if visit.call.seconds > TTL and process.main is not process:  # As if it kept the GIL.
             process.frozen_until = max(process.frozen_until, scheduler.time + visit.call.seconds)
-        scheduler.sleep(visit.call.seconds)
+        interruption = self._spend_time(visit)
         if not process.step("local", end) and not lease.lost:
             raise Violation("loss", f"{visit} has lost its lease, and is not told")
-        return visit
+        if interruption:
+            raise interruption
+
+    def _spend_time(self, visit):
+        """Returns what has interrupted the body. Its watch is asked as often as a real one."""
+        left, interval = visit.call.seconds, interrupting._INTERVAL
+        try:
+            while visit.watch and left > interval:
+                self.scheduler.sleep(interval)
+                left -= interval
+                visit.watch.interrupt()
+        except Interrupted as interruption:
+            visit.interrupted = self.scheduler.time
+            self.scheduler.sleep(visit.call.cleanup)
+            return interruption
+        self.scheduler.sleep(left)
+        return None
 
     def _as_client(self, function, argument):
         if self._sender is None or self._sender.is_dead or self._sender.stalls:
@@ -256,7 +285,7 @@ class World:
     def _send(self, call):
         self.next_id, task = call.id, self.tasks[call.kind_name]
         call.dated = call.sending
-        result = Outgoing(task._dlock, (call.a, call.b), {}, None, None, {}).submit()
+        result = Outgoing(task._dlock, call.args, {}, None, None, {}).submit()
         call.sent, call.stand_in = self.scheduler.time, result.id if result.id != call.id else ""
 
     def _call_here(self, call):
