@@ -11,17 +11,18 @@ from celery_dlock._admission import changes, state
 from celery_dlock._admission.link import Link
 from celery_dlock._admission.waiter import Waiter, waiter_in
 from celery_dlock.backends import Claim, Name
-from celery_dlock.backends._step import Batch, Load, Read
+from celery_dlock.backends._leases import id_of
+from celery_dlock.backends._step import Batch, Has, Load, Read
 
 #: How many calls one request is about.
 PAGE = 100
 
 
-def in_line(link: Link, line: Name) -> Iterator[Waiter]:
+def in_line(link: Link, first: Waiter) -> Iterator[Waiter]:
     """Up to the first that can't be read. Each look starts at the front, as some may have left."""
-    count, seen = PAGE, set()
+    line, count, seen = first.needs[0].line, PAGE, set()
     while True:
-        _, view = link.ask(reads=[Read(line, count=count)])
+        _, view = link.ask(_prolonging(first), [Read(line, count=count)])
         for row in (row for row in view[line].rows if row.id not in seen):
             if not (waiter := waiter_in(row)):
                 return
@@ -30,6 +31,14 @@ def in_line(link: Link, line: Name) -> Iterator[Waiter]:
         if not view[line].has_more:
             return
         count *= 4
+
+
+def _prolonging(waiter: Waiter) -> list[Batch]:
+    """Its turn must outlast the collecting. One that was handed over may be a lease by now."""
+    if not waiter.turn or waiter.handed:
+        return []
+    turns = [Has(x.name, id_of(waiter.turn), waiter.turn) for x in waiter.needs if x.has_turns]
+    return [Batch(turns, changes.turn_given(waiter))]
 
 
 def messages_of(link: Link, waiters: Sequence[Waiter]) -> list[bytes]:

@@ -125,3 +125,9 @@ def test_a_call_that_each_delivery_dates_anew_does_not_supersede_itself(stage, k
     assert plans
     for plan in plans:
         small.play(stage, case, plan)
+
+
+def test_a_turn_that_is_nearly_over_outlasts_the_collecting(stage):
+    calls = [Call("queue", a="y", seconds=1.87)]
+    calls += [Call("collect", 0.1 + n / 1000) for n in range(3)]
+    small.play(stage, Case(calls, workers=1, distance=0.05), {})

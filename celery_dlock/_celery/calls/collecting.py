@@ -111,7 +111,7 @@ class Collection:
         room = self._collected.most - self._collected.count(request.args, request.kwargs)
         if room <= 0 and not self._covered:
             return
-        line = collecting.in_line(self._link, first.needs[0].line)
+        line = collecting.in_line(self._link, first)
         if next((waiter.id for waiter in line), "") != first.id:
             self.was_behind = True
             return
