@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from celery_dlock import Quota, Rate, Shared, SingletonTask, Slots
+from celery_dlock._admission import gate as the_gate
 from celery_dlock._admission import sweep
 from celery_dlock._admission.sweep import Sweep
 from celery_dlock._celery.app import runtime_of
@@ -17,7 +18,8 @@ KEYLESS = {"lock_key": []}
 QUEUE = {"lock_key": "key:{name}", "on_conflict": "queue"}
 PER_TENANT = {"lock_key": "key:{name}:{tenant}", "on_conflict": "queue"}
 ONE_SLOT = Slots("slots:{name}", 1)
-FAST = Rate("rate:{name}", "1000/s", burst=1000)
+#: Always free, and so slow that no start on a busy machine is late enough to be booked again.
+ROOMY = Rate("rate:{name}", "1/m", burst=1000)
 STEADY = Rate("rate:{name}", "40/s")
 
 
@@ -43,8 +45,8 @@ def add_tasks(app, folder):
         "ordered": {**QUEUE, "lock_ordered": True},
         "slot": {**KEYLESS, "lock_needs": [ONE_SLOT]},
         "slot_own_key": {"lock_needs": [ONE_SLOT]},
-        "slot_and_rate": {**KEYLESS, "lock_needs": [ONE_SLOT, FAST]},
-        "all_three": {**QUEUE, "lock_needs": [ONE_SLOT, FAST]},
+        "slot_and_rate": {**KEYLESS, "lock_needs": [ONE_SLOT, ROOMY]},
+        "all_three": {**QUEUE, "lock_needs": [ONE_SLOT, ROOMY]},
         "both_keys": {"lock_key": ["key:{name}", "key:{name}:{tenant}"], "on_conflict": "queue"},
         "reader": {**KEYLESS, "lock_ttl": 3, "lock_needs": [Shared("key:{name}")]},
         "brief_key": {**QUEUE, "lock_ttl": 1.5},
@@ -118,4 +120,5 @@ if "LAB" in os.environ:
         sweep._VISIT_INTERVAL = sweep._LOOK_INTERVAL = 0.5
     if os.environ.get("LAB_COUNTS"):
         _mark_sweeps()
+        the_gate._HANDOVER = 5.0  # A machine that stalls for longer than usual costs a request.
         record_requests(runtime_of(app).store().backend, Path(settings["folder"]))

@@ -57,11 +57,12 @@ def test_a_holder_learns_that_its_file_was_deleted(url, tmp_path, pattern, rival
 
 
 def test_a_lock_is_lost_with_its_file_and_can_be_acquired_again(url, tmp_path, rival_acquires):
-    with Lock("job", backend=url, ttl=2) as lease:
+    backend = open_backend(url)  # With the rival's prefix, whatever the current app has.
+    with Lock("job", backend=backend, ttl=2) as lease:
         for file in tmp_path.iterdir():
             file.unlink()
         until(lambda: lease.lost)
-    with Lock("job", backend=url, wait=0):
+    with Lock("job", backend=backend, wait=0):
         assert not rival_acquires(url)
 
 

@@ -20,7 +20,7 @@ from kombu.asynchronous.semaphore import LaxBoundedSemaphore
 from kombu.common import Broadcast, QoS
 
 from celery_dlock._celery import internals
-from celery_dlock._celery.internals import pools
+from celery_dlock._celery.internals import events, pools
 from celery_dlock._celery.internals.revocations import Revocations
 from tests.unit.helpers import define
 
@@ -251,3 +251,19 @@ def test_a_worker_keeps_revoked_ids_and_stamps(monkeypatch):
     assert known.include({"id": "a"})
     assert known.include({"id": "b", "stamps": {"batch": "old"}})
     assert not known.include({"id": "b", "stamps": {"batch": ["new"]}})
+
+
+def test_an_event_that_is_sent_during_a_flush_is_published_by_the_next():
+    app, published = Celery(broker="memory://", set_as_current=False), []
+    dispatcher = app.events.Dispatcher(app.connection_for_write(), buffer_group=["task"])
+    events.keep_late_events(dispatcher)
+
+    def publish(some, **_):
+        published.extend(event["type"] for event in some)
+        dispatcher.send("task-started")
+
+    dispatcher.producer.publish = publish
+    dispatcher.send("task-received")
+    dispatcher.flush()
+    dispatcher.flush()
+    assert published == ["task-received", "task-started"]

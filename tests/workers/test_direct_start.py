@@ -431,9 +431,11 @@ def test_a_worker_killed_at_any_step_loses_nothing(redis_lab, name):
     # A copy that met the dead worker's lease would wait, and then no longer be a redelivery.
     until(lambda: not lab.backend.inspect(Name(f"res:{name}-body")))
     queues = [key.replace(f"{name}-", f"{lab.queue}.") for key in results]
-    lab.start("-Q", ",".join(queues), pool="threads")
+    survivor = lab.start("-Q", ",".join(queues), pool="threads").process.pid
     assert [f"{name}-{value(result)}" for result in results.values()] == list(results)
     until(lambda: not stored(lab.backend), what=lab.logs)
-    runs = [len(lab.labels(key)) - 1 for key in results]
-    assert runs == [1, 1, 1, 1, 2, 1]
+    # Another thread may have started the body between the passing and the kill.
+    runs = [[x["pid"] == survivor for x in lab.history(key, "start")[1:]] for key in results]
+    assert runs.pop(1) in ([True], [False, True])
+    assert runs == [[True], [True], [True], [False, True], [True]]
     assert lab.seen(f"{name}-body", count=3)["seen"]["redelivered"]

@@ -8,7 +8,7 @@ from celery import Celery
 
 from celery_dlock._base.values import switch
 from celery_dlock._celery.app import runtime_of
-from celery_dlock._celery.internals import pools
+from celery_dlock._celery.internals import events, pools
 from celery_dlock._celery.types import ConnectedConsumer
 from celery_dlock._celery.worker.direct.endings import Endings
 from celery_dlock._celery.worker.direct.schedule import Schedule
@@ -45,6 +45,8 @@ class DirectStart:
         self._starter = starter = self._starter or self._attach(consumer, *self._parts)
         if starter is None:
             return
+        if pools.kind_of(consumer.pool) == "thread" and consumer.event_dispatcher:
+            events.keep_late_events(consumer.event_dispatcher)
         starter.resume()
         if consumer.hub:  # It forgets its readers when the connection is lost.
             consumer.hub.add_reader(self._parts[0].fileno(), starter.use_free_slots)
