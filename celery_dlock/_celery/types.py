@@ -33,6 +33,7 @@ class ConnectedConsumer(Consumer):
     controller: WorkController
     pool: BasePool
     hub: Hub | None
+    event_dispatcher: object
 
 
 class Worker(WorkController):

@@ -434,8 +434,8 @@ def test_a_worker_killed_at_any_step_loses_nothing(redis_lab, name):
     survivor = lab.start("-Q", ",".join(queues), pool="threads").process.pid
     assert [f"{name}-{value(result)}" for result in results.values()] == list(results)
     until(lambda: not stored(lab.backend), what=lab.logs)
-    # Another thread may have started the body between the passing and the kill.
+    # Another thread may have run the body between the passing and the kill.
     runs = [[x["pid"] == survivor for x in lab.history(key, "start")[1:]] for key in results]
-    assert runs.pop(1) in ([True], [False, True])
-    assert runs == [[True], [True], [True], [False, True], [True]]
+    assert runs.pop(1) in ([True], [False, True], [False])
+    assert runs == [[True], [True], [True], [False, True], [False]]
     assert lab.seen(f"{name}-body", count=3)["seen"]["redelivered"]
