@@ -14,6 +14,7 @@ from celery_dlock.backends._step import Batch, Change, Delete, Guard, Has, Lacks
 
 #: Workers forget a revocation after three hours, so a parked message visits one before that.
 LONGEST_STAY = 3600.0
+_MOVING = 0.5
 _LONGEST_TURN, _LONGEST_SILENCE = 3600.0, 86400.0
 
 
@@ -75,6 +76,13 @@ def due(waiter: Waiter, seconds: float) -> Change:
 def scheduled(line: Name, seconds: float = 0.0) -> Put:
     """The new owner tells a sweep that its own look at the line is out of date."""
     return Put(state.SCHEDULE, state.schedule_id(line), token(), json.dumps(line), micros(seconds))
+
+
+def put_off(change: Change) -> Change:
+    """While a line keeps moving, the sweep need not look at it."""
+    if isinstance(change, Put) and change.name == state.SCHEDULE:
+        return change._replace(at=micros(_MOVING))
+    return change
 
 
 def turn_given(waiter: Waiter) -> list[Change]:

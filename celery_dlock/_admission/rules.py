@@ -364,6 +364,7 @@ class Plan:
         )
         done = [*changes.restated(waiter, woken), *changes.turn_given(woken)]
         done.append(changes.due(woken, changes.turn_seconds(woken)))
+        done = [changes.put_off(change) for change in done]
         done += [rates.booking(x, WAKE, waiter, self.view) for x in rates_of(waiter, self.view)]
         guards.append(changes.is_unchanged(waiter))
         guards += [Lacks(x.name, waiter.tag) for x in waiter.needs if x.is_lease and waiter.tag]

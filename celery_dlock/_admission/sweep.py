@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from math import inf
 from typing import NamedTuple
 
 from celery_dlock._admission import changes, limits, migration, state, transitions
@@ -55,17 +56,15 @@ class Sweep:
             self._migrated = self._link.clock.now()  # Old workers may still be parking calls.
             migration.run(self._link)
         _, view = self._link.ask(reads=[Read(DUE, count=1), Read(SCHEDULE, count=1)])
-        soonest = min((row.at for seen in view.values() for row in seen.rows), default=None)
-        if soonest is None:
-            return SWEEP_INTERVAL
-        if soonest > view.now:
-            return min(max(view.seconds_until(soonest), _SHORTEST_INTERVAL), SWEEP_INTERVAL)
-        if self._link.backend.acquire(
-            Name(self._broker or "listeners", "sweep"), self._claim
-        ).fence:
+        due, scheduled = (min((x.at for x in view[y].rows), default=inf) for y in (DUE, SCHEDULE))
+        if min(due, scheduled) > view.now:
+            return min(max((due - view.now) / 1e6, _SHORTEST_INTERVAL), SWEEP_INTERVAL)
+        election = Name(self._broker or "listeners", "sweep")
+        if self._link.backend.acquire(election, self._claim).fence:
             self._still_idle, self._has_sent = set(), False
             # Waiters first, so that one that returns to its line does so before the line moves.
-            self._go_through(DUE, view.now, self._look_at_waiters)
+            if due <= view.now:
+                self._go_through(DUE, view.now, self._look_at_waiters)
             self._go_through(SCHEDULE, view.now, self._look_at_lines)
             self._idle_since = {k: x for k, x in self._idle_since.items() if k in self._still_idle}
             if self._has_sent:  # Waiters that came in a stream fall due in one.
