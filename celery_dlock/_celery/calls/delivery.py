@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from celery import states
-from celery.exceptions import Reject, TaskRevokedError
+from celery.exceptions import Reject, Retry, TaskRevokedError
 
 from celery_dlock._admission import migration
 from celery_dlock._admission.arrival import Place, Request
@@ -62,6 +62,8 @@ class Delivery(Execution):
     _ending = False
     #: The broker is to deliver it again, and then it runs again.
     _requeued = False
+    #: Its retry is on its way. The key keeps that from ending before RETRY is stored.
+    _retried = False
     _gave_up = False
     _tries = 0
     _lease: Lease | None = None
@@ -104,6 +106,8 @@ class Delivery(Execution):
             return
         error = sys.exc_info()[1]
         is_exiting = _is_exit(error)  # Then the main process knows whether the call will run again.
+        if self._lease and self._retried and not (self.call.is_ordered or is_exiting):
+            self._release(self._lease, finished=True)
         marker = self._last_marker(state) if isinstance(error, Exception | None) else None
         is_over = bool(self._lease) and not (self._requeued or is_exiting)
         is_refused = self._gave_up and self._place.outlasts_start and not is_exiting
@@ -269,11 +273,12 @@ class Delivery(Execution):
         except Exception as error:
             finished = not isinstance(error, Reject)
             self._requeued = arrival.is_requeued(self.task, error)
+            self._retried = isinstance(error, Retry)
             raise
         finally:
             if self.call.is_ordered:  # It keeps its key until its result is stored.
                 self._ending = finished
-            else:
+            elif not self._retried:
                 self._release(self._lease, finished)
 
     def _release(self, lease: Lease, finished: bool) -> None:
