@@ -16,6 +16,9 @@ from celery_dlock.backends._step import (
     micros,
 )
 
+#: Longer than a waiter goes without being parked anew.
+_GROUPED_FOR = 2 * changes.LONGEST_STAY
+
 
 def batches_for(
     request: Request, view: View, lead: float, message: str, due_in: float, room: int
@@ -64,7 +67,7 @@ def _noting_group(waiter: Waiter) -> list[Put]:
     if waiter.tenant == OTHERS or not (waiter.tenant or is_behind or waiter.is_ordered):
         return []
     keys = dict.fromkeys(x.key for x in waiter.needs if x.declared and limits.has_number(x))
-    lasts = micros(2 * changes.LONGEST_STAY)
+    lasts = micros(_GROUPED_FOR)
     return [Put(state.limits_of(key), state.GROUPED, "", "", lasts) for key in keys]
 
 

@@ -11,7 +11,7 @@ import redis
 from celery import Celery
 
 from celery_dlock import Rate, Shared, SingletonTask, Slots
-from celery_dlock._admission import arrival, latest, limits
+from celery_dlock._admission import arrival, latest, limits, parking
 from celery_dlock._celery.results import Results
 from celery_dlock._conditions import retrying
 from celery_dlock._core import markers
@@ -44,6 +44,7 @@ taps.install(journal)
 # What outlives its call does so only briefly here, since the run is to see the store empty.
 _lifetime = settings["mark_lifetime"]
 Results.marker_lifetime = arrival._REMEMBERED = latest._REMEMBERED = limits._ASKED_FOR = _lifetime
+parking._GROUPED_FOR = _lifetime
 retrying._TTL = RESERVATION_TTL
 taps.around(markers, "done")(lambda original, _: original(_lifetime))
 
