@@ -242,6 +242,8 @@ class Plan:
     #: Each line that it has looked at. ``None`` if the view does not show enough to say.
     stops: dict[Name, Stop | None] = field(default_factory=dict)
     judged: list[Waiter] = field(default_factory=list)
+    #: By group whose first it has woken: that tier. Less urgent waiters wait for the next of it.
+    _urgent: dict[Name, int] = field(default_factory=dict)
 
     @property
     def depth(self) -> int:
@@ -260,7 +262,8 @@ class Plan:
             is_known = self.view.is_fresh and stop and not (stop.lack and stop.lack.timed)
             return bool(is_known) and line.facet.startswith("@group") and line not in changed
 
-        return [line for line, stop in self.stops.items() if not is_settled(line, stop)]
+        lines = (line for line, stop in self.stops.items() if not is_settled(line, stop))
+        return sorted(lines, key=lambda line: line not in self._urgent)
 
     def advance(self, lines: Iterable[Name]) -> "Plan":
         pending = dict.fromkeys(lines)
@@ -353,9 +356,12 @@ class Plan:
             if x.before
         ]
 
-    def _waking(self, waiter: Waiter, guards: list[Guard]) -> Move | Stop:
+    def _waking(self, waiter: Waiter, guards: list[Guard]) -> Move | Stop | None:
         if not (reach := self.reach(waiter)):
             return Stop(waiter, is_foreign=True)
+        if any(x < waiter.tier and not self.stops.get(line) for line, x in self._urgent.items()):
+            return None
+        guards += self._succession(waiter)
         turn = transitions.turn_of(waiter)
         # An ordered call is woken again if its turn ends. Then any copy must be able to use it.
         handed = reach == "here" and not (waiter.is_ordered and waiter.misses)
@@ -374,6 +380,22 @@ class Plan:
         elif waiter.order:
             guards.append(Load(state.latest_of(waiter), 0, waiter.order))
         return Move(Batch(guards, done), waiter, woken, sends=not waiter.listener)
+
+    def _succession(self, waiter: Waiter) -> list[Guard]:
+        """That the next of its group is known, and so joins the lines in the step that wakes it.
+
+        Otherwise a less urgent waiter would be first there for a moment, and could be woken.
+        """
+        groups = [x.line for x in waiter.stages if x.kind == "group" and x.line in waiter.lines]
+        behind = (row for need in waiter.needs for row in self.view[need.line].rows)
+        if not groups or all(row.tier <= waiter.tier for row in behind):
+            return []
+        guards: list[Guard] = []
+        for line in groups:
+            self._urgent[line], self.stops[line] = waiter.tier, None
+            after = next((row.id for row in self.view[line].rows if row.id != waiter.id), "")
+            guards += [First(line, after, 1)] if after or not self.view[line].has_more else []
+        return guards
 
 
 def rates_of(waiter: Waiter, view: View) -> list[Need]:
