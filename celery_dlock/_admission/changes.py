@@ -88,7 +88,9 @@ def put_off(change: Change) -> Change:
 def turn_given(waiter: Waiter) -> list[Change]:
     """An ordered call that is woken as it parks has no rank yet, but is older than any other."""
     rank = 0 if waiter.is_ordered and waiter.rank == UNSTAMPED else waiter.rank
-    facts = {"rank": rank, "handed": waiter.handed, **leases_beside(waiter.needs)}
+    # A listener would not hear that its turn was taken over, and the next waiter would pass it.
+    handed = waiter.handed or bool(waiter.listener)
+    facts = {"rank": rank, "handed": handed, **leases_beside(waiter.needs)}
     info = Caller(waiter.task_name or None, waiter.task_id or None).info(**facts)
     needs = (need for need in waiter.needs if need.has_turns)
     return leases_put(needs, Claim(waiter.turn, turn_seconds(waiter), info))

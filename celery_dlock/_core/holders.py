@@ -50,7 +50,7 @@ class Info(TypedDict, total=False):
     last: str
     #: The waiter's rank, if the lease is a turn.
     rank: int
-    #: A worker may start on that turn without asking the store.
+    #: No one may take that turn over: a worker starts on it without asking, or it is a listener's.
     handed: bool
     #: The names of the call's leases from ``lock_needs``.
     leases: list[list[str]]

@@ -6,10 +6,10 @@ from celery_dlock._admission import changes, rules, state
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.needs import Need
 from celery_dlock.backends import Claim
-from celery_dlock.backends._step import Batch, Step
+from celery_dlock.backends._step import Batch, Read, Step
 from tests.simulation import small
 from tests.simulation.faults import Fault
-from tests.simulation.history import Call, Case
+from tests.simulation.history import Call, Case, Pause
 from tests.simulation.store import Tables
 
 #: The case, and what strikes it.
@@ -64,6 +64,26 @@ RACES = {
         Case([Call("queue", seconds=0.05), *(Call("cancel-early-ack", x) for x in (0.01, 0.02))]),
         Fault.CRASH,
     ),
+    "a call that has waited for a pause meets the turn of a Lock": (
+        Case(
+            [Call("raise", 0.01), Call("lock", 0.02), Call("lock", 0.03)],
+            [Pause("x", 0.0, 0.1)],
+            distance=0.002,
+            direct=True,
+        ),
+        Fault.LAG,
+    ),
+    "there is room for an urgent call and for the next of its tenant": (
+        Case(
+            [
+                Call("fair-slots", n / 100, a, priority=9 * (a == "x"))
+                for n, a in enumerate("yxx", 1)
+            ],
+            [Pause("db", 0.0, 0.2)],
+            distance=0.002,
+        ),
+        Fault.LAG,
+    ),
 }
 
 
@@ -98,6 +118,30 @@ def test_a_waiter_joins_no_line_if_the_one_before_it_in_its_group_was_not_woken(
 
     store.acquire(db.name, Claim("another", 60))
     assert store.apply(Step([move.batch for move in moves])).stamps == [0, 0]
+
+
+def test_an_urgent_waiter_is_woken_only_as_the_next_of_its_group_joins_the_line():
+    """Between two steps, another process would find the ordinary waiter first in line."""
+    store, db = Tables(lambda: 1000.0), Need("db", declared=True)
+    urgent = Waiter("", db.name, (db,), 2, tenant="acme", version="1", tier=1)
+    ordinary = Waiter("ordinary", db.name, (db,), 2, version="1", rank=3, joined=3)
+    group = urgent.stages[0].line
+    waiters = [
+        urgent._replace(id="first", rank=1, joined=1, lines=(group, db.line)),
+        urgent._replace(id="second", rank=2, lines=(group,)),
+        ordinary._replace(lines=(db.line,)),
+    ]
+    store.apply(Step([Batch((), changes.stored(each, "", 60)) for each in waiters]))
+
+    def line_after_a_look_at(reads):
+        reply = store.apply(Step(reads=reads))
+        view = state.View.of(reads, reply.found, reply.now, 0)
+        moves = rules.Plan(view, lambda _: "there", 0).advance([db.line]).moves
+        reply = store.apply(Step([move.batch for move in moves], [Read(db.line, count=3)]))
+        return [row.id for row in reply.found[0].rows]
+
+    assert line_after_a_look_at(state.reads_of_line(db.line)) == ["first", "ordinary"]
+    assert line_after_a_look_at(state.reads_of_waiter(waiters[0])) == ["second", "ordinary"]
 
 
 def test_a_wake_up_is_not_taken_back_once_its_call_has_started(stage):
