@@ -346,7 +346,8 @@ def turns(record):
         if any(x.a == call.a and _goes_before(call, x) for x in earlier):
             yield f"{call} was overtaken by a later call of its tenant"
         own = (x for some in fair for x in some if x.a == call.a and x.needs & call.needs)
-        since = max([call.parked, *(other.woken for other in own if other.woken < call.woken)])
+        woken = (v.woken for x in own for v in x.visits if v.woken is not None)  # Retries too.
+        since = max([call.parked, *(each for each in woken if each < call.woken)])
         since += 2 * (record.case.distance + JITTER)  # Another request may have to find it there.
         ahead = Counter(x.a for x in earlier if x.woken > since and x.priority <= call.priority)
         if max(ahead.values(), default=0) > len(call.needs):
@@ -557,10 +558,15 @@ def draining(record):
             yield f"a lease on {name.key!r} is left"
     # A turn expires if its call waits that long for a worker slot.
     woken = [visit for call in record.calls for visit in call.visits if visit.woken is not None]
-    late = (v.call for v in woken if v.arrived - v.woken > TTL - record.case.distance - JITTER)
+    late = (v.call for v in woken if _ends_turn(v) - v.woken > TTL - record.case.distance - JITTER)
     for key in set(record.world.expired).difference(*(call.holds for call in late)):
         if record.is_calm:
             yield f"a lease on {key!r} was left to expire"
+
+
+def _ends_turn(visit):
+    """A call takes its turn as it arrives. One that joins gives it up once it has its result."""
+    return visit.left if visit.call.kind.policy == "join" and visit.start is None else visit.arrived
 
 
 CHECKS = (

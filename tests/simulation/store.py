@@ -18,6 +18,8 @@ class Tables(StepBackend):
         self.listeners = {}
         #: Is told of each id that a list has for the first time.
         self.on_new_entry = lambda: None
+        #: Is told each time that a row is put in a list.
+        self.on_entry = lambda: None
         #: Is told the name and the row of each lease that has expired.
         self.on_expiry = lambda name, row: None
 
@@ -43,6 +45,8 @@ class Tables(StepBackend):
                 if is_entry and change.id not in self._listed:
                     self._listed.add(change.id)
                     self.on_new_entry()
+                if is_entry:
+                    self.on_entry()
         for id in notified(step, reply) if self.listeners else ():
             if id in self.listeners:
                 self.listeners[id].wake()

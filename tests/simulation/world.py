@@ -1,5 +1,6 @@
 """One run of one case."""
 
+import json
 import logging
 import math
 import random
@@ -121,6 +122,7 @@ class World:
         self.random, self.scheduler = random.Random(seed), Scheduler(stage.idle)
         self.store, self.broker = Tables(self.scheduler.unix_time), Broker(self)
         self.store.on_new_entry, self.store.on_expiry = self._on_park, self._on_expiry
+        self.store.on_entry = self._keep_sweeping
         self.courier = runtime_of(stage.app)
         #: By thread: when the store last carried out a request of it.
         self.last_requests, self._woken = {}, {}
@@ -331,13 +333,18 @@ class World:
     def _on_park(self):
         call = self._visit.call
         call.parked = min(call.parked, self.scheduler.time)
+
+    def _keep_sweeping(self):
+        """A `Lock` that the sweep has removed comes back under the same id."""
         if self.case.sweeps and not self._is_sweeping:
             self._is_sweeping = True
             self.later(self._sweep, 0)
 
     def _on_expiry(self, name, row):
         if name == Name(name.key) and not is_hold(row) and row.owner != "pause":
-            self.expired.append(name.key)
+            call = self.calls.get(json.loads(row.data or "{}").get("id"))
+            # The checks have a name of their own for a key that is derived from arguments.
+            self.expired += call.holds if call and "own" in call.kind.holds else [name.key]
         if self.tracer and row.owner:
             self.tracer.expiry(name, row.owner)
 
