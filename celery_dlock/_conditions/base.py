@@ -86,6 +86,8 @@ class Parcel(NamedTuple):
     delay: float = 0.0
     #: The broker would drop it if it has lately had a message with this id.
     deduplication_id: str = ""
+    #: The same for each message of one tick of beat.
+    tick: str = ""
 
 
 class Outgoing(Protocol):

@@ -27,6 +27,8 @@ from celery_dlock.errors import BackendUnavailable, DlockError
 
 #: For how many seconds SQS remembers a ``MessageDeduplicationId``.
 _DEDUPLICATION = 300.0
+#: As long as a done marker stops the repeated tick of any other task.
+_TICK = 7200.0
 
 
 class Order(Condition):
@@ -98,7 +100,9 @@ def _ask(header: Header, request: Callable[[], int]) -> int:
 
 
 def _once(call: Outgoing, parcel: Parcel) -> Put | None:
-    """SQS would take a second message with this id and drop it. A parked one never gets there."""
+    """Stops a tick that beat repeats, and a message that SQS would drop if it got there."""
+    if parcel.tick:
+        return Put(Name(digest(parcel.tick), "mark.tick"), "sent", "sent", "", micros(_TICK))
     if not parcel.deduplication_id:
         return None
     # Not under the call's key, since the second message may have another.

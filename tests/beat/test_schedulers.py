@@ -437,6 +437,29 @@ def test_an_ordered_tick_keeps_its_place_in_line(world):
     assert parked.id == entry_of(Header.read(headers, headers["id"]), parked.tag, 0)
 
 
+def test_an_ordered_tick_whose_beat_dies_is_parked_once(world):
+    def report(entry): ...
+
+    def die(**_):
+        world.step("sent")
+
+    def start_a_beat():
+        options = {"lock_key": "key", "on_conflict": "queue", "lock_ordered": True, "shared": False}
+        app = world.beat({"hour": crontab(0)}).app
+        app.task(name="report", base=SingletonTask, **options)(report)
+
+    signals.after_task_publish.connect(die)
+    start_a_beat()
+    world.dies = "sent"
+    world.run(50)
+    assert not world.beats
+    start_a_beat()
+    world.run(200)
+    assert len(lines.stored(world.store.backend)) == 1
+    world.run(3700)
+    assert len(lines.stored(world.store.backend)) == 2
+
+
 def test_a_tick_left_to_another_beat_is_a_conflict(world):
     for _ in range(3):
         world.beat({"hour": crontab(0), "interval": 45})

@@ -1,7 +1,8 @@
 """Publishes a tick through the scheduler's own methods, with one identity however often it goes.
 
 A repeat has the task id and the ``sending`` of the first message, and both say that there may be
-a copy. So a locked task leaves a done marker for the first, and drops the second.
+a copy. So a locked task leaves a done marker for the first, and drops the second. The
+repeat of an ordered task is dropped sooner, when it is to be parked.
 """
 
 import threading
@@ -14,10 +15,12 @@ from kombu.exceptions import OperationalError
 from kombu.utils.uuid import uuid
 
 from celery_dlock._celery.beat.record import Tick
+from celery_dlock._celery.calls.capture import TICK
 from celery_dlock._celery.internals import beat as internals
 from celery_dlock._celery.locking import is_locked, locking_of
 from celery_dlock._core.events import logger
 from celery_dlock._core.header import HEADER, Header
+from celery_dlock._core.options import Options
 from celery_dlock.errors import BackendUnavailable
 
 Apply = Callable[[ScheduleEntry], object]
@@ -29,7 +32,10 @@ class TickMessage:
     def __init__(self, app: Celery, entry: ScheduleEntry, send: Apply) -> None:
         self._entry, self._send = entry, send
         chosen: str | None = (entry.options or {}).get("task_id")
-        self.task_id = chosen or (None if _reserves(app, entry) else uuid())
+        options = _options_of(app, entry)
+        # ``dedupe_on_send`` does not apply to a call that comes with an id.
+        self.task_id = chosen or (None if options and options.dedupe else uuid())
+        self._is_ordered = bool(options and options.ordered)
         self.result: object = None
         self._is_first, self._undelivered = True, False
 
@@ -44,8 +50,11 @@ class TickMessage:
                 self.task_id = str(fields["id"])
                 on_id(self.task_id)
             header = Header.read(headers, self.task_id)
-            # An ordered call has its place in line by now, under the ``sending`` that it chose.
-            if fields["id"] == self.task_id and not header.since:
+            if fields["id"] != self.task_id:
+                return
+            if self._is_ordered:
+                headers[TICK] = tick.sending
+            if not header.since:  # Otherwise its place in line goes by the ``sending`` it chose.
                 headers[HEADER] = header._replace(sending=tick.sending, copied=True).as_stored()
 
         if tick.unconfirmed:
@@ -73,7 +82,6 @@ class TickMessage:
             raise
 
 
-def _reserves(app: Celery, entry: ScheduleEntry) -> bool:
-    """``dedupe_on_send`` does not apply to a call that comes with an id."""
+def _options_of(app: Celery, entry: ScheduleEntry) -> Options | None:
     task = app.tasks.get(cast(str, entry.task))
-    return task is not None and is_locked(task) and locking_of(task).options.dedupe
+    return locking_of(task).options if task is not None and is_locked(task) else None

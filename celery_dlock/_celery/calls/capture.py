@@ -18,6 +18,8 @@ _NOT_PROPERTIES = (
     *("retry", "retry_policy", "timeout", "confirm_timeout", "mandatory", "immediate"),
 )
 _LONGEST_SQS_DELAY = 900
+#: The header in which beat names a tick that it may send again. No message leaves with it.
+TICK = "dlock_tick"
 
 
 class Capturing:
@@ -37,7 +39,8 @@ class Capturing:
             for entity in options.get("declare") or ():
                 bound = entity(self._producer.channel)  # kombu 5.3 can't retry with an unbound one.
                 self._producer.maybe_declare(bound, bool(options.get("retry")), **policy)
-            parcel = _pack(body, options)
+            tick = options["headers"].pop(TICK, "")
+            parcel = _pack(body, options)._replace(tick=tick)
             is_sqs = self._call.broker.startswith("sqs")
             if intercept(_as_sqs_reads_it(parcel, options) if is_sqs else parcel):
                 return
