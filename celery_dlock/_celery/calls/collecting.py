@@ -112,6 +112,8 @@ class Collection:
         if room <= 0 and not self._covered:
             return
         line = collecting.in_line(self._link, first)
+        if self._covered:
+            line = self._past_other_tasks(line)
         if next((waiter.id for waiter in line), "") != first.id:
             self.was_behind = True
             return
@@ -123,6 +125,20 @@ class Collection:
             if not (waiter.items and _is_alike(waiter, first) and (is_covered or room >= 0)):
                 return
             yield waiter
+
+    def _past_other_tasks(self, line: Iterator[Waiter]) -> Iterator[Waiter]:
+        """An older or more urgent call may have stepped in before those that a retry covers.
+
+        They end with the retry all the same, or they would run again. No further call passes it.
+        """
+        has_passed = False
+        for waiter in line:
+            if waiter.task_name != self._first.task_name:
+                has_passed = True
+            elif has_passed and waiter.rank > self._covered:
+                return
+            else:
+                yield waiter
 
     def _read(self, waiter: Waiter, packed: bytes) -> _Member | None:
         accept = prepare_accept_content(self._task.app.conf.accept_content)
