@@ -17,6 +17,7 @@ from celery_dlock._admission.describing import waiter_for
 from celery_dlock._admission.gate import LONGEST_LINE
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._conditions.base import Condition, Outgoing, Parcel, Send
+from celery_dlock._core import markers
 from celery_dlock._core.call import Call
 from celery_dlock._core.header import Header
 from celery_dlock._core.holders import Caller
@@ -70,8 +71,10 @@ def _park(call: Outgoing, delay: float, parcel: Parcel) -> bool:
     try:
         if delay:
             waiter = waiter._replace(not_before=ask(store.gate.now) + micros(delay))
-        request, due_in = Request(waiter, Claim("", 0), place), stay_seconds(waiter, time.time())
-        message = parcel.packed.decode()
+        # If the request fails, the broker gets the call, which may have run when the store gets it.
+        marker = markers.name_of(call.keys[0], waiter.tag, header.sending) if is_under_way else None
+        request = Request(waiter, Claim("", 0), place, marker)
+        message, due_in = parcel.packed.decode(), stay_seconds(waiter, time.time())
         park = partial(store.gate.park, request, message, due_in, always=is_under_way, once=once)
         if ask(park):
             with suppress(BackendUnavailable, BrokerUnavailable):  # Then the next call tries.
