@@ -13,6 +13,9 @@ from celery_dlock._process.store import Store
 from celery_dlock.backends._step import micros
 from celery_dlock.errors import DlockError
 
+#: After a slower reply the store's time is out of date, and the call would pass for an older one.
+_SLOW, _TRIES = 0.25, 3
+
 
 class Latest(Condition):
     """It applies to every task, since one call may be given the policy."""
@@ -29,6 +32,9 @@ class Latest(Condition):
     def when_arrived(self, call: Call, store: Store) -> Call:
         if call.header.order or not (call.is_replaceable and store.can_park):
             return call
-        now = store.gate.now()
+        for _ in range(_TRIES):
+            asked, now = store.clock.now(), store.gate.now()
+            if store.clock.now() - asked < _SLOW:
+                break
         age = 0 if call.scheduled else max(time.time() - min(call.header.sent, call.received), 0)
         return call.with_header(call.header._replace(order=now - micros(age)))
