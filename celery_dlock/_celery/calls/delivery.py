@@ -130,9 +130,14 @@ class Delivery(Execution):
         self._place.outlasts_start = False
         self._give_up(frees_turn=not may_be_running)
 
-    def leave_the_line(self, *, may_be_running: bool) -> None:
-        """It has failed for good, and must not be sent again."""
-        self._leave(self._place, None, frees_turn=not may_be_running)
+    def leave_the_line(self, *, may_be_running: bool, had_leases: bool = False) -> None:
+        """It has failed for good, and must not be sent again.
+
+        Without ``acks_late``, no copy that is on its way may repeat a body that has started.
+        """
+        is_done = had_leases and self.call.may_have_copies and not self.task.acks_late
+        marker = self._done_marker() if is_done else None
+        self._leave(self._place, marker, frees_turn=not may_be_running)
 
     def done(self) -> None:
         for condition in self.locking.conditions:

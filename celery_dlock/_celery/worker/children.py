@@ -92,18 +92,20 @@ class _Child:
         return bool(leases) or internals.is_running(self.request)
 
     def release(self) -> None:
-        task, store = self.request.task, self._locking.store
+        task, store, leases = self.request.task, self._locking.store, self._leases()
         if not (self.given_up or (task.acks_late and task.reject_on_worker_lost)):
-            self.leave_the_line()
-        if leases := self._leases():
+            self.leave_the_line(had_leases=bool(leases))
+        if leases:
             store.locker.gate.release(leases, wakes=False)  # This may be the event loop.
         for lease in leases if store.capabilities.waitlist else ():
             store.gate.lines.advance_later((line_of(lease.name),))
 
-    def leave_the_line(self) -> None:
+    def leave_the_line(self, *, had_leases: bool = False) -> None:
         """A call that has waited has failed for good. Its entry would make it run again."""
         if self._delivery:
-            self._delivery.leave_the_line(may_be_running=is_alive(self.request))
+            self._delivery.leave_the_line(
+                may_be_running=is_alive(self.request), had_leases=had_leases
+            )
 
     def _leases(self) -> list[Taken]:
         if not (delivery := self._delivery):
