@@ -157,7 +157,12 @@ def _was_overwritten(call):
 
 
 def _must_run_on(call):
-    """A call that has started is never skipped. If a crash ended its first run, it may join."""
+    """A call that has started is never skipped.
+
+    If a crash ended its first run, it may join, or a later call may supersede it.
+    """
+    if call.kind.policy == "coalesce":
+        return any(run.attempt or not run.crashed for run in call.runs)
     return any(call.kind.policy != "join" or not run.crashed for run in call.runs)
 
 
@@ -511,6 +516,8 @@ def _may_be_repeated(run, again):
     calls = run.call, again.call
     if any(x.crashed or x.process.was_stalled(x.arrived, x.left) for c in calls for x in c.visits):
         return True
+    if any(x.missed_the_store and x.process.died < x.left + TTL for c in calls for x in c.runs):
+        return True  # It died before it could repeat its release, and with that its done marker.
     # Only a retry's list says which items are left. It may be revoked, or twice fail to park.
     is_revoked = run.call.revoked_at < math.inf and run.attempt < len(run.call.retries)
     failures = (sum(x in _FAILURES for x in call.faults) for call in calls if call.retries)

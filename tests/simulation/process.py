@@ -21,6 +21,7 @@ _MISHAPS = (Fault.LOST_REQUEST, Fault.LATE_REQUEST, Fault.LOST_REPLY, Fault.SLOW
 class Process:
     is_dead = _is_timing = False
     frozen_until = cut_off_until = 0.0
+    died = math.inf
 
     def __init__(self, world, name, main=None):
         """A pool's child has a ``main`` process, and is frozen or cut off together with that."""
@@ -78,7 +79,7 @@ class Process:
 
     def end(self):
         if not self.is_dead:
-            self.is_dead = True
+            self.is_dead, self.died = True, self.scheduler.time
             for visit in self.visits.values():
                 visit.cut_short(self.scheduler.time)
 

@@ -60,6 +60,10 @@ RACES = {
         small.CASES["collect-retry"],
         Fault.LOST_REQUEST,
     ),
+    "the request to park a retry reaches the store after that retry has run": (
+        Case([Call("collect", retries=(0.05,))], direct=True, distance=0.01),
+        Fault.LATE_REQUEST,
+    ),
     "a worker dies as it skips a woken call that it has acknowledged": (
         Case([Call("queue", seconds=0.05), *(Call("cancel-early-ack", x) for x in (0.01, 0.02))]),
         Fault.CRASH,
@@ -175,3 +179,47 @@ def test_a_turn_that_is_nearly_over_outlasts_the_collecting(stage):
     calls = [Call("queue", a="y", seconds=1.87)]
     calls += [Call("collect", 0.1 + n / 1000) for n in range(3)]
     small.play(stage, Case(calls, workers=1, distance=0.05), {})
+
+
+@pytest.mark.parametrize(
+    ("others", "transit"),
+    [
+        # It waits for "x" at first, and keeps its rank as it moves to the line of "y".
+        ([Call("queue", seconds=0.2), Call("transfer", 0.003)], 0),
+        # It parks while the woken retry is in the broker.
+        ([Call("queue", 0.225, "y", priority=9)], 0.02),
+    ],
+    ids=["an older call behind the retry", "an urgent call before it"],
+)
+def test_a_retry_ends_the_calls_that_it_covers_past_another_task_s_call(stage, others, transit):
+    calls = [
+        Call("collect-debounce", 0.002, "y", retries=(0.1,), halves=True),
+        Call("collect-debounce", 0.004, "y"),
+    ]
+    calls = sorted(calls + others, key=lambda call: call.at)
+    small.play(stage, Case(calls, workers=3, transit=(transit, transit)), {})
+
+
+def test_a_late_reply_does_not_make_the_last_call_pass_for_an_older_one(stage):
+    """Neither sender can read the store's clock, so the worker dates the calls."""
+    case = Case([Call("coalesce"), Call("coalesce", 0.001)], workers=1, transit=(0.01, 0.01))
+    lost = {1: Fault.LOST_REQUEST, 3: Fault.LOST_REQUEST}
+    steps = enumerate(small.play(stage, case, lost), 1)
+    numbers = [n for n, some in steps if n > max(lost) and Fault.LATE_REPLY in some]
+    assert numbers
+    for number in numbers:
+        small.play(stage, case, {**lost, number: Fault.LATE_REPLY})
+
+
+def test_a_copy_does_not_repeat_an_acknowledged_call_whose_child_died(stage):
+    case = Case([Call("ordered-early-ack", seconds=0.05)], prefork=True)
+
+    def with_one_more(plan, fault):
+        steps = enumerate(small.play(stage, case, plan), 1)
+        return [{**plan, n: fault} for n, some in steps if n not in plan and fault in some]
+
+    firsts = with_one_more({}, Fault.DUPLICATE)
+    plans = [plan for first in firsts for plan in with_one_more(first, Fault.CHILD_CRASH)]
+    assert plans
+    for plan in plans:
+        small.play(stage, case, plan)
