@@ -71,6 +71,7 @@ def in_force(need: Need, view: View) -> tuple[Need, list[Guard]]:
     return need, [Has(name, OVERRIDE, row.owner)]
 
 
+@lru_cache(maxsize=64)
 def read(data: str) -> Number | None:
     try:
         kind, *numbers = json.loads(data)

@@ -53,6 +53,7 @@ _BACKLOG_PARTS = 8
 _UNSEEN = (WAITERS, MESSAGES, BACKLOG, DUE.facet, SCHEDULE.facet)
 
 
+@lru_cache(maxsize=256)
 def limits_of(key: str) -> Name:
     return Name(key, "limit")
 
@@ -105,14 +106,15 @@ def schedule_id(line: Name) -> str:
     return digest(f"{line.facet} {line.key}")
 
 
-def reads_of_line(line: Name, depth: int = DEPTH, when: int = 0) -> list[Read]:
+@lru_cache(maxsize=256)
+def reads_of_line(line: Name, depth: int = DEPTH, when: int = 0) -> tuple[Read, ...]:
     """The front of the line, and what its waiters wait for."""
     kind, _, facet = line.facet.partition(".")
     reads = [Read(line, "", depth, 0, when)]
     if kind == "@line":
         reads += [Read(Name(line.key, x), "", DEPTH, 0, when) for x in dict.fromkeys((facet, LOCK))]
         reads.append(Read(limits_of(line.key), "", 32, 0, when))
-    return reads
+    return tuple(reads)
 
 
 def reads_of_waiter(waiter: Waiter, depth: int = DEPTH, when: int = 0) -> list[Read]:

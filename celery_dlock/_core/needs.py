@@ -62,13 +62,11 @@ class Need(NamedTuple):
 
     @property
     def name(self) -> Name:
-        return Name(self.key, self.facet)
+        return _name(self.key, self.facet)
 
     @property
     def line(self) -> Name:
-        return (
-            Name(self.key, f"@group.{self.facet}") if self.kind == "group" else line_of(self.name)
-        )
+        return _line(self.key, self.kind, self.facet)
 
     @property
     def is_lease(self) -> bool:
@@ -86,6 +84,15 @@ class Need(NamedTuple):
     @property
     def weight(self) -> int:
         return _READER if self.kind == "shared" else self.cost
+
+
+# A hand-over asks for these hundreds of times, and to look one up is quicker than to make it.
+_name = lru_cache(maxsize=256)(Name)
+
+
+@lru_cache(maxsize=256)
+def _line(key: str, kind: Kind, facet: str) -> Name:
+    return Name(key, f"@group.{facet}") if kind == "group" else line_of(Name(key, facet))
 
 
 @lru_cache(maxsize=256)
