@@ -69,7 +69,7 @@ class Locker:
                 self.gate.release(_taken(needs, entered, owner), keep_hold=False)
         except BaseException:
             again = partial(undo, _taken(needs, entered, owner), keep_hold=False, wakes=False)
-            self._renewer.later(again, claim.ttl + claim.hold)
+            self._renewer.last(again, claim.ttl + claim.hold)
             raise
         return got
 

@@ -25,6 +25,9 @@ _IDLE = 60.0
 _EXIT_PATIENCE = 3.0
 _PAUSE = 1.0
 
+#: Each with the time at which to give it up.
+_Requests = deque[tuple[Callable[[], object], float]]
+
 
 class _Attempt:
     """A request that the renewer makes, and that greenlets of other threads wait for."""
@@ -55,7 +58,8 @@ class Renewer:
     def reset(self) -> None:
         """Forget everything, as a forked process must."""
         self.leases: set[HeldLease] = set()
-        self._requests: deque[tuple[Callable[[], object], float]] = deque()
+        self._requests: _Requests = deque()
+        self._precautions: _Requests = deque()
         self._timed: dict[Callable[[], object], float] = {}
         self._wake_up = WakeUp()
         self._guard = mutex()
@@ -104,6 +108,14 @@ class Renewer:
         self._requests.append((request, self._now() + patience))
         self._wake_by(self._now() + delay)
 
+    def last(self, request: Callable[[], object], patience: float) -> None:
+        """As `later`, but behind all of those. For undoing a request that may not have arrived.
+
+        An outage leaves hundreds of these, and a call whose end waited for them would run again.
+        """
+        self._precautions.append((request, self._now() + patience))
+        self._wake_by(self._now())
+
     def once(self, request: Callable[[], object], delay: float) -> None:
         """Call ``request`` after ``delay``, unless it is due to be called already."""
         self._wake_by(self._timed.setdefault(request, self._now() + delay))
@@ -132,7 +144,7 @@ class Renewer:
                 stopped.send()
                 WakeUp().wait(3600)
 
-            self.later(stop, 0)
+            self.last(stop, 0)
             stopped.wait(_EXIT_PATIENCE)
 
     def tick(self) -> float:
@@ -166,15 +178,17 @@ class Renewer:
             self._soonest = min(self._soonest, soonest)
 
     def _repeat_requests(self, until: float) -> float:
-        while self._requests and self._now() < until:
-            request, give_up = self._requests.popleft()
+        queues, again = [self._requests, self._precautions], math.inf
+        while (queue := next(filter(None, queues), None)) and self._now() < until:
+            request, give_up = queue.popleft()
             try:
                 request()
             except BackendUnavailable:
                 if self._now() < give_up:
-                    self._requests.append((request, give_up))
-                return self._now() + _REQUEST_PAUSE
-        return math.inf
+                    queue.append((request, give_up))
+                queues = [other for other in queues if other is not queue]
+                again = self._now() + _REQUEST_PAUSE
+        return again
 
     def _wake_by(self, moment: float) -> None:
         # The alarm outlives the lease that set it, so short tasks don't wake the thread.
@@ -193,7 +207,8 @@ class Renewer:
             if self._wake_up.wait(min(self._alarm - self._now(), _IDLE)):
                 continue
             with self._guard:
-                is_needed = self.leases or self._requests or self._now() < self._needed + _IDLE
+                has_work = self.leases or self._requests or self._precautions
+                is_needed = has_work or self._now() < self._needed + _IDLE
                 if self._alarm == math.inf and not is_needed:
                     self._started, self._connecting = False, None
                     return

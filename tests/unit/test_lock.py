@@ -118,7 +118,7 @@ def test_a_release_that_overtakes_a_renewal_is_no_loss(backend, monkeypatch, tol
     with Lock("k", backend=backend, ttl=3) as lease:
         begun.wait()
     released.set()
-    Lock("k", backend=backend)._store().renewer.later(over.set, 0)
+    Lock("k", backend=backend)._store().renewer.last(over.set, 0)
     over.wait()
     assert (lease.lost, losses(told), backend.inspect(Name("k"))) == (False, [], [])
 
