@@ -161,7 +161,7 @@ def _must_run_on(call):
 
     If a crash ended its first run, it may join, or a later call may supersede it.
     """
-    if call.kind.policy == "coalesce":
+    if call.kind.policy == "coalesce" and isinstance(call.result, TaskSkipped):
         return any(run.attempt or not run.crashed for run in call.runs)
     return any(call.kind.policy != "join" or not run.crashed for run in call.runs)
 
