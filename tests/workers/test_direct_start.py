@@ -386,6 +386,9 @@ def test_a_warm_shutdown_leaves_nothing_behind(redis_lab, name, pool):
     first, second = park_with_no_free_slot(lab, name, ["second"])
     os.kill(worker.process.pid, signal.SIGTERM)
     until(lambda: "Warm shutdown" in worker.logs())
+    clients = lab.redis.client.client_list
+    if pool != "gevent":  # A BRPOP from before the signal would still fetch the second call.
+        until(lambda: not any(x["cmd"] == "brpop" and "b" in x["flags"] for x in clients()))
     lab.open(name)
     worker.process.wait(60)
     assert (value(first), ways(lab, first)[-1]) == ("holder", True)
