@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from tests.support.databases import PostgreSQL
+from tests.support.manual import samples
 from tests.support.reaper import spawn
 from tests.support.servers import ROOT, Redis
-from tests.test_docs import SAMPLE, TENANTS
 
 pytestmark = [pytest.mark.server, pytest.mark.slow]
 
@@ -93,7 +93,8 @@ assert seen[0] == seen[2] and not {*seen[0]} & {*seen[1]}, seen
 def test_each_tenant_gets_its_own_result(tmp_path):
     (tmp_path / "customers").mkdir()
     (tmp_path / "customers/models.py").write_text(MODELS)
-    (tmp_path / "shop.py").write_text("\n".join([*SAMPLE.findall(TENANTS.read_text()), MORE_TASKS]))
+    page = samples("docs/how-to/serve-several-tenants.md", "python")
+    (tmp_path / "shop.py").write_text("\n".join([*page, MORE_TASKS]))
     environment = {"DJANGO_SETTINGS_MODULE": "settings", "PYTHONPATH": f"{tmp_path}:{ROOT}"}
     where = {"cwd": tmp_path, "env": os.environ | environment}
     command = [sys.executable, "-m", "celery", "-A", "shop:app", "worker", "--without-mingle"]

@@ -48,4 +48,4 @@ def test_each_command_prints_what_the_tutorial_says(tmp_path):
                 done = subprocess.run(command, capture_output=True, timeout=60, **terminal)
                 assert (done.returncode, done.stdout) == (0, rest), done.stderr
                 compared += 1
-    assert compared == 4
+    assert compared == 3

@@ -10,6 +10,7 @@ from celery_dlock.backends._swap import digest
 from celery_dlock.errors import BackendUnavailable, ConfigurationError
 from tests.stores import unreadable, wake_ups
 from tests.support.coordinators import Consul
+from tests.support.manual import samples
 from tests.support.stores import PATIENT, backend_on
 from tests.support.waiting import until
 
@@ -17,8 +18,7 @@ pytestmark = pytest.mark.server
 
 KEY = Name("job")
 LONG = 600
-KEYS = 'key_prefix "dlock.leases/" { policy = "write" }\n'
-AGENT = 'agent_prefix "" { policy = "read" }\n'
+KEYS, AGENT = samples("docs/stores/zookeeper-consul.md", "hcl")[0].splitlines(keepends=True)
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import traceback
@@ -10,6 +11,7 @@ import pytest
 
 from celery_dlock.backends import Capabilities, Claim, Name, open_backend
 from celery_dlock.errors import ConfigurationError
+from tests.support.manual import samples
 from tests.support.servers import ROOT
 
 URLS = {
@@ -133,10 +135,11 @@ def test_a_missing_client_gives_the_pip_command(extra, client, monkeypatch):
 
 
 def test_the_documented_store_is_found_by_its_entry_point_and_passes_the_suite(tmp_path):
-    page = (ROOT / "docs/stores/add-a-store.md").read_text()
-    for file, code in re.findall(r"```python\n# (\S+)\n(.*?)```", page, re.DOTALL):
-        (tmp_path / file).write_text(code)
-    group, entry = re.search(r'\[project.entry-points."(.*)"\]\n(.*)', page).groups()
+    page = "docs/stores/add-a-store.md"
+    (test,), (project,) = samples(page, "python"), samples(page, "toml")
+    (tmp_path / "test_folder.py").write_text(test)
+    shutil.copy(ROOT / "examples/dlock_folder.py", tmp_path)
+    group, entry = re.search(r'\[project.entry-points."(.*)"\]\n(.*)', project).groups()
     installed = tmp_path / "dlock_folder-1.dist-info"
     installed.mkdir()
     (installed / "METADATA").write_text("Name: dlock-folder\nVersion: 1\n")

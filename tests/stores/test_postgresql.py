@@ -10,6 +10,7 @@ from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.errors import BackendUnavailable
 from tests.stores.steps import park, rows
 from tests.support.databases import PostgreSQL
+from tests.support.manual import samples
 from tests.support.stores import PATIENT
 
 pytestmark = pytest.mark.server
@@ -47,13 +48,8 @@ def test_a_second_role_makes_no_second_table_and_the_remedy_works(server):
     assert database.backend("web").acquire(KEY, CLAIM).fence
     with pytest.raises(BackendUnavailable, match=r"(?s)exists in the schema web.*search_path"):
         database.backend("worker").acquire(KEY, Claim("b", 600))
-    database.run(
-        "ALTER TABLE web.dlock_leases SET SCHEMA public;"
-        "ALTER TABLE web.dlock_rows SET SCHEMA public;"
-        "ALTER FUNCTION web.dlock_step_1 SET SCHEMA public;"
-        "ALTER FUNCTION web.dlock_alone_1 SET SCHEMA public;"
-        "GRANT SELECT, INSERT, UPDATE, DELETE ON dlock_leases, dlock_rows TO worker"
-    )
+    (remedy,) = samples("docs/stores/sql.md", "sql")
+    database.run(remedy)
     for role in "web", "worker":
         assert database.backend(role).acquire(KEY, Claim("b", 600)).holders
         assert database.backend(role).risks(parking=True) == []
