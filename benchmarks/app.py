@@ -70,6 +70,7 @@ def create(site: Site, prefix: str = "") -> Celery:
         least_locking.run(n)
         raise Ignore
 
+    app.task(least_locking.run, name="locking member", ignore_result=False, shared=False)
     backend = find_store(app).backend
     return app
 

@@ -3,6 +3,7 @@
 import pickle
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 from celery import chain, chord, group, signature
@@ -18,14 +19,17 @@ from celery_dlock import (
     TaskSkipped,
     exclusive,
 )
+from celery_dlock._celery.internals import workflows as internals
 from celery_dlock._celery.workflow.header import HEADER, StepHeader, Workflow
 from celery_dlock._celery.workflow.joint import JointLeases
 from celery_dlock._celery.workflow.leases import message_name
 from celery_dlock._celery.workflow.separate import SeparateLeases
-from celery_dlock._celery.workflow.step import leases_of
+from celery_dlock._celery.workflow.step import Step, leases_of
+from celery_dlock._core.holders import Caller
 from celery_dlock.backends import Claim, Name
 from celery_dlock.testing import dlock  # noqa: F401 (a fixture)
 
+CALLER = Caller("task", "id")
 WORKFLOW = Workflow("k", "entry", "id", fence=1, max_idle=100, ttl=10, since=0)
 
 
@@ -134,36 +138,36 @@ def leases(locks):
     store.backend.acquire(Name("k"), Claim("entry", 10))
     store.backend.renew([(Name("k"), "entry", 10)], 1)
     leases = SeparateLeases(store, WORKFLOW)
-    assert leases.enter("first", "task", "id", "worker")
+    assert leases.enter("first", CALLER, "worker")
     store.backend.release(Name("k"), "entry")
     return leases
 
 
 def test_a_workflow_that_has_lost_its_key_never_gets_it_back(leases, locks):
-    leases.list_message("second")
+    leases.list_messages(["second"])
     leases.end_run("first")
     locks.advance(99)
     assert Lock("k").holders()
     locks.advance(2)
     # Another late step has come as far as its tentative lease.
     leases.store.backend.acquire(Name("k"), Claim(leases.owner_of("third"), 10))
-    assert not leases.enter("second", "task", "id", "worker")
+    assert not leases.enter("second", CALLER, "worker")
     assert len(Lock("k").holders()) == 1
 
 
 def test_a_message_that_is_listed_as_its_record_empties_keeps_the_key(leases, monkeypatch):
     place, backend = leases._place_of("old"), leases.store.backend
     new = next(m for m in map(str, range(1000)) if leases._place_of(m) == place)
-    leases.list_message("old")
+    leases.list_messages(["old"])
     release = backend.release
 
     def list_then_release(name, owner, **options):
         if owner == place[1]:
-            leases.list_message(new)
+            leases.list_messages([new])
         return release(name, owner, **options)
 
     monkeypatch.setattr(backend, "release", list_then_release)
-    leases.unlist_message("old")
+    leases.leave("first", None, ["old"])
     leases.end_run("first")
     assert [holder.expires_in for holder in Lock("k").holders()] == [pytest.approx(100, abs=1)]
 
@@ -182,7 +186,7 @@ def joint(locks):
     store.backend.acquire(Name("k"), entry)
     joint = JointLeases(store, WORKFLOW)
     assert joint.take_over(entry)
-    assert joint.enter("first", "task", "id", "worker")
+    assert joint.enter("first", CALLER, "worker")
     store.backend.release(Name("k"), "entry")
     return joint
 
@@ -194,23 +198,24 @@ def time_left():
 def test_the_joint_lease_lasts_as_long_as_what_is_left_of_the_workflow(joint):
     later = message_name(time.time() + 1000)
     assert time_left() == 10
-    joint.list_message("next")
+    joint.list_messages(["next"])
     assert time_left() == 100
-    joint.list_message(later)
+    joint.list_messages([later])
     assert time_left() >= 1100
     joint.give_up_message(later)
     assert time_left() == 100
-    joint.unlist_message("next")
+    assert joint.enter("second", CALLER, "worker", "next")
+    joint.end_run("second")
     assert time_left() == 10
     joint.end_run("first")
     assert not list(joint.store.backend.names())
 
 
 def test_a_joint_lease_that_has_ended_is_never_renewed(joint, locks):
-    joint.list_message("second")
+    joint.list_messages(["second"])
     joint.store.locker.drop(Name("k"), "joint.entry")
     assert not joint.confirm("first")
-    assert not joint.enter("second", "task", "id", "worker")
+    assert not joint.enter("second", CALLER, "worker")
     locks.advance(11)
     assert not Lock("k").holders()
 
@@ -220,3 +225,44 @@ def test_a_header_of_an_earlier_release_is_for_separate_leases(locks):
     stored = {"v": 1, "task": "t", "id": "id", "token": "m", "workflows": [old]}
     (workflow,) = StepHeader.read({"id": "id", HEADER: json.dumps(stored)}).workflows
     assert type(leases_of(locks._store, workflow)) is SeparateLeases
+
+
+def test_a_member_of_a_large_group_costs_two_requests(add, joint, monkeypatch):
+    task, backend, sent, requests = (
+        add,
+        joint.store.backend,
+        [],
+        [],
+    )
+    monkeypatch.setattr(backend, "_apply", partial(_noting, requests, backend._apply))
+    with (sender := Step(task, "sender", "run", "worker")).running():
+        sender.enter(WORKFLOW._replace(is_joint=True))
+        sender.around_body(lambda: None)
+        for n in range(500):
+            sender.on_publish(headers := {"id": str(n), "task": "t"})
+            sender.on_published(header := StepHeader.read(headers))
+            sent.append(header)
+    joint.end_run("first")
+    assert len(requests) < 25
+    assert len(backend.inspect(joint._queued)) == 500  # What it has listed ahead is gone.
+
+    requests.clear()
+    for header in sent:
+        with (member := Step(task, header.task_id, header.token, "worker")).running():
+            member.begin(header, may_come_again=int(header.task_id) % 2)
+    assert len(requests) == 2 * 500
+    assert not list(backend.names())
+
+
+def test_a_body_that_goes_on_lists_only_what_it_sends(add, joint, monkeypatch):
+    monkeypatch.setattr(internals, "is_extending_the_canvas", lambda: True)  # As `add_to_chord`.
+    with (step := Step(add, "body", "run", "worker")).running():
+        step.enter(WORKFLOW._replace(is_joint=True))
+        for n in range(20):
+            step.on_publish({"id": str(n), "task": "t"})
+            assert len(joint.store.backend.inspect(joint._queued)) == n + 1
+
+
+def _noting(requests, apply, step):
+    requests.append(step)
+    return apply(step)

@@ -49,6 +49,7 @@ def test_a_replacement_is_marked_and_is_sent_from_inside_replace(app, double, mo
 
     def send_task(*_, **options):
         marked = options.get(workflows.REPLACED)
+        assert workflows.is_replacing() == workflows.is_extending_the_canvas()
         sent.append(SimpleNamespace(marked=marked, inside=workflows.is_extending_the_canvas()))
 
     monkeypatch.setattr(app, "send_task", send_task)

@@ -5,9 +5,9 @@
 
 import inspect
 import sys
-import traceback
 from collections.abc import Callable
 from functools import partial
+from types import CodeType, FrameType
 from typing import Any
 
 from celery import Task
@@ -81,5 +81,16 @@ def run_traced(
 
 def is_extending_the_canvas() -> bool:
     """Whether this is inside ``replace`` or ``add_to_chord``. Their messages don't always say."""
-    methods = (Task.replace.__code__, Task.add_to_chord.__code__)
-    return any(frame.f_code in methods for frame, _ in traceback.walk_stack(sys._getframe()))
+    return _is_inside(Task.replace.__code__, Task.add_to_chord.__code__)
+
+
+def is_replacing() -> bool:
+    return _is_inside(Task.replace.__code__)
+
+
+def _is_inside(*methods: CodeType) -> bool:
+    frame: FrameType | None = sys._getframe()
+    ids = set(map(id, methods))  # Code objects are slow to compare, and lines to look up.
+    while frame and id(frame.f_code) not in ids:
+        frame = frame.f_back
+    return frame is not None

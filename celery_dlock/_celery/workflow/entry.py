@@ -128,4 +128,7 @@ def _send(task: Entry, workflow: Signature, step: Step) -> object:
         raise Ignore("Replaced by its workflow")
     workflow = canvas.with_one_end(workflow, task.app)
     canvas.last_of(workflow).options.pop("task_id", None)  # It inherits the entry's.
-    return task.replace(workflow)
+    try:
+        return task.replace(workflow)
+    except Ignore as error:  # Celery would format and pickle each frame of its own.
+        raise error.with_traceback(None) from None

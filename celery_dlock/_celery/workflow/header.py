@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from celery_dlock._base.values import count, seconds
@@ -53,7 +54,7 @@ class StepHeader(NamedTuple):
             stored = json.loads(str(headers[HEADER]))
             if stored["v"] != _FORMAT or stored["id"] != str(headers.get("id")):
                 return None
-            workflows = tuple(map(_read_workflow, stored["workflows"]))
+            workflows = tuple(_read_workflow(**each) for each in stored["workflows"])
             return cls(str(stored["task"]), stored["id"], str(stored["token"]), workflows)
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError, ConfigurationError):
             return None
@@ -66,7 +67,8 @@ class StepHeader(NamedTuple):
         )
 
 
-def _read_workflow(stored: Mapping[str, str]) -> Workflow:
+@lru_cache(maxsize=64, typed=True)
+def _read_workflow(**stored: str) -> Workflow:
     return Workflow(
         key=check_key(stored["key"]),
         id=check_key(stored["id"]),

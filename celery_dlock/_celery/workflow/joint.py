@@ -17,19 +17,20 @@ is released once neither ``running`` nor ``idle`` has a row.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
-from celery_dlock._admission import changes, state
-from celery_dlock._admission.state import View
+from celery_dlock._admission import changes
 from celery_dlock._celery.workflow.header import Workflow
 from celery_dlock._celery.workflow.leases import (
     LISTED,
+    LONGEST_REPEAT,
     QUEUED,
     RUNNING,
     WorkflowLeases,
     after_countdown,
     due_of,
 )
+from celery_dlock._core.holders import Caller
 from celery_dlock._core.needs import UNLIMITED, line_of
 from celery_dlock._leases.lease import TAKEN_AWAY, HeldLease
 from celery_dlock._leases.scope import forget
@@ -40,6 +41,7 @@ from celery_dlock.backends._step import (
     Batch,
     Change,
     Delete,
+    EndsWithin,
     Extend,
     Guard,
     Has,
@@ -50,9 +52,15 @@ from celery_dlock.backends._step import (
 )
 
 _IDLE = "idle"
+#: ``max_idle`` is stored this much longer, so that of many brief steps only a few have to write it.
+_SLACK = 0.05
 
 
 class JointLeases(WorkflowLeases):
+    most_listed = 64
+    #: This process has released the key, and seen no lease left on it.
+    _has_left_nothing = False
+
     def __init__(self, store: Store, workflow: Workflow, *, is_work: bool = True) -> None:
         super().__init__(store, workflow, is_work=is_work)
         self._lines, self._owner = store.gate.lines, f"joint.{workflow.id}"
@@ -65,17 +73,23 @@ class JointLeases(WorkflowLeases):
         weightless = Put(*mine, entry.info, micros(entry.ttl), weight=0)
         return bool(self._ask([Batch([mine], [weightless, self._lasting(self.workflow.ttl)])])[0])
 
-    def enter(self, run: str, task_name: str, task_id: str, worker: str | None) -> bool:
+    def enter(self, run: str, step: Caller, worker: str | None, message: str = "") -> bool:
         owner, ttl = self.owner_of(run), micros(self.workflow.ttl)
-        info = self._info(RUNNING, step=task_name, step_id=task_id, worker=worker, ttl=ttl // 1000)
-        own = [Put(self._name, owner, owner, info, ttl, weight=0), *self._keeping(run)]
+        info = self._info(RUNNING, **self._facts(step, worker))
+        own = [Put(self._name, owner, owner, info, ttl, weight=0), self._as_running(run)]
         guards = [self._has_key] if self._is_work else [self._has_key, _has_rows(self._idle)]
-        return self._settle([Batch(guards, own)])
+        unlisting = [*self._unlisting([message]), self._scheduling()] if message else []
+        keeping = Batch(
+            [Has(self._running, run), EndsWithin(self._name, self._owner, ttl)],
+            [Extend(*self._has_key, ttl)],
+        )
+        return bool(self._ask([Batch(guards, own), *unlisting, *self._working, keeping])[0])
 
     def renew(self, run: str) -> bool:
-        mine = Has(self._name, *[self.owner_of(run)] * 2)
-        renewals = [Extend(*mine, micros(self.workflow.ttl)), *self._keeping(run)]
-        return bool(self._ask([Batch([self._has_key, mine], renewals), *self._working()])[0])
+        mine, ttl = Has(self._name, *[self.owner_of(run)] * 2), micros(self.workflow.ttl)
+        renewals: list[Change] = [Extend(*x, ttl) for x in (mine, self._has_key)]
+        batch = Batch([self._has_key, mine], [*renewals, self._as_running(run)])
+        return bool(self._ask([batch, *self._working])[0])
 
     def confirm(self, run: str) -> bool:
         """Only the joint lease excludes, so the step may trust its own no longer than that."""
@@ -86,84 +100,101 @@ class JointLeases(WorkflowLeases):
         return bool(view[self._name].rows)
 
     def has_others_running(self) -> bool:
+        if self._has_left_nothing:
+            return False
         reads = [Read(self._running), Read(self._name, id_of(self.workflow.id))]
         _, view = self._lines.link.ask(reads=reads)
         entries = (row for row in view[self._name].rows if row.owner == self.workflow.id)
         return bool(view[self._running].load or any(entries))
 
-    def list_message(self, message: str) -> None:
-        lasts = micros(after_countdown(message, self.workflow.max_idle))
-        listing = [Put(self._queued, message, message, "", lasts + micros(LISTED))]
-        waiting: list[Change] = [
-            Put(self._idle, message, message, "", lasts),
-            Extend(*self._has_key, lasts),
-        ]
-        batch = Batch([self._has_key], [*listing, *waiting] if due_of(message) else listing)
-        self._ask([batch, *self._working()])
-
-    def unlist_message(self, message: str) -> None:
-        idle, has_key, workflow = self._idle, self._has_key, self.workflow
-        batches = [
-            Batch((), [Delete(self._queued, message), Delete(idle, message)]),
-            Batch([_is_empty(self._queued)], [Delete(idle, _IDLE)]),
-            Batch([has_key, _is_empty(idle)], [self._lasting(workflow.ttl)]),
-        ]
-        if due_of(message) and self._is_work:  # If it was revoked, its countdown has not passed.
-            no_countdown: list[Guard] = [has_key, Has(idle, _IDLE), Load(idle, 1, 1)]
-            batches.append(Batch(no_countdown, [self._lasting(workflow.max_idle)]))
-        self._settle(batches)
+    def list_messages(self, messages: Sequence[str]) -> None:
+        listing: list[Change] = []
+        for message in messages:
+            lasts = micros(after_countdown(message, self.workflow.max_idle))
+            listing.append(Put(self._queued, message, message, "", lasts + micros(LISTED)))
+            if due_of(message):
+                listing.append(Put(self._idle, message, message, "", lasts))
+                listing.append(Extend(*self._has_key, lasts))
+        self._ask([Batch([self._has_key], listing), *self._working])
 
     def give_up_message(self, message: str) -> None:
-        self.unlist_message(message)
+        self._settle(self._unlisting([message]))
 
-    def leave(self, run: str, held: HeldLease) -> None:
-        if not held.inherited:
-            self.store.locker.stop_renewing(held)
+    def leave(self, run: str, held: HeldLease | None, messages: Sequence[str]) -> None:
+        locker = self.store.locker
+        if held and not held.inherited:
+            locker.stop_renewing(held)
             forget(held)
-            self.store.locker.persist(partial(self._leave, run, held), held.ttl)
+            patience = max(held.ttl, LONGEST_REPEAT if messages else 0)
+            locker.persist(partial(self._leave, run, held, messages), patience)
+        elif messages:
+            locker.persist(partial(self._settle, self._unlisting(messages)), LONGEST_REPEAT)
 
-    def end_run(self, run: str) -> bool:
+    def end_run(self, run: str, messages: Sequence[str] = ()) -> bool:
         owner = self.owner_of(run)
-        ended = [Delete(self._name, owner), Delete(self._running, run)]
-        return self._settle([Batch([Has(self._name, owner)]), Batch((), ended)])
+        ended = Batch((), [Delete(self._name, owner), Delete(self._running, run)])
+        unlisting = self._unlisting(messages) if messages else []
+        return self._settle([Batch([Has(self._name, owner)]), ended, *unlisting])
 
-    def _leave(self, run: str, held: HeldLease) -> None:
-        if not self.end_run(run):
+    def _leave(self, run: str, held: HeldLease, messages: Sequence[str]) -> None:
+        if not self.end_run(run, messages):
             held.lose(TAKEN_AWAY)
 
     def _settle(self, first: Sequence[Batch]) -> bool:
         """Also release the key, if nothing is left. Returns whether the first batch was applied."""
-        line = line_of(self._name)
-        is_over = [self._has_key, _is_empty(self._running), _is_empty(self._idle)]
-        batches = [
-            *first,
-            *self._working(),
-            # The sweep may have planned its next look by a lease that was to last longer.
-            Batch([_has_rows(line)], [changes.scheduled(line)]),
-            Batch(is_over, [Delete(*self._has_key)]),
-        ]
-        stamps, view = self._lines.link.ask(batches, state.reads_of_line(line, when=len(batches)))
-        if stamps[-1]:
-            self._on_release(line, view)
+        batches = [*first, *self._working, self._scheduling(), self._releasing]
+        left = Read(self._name, count=1, when=len(batches))
+        stamps, view = self._lines.link.ask(batches, [left])
+        *_, is_awaited, is_released = stamps
+        if is_released:
+            self._has_left_nothing = not view[self._name].rows
+            if is_awaited:
+                self._lines.try_to_advance([line_of(self._name)])
+            if self.store.events.are_heard:
+                self._report_release()
         return bool(stamps[0])
 
-    def _on_release(self, line: Name, view: View) -> None:
-        self._lines.try_to_advance([line], view)
-        if self.store.events.are_heard:
-            self._report_release()
+    def _unlisting(self, messages: Sequence[str]) -> list[Batch]:
+        idle, has_key, workflow = self._idle, self._has_key, self.workflow
+        countdowns = [Delete(idle, message) for message in messages if due_of(message)]
+        batches = [
+            Batch((), [*(Delete(self._queued, message) for message in messages), *countdowns]),
+            *self._shortening,
+        ]
+        if countdowns and self._is_work:  # If it was revoked, its countdown has not passed.
+            no_countdown: list[Guard] = [has_key, Has(idle, _IDLE), Load(idle, 1, 1)]
+            batches.append(Batch(no_countdown, [self._lasting(workflow.max_idle + _SLACK)]))
+        return batches
 
+    @cached_property
+    def _shortening(self) -> list[Batch]:
+        """With no message left, the joint lease lasts for one TTL."""
+        return [
+            Batch([_is_empty(self._queued)], [Delete(self._idle, _IDLE)]),
+            Batch([_is_empty(self._idle), self._has_key], [self._lasting(self.workflow.ttl)]),
+        ]
+
+    @cached_property
+    def _releasing(self) -> Batch:
+        is_over = [_is_empty(self._idle), _is_empty(self._running), self._has_key]
+        return Batch(is_over, [Delete(*self._has_key)])
+
+    def _scheduling(self) -> Batch:
+        """The sweep may have planned its next look by a lease that was to last longer."""
+        line = line_of(self._name)
+        return Batch([_has_rows(line)], [changes.scheduled(line)])
+
+    @cached_property
     def _working(self) -> list[Batch]:
         """``max_idle`` begins anew."""
-        lasts = micros(self.workflow.max_idle)
-        anew: list[Change] = [
-            Put(self._idle, _IDLE, _IDLE, "", lasts),
-            Extend(*self._has_key, lasts),
-        ]
-        return [Batch([self._has_key, _has_rows(self._queued)], anew)] if self._is_work else []
+        idle, max_idle = self._idle, self.workflow.max_idle
+        lasts, is_due = micros(max_idle + _SLACK), EndsWithin(idle, _IDLE, micros(max_idle))
+        anew: list[Change] = [Put(idle, _IDLE, _IDLE, "", lasts), Extend(*self._has_key, lasts)]
+        batch = Batch([is_due, self._has_key, _has_rows(self._queued)], anew)
+        return [batch] if self._is_work else []
 
-    def _keeping(self, run: str) -> list[Change]:
-        ttl = micros(self.workflow.ttl)
-        return [Put(self._running, run, run, "", ttl), Extend(*self._has_key, ttl)]
+    def _as_running(self, run: str) -> Put:
+        return Put(self._running, run, run, "", micros(self.workflow.ttl))
 
     def _lasting(self, seconds: float) -> Put:
         return Put(*self._has_key, self._info("joint"), micros(seconds))

@@ -9,6 +9,7 @@ import math
 import re
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from celery_dlock._base.values import LONGEST
 from celery_dlock._celery.workflow.header import ENTRY, Workflow
@@ -21,6 +22,8 @@ from celery_dlock.backends import Claim, Name
 
 #: A message stays listed for this much longer than ``max_idle``. Then it counts as lost.
 LISTED = 7 * 86400.0
+#: For how long the renewer repeats the unlisting of a message, if the store is away.
+LONGEST_REPEAT = 3600.0
 RUNNING, QUEUED = "running", "queued"
 
 
@@ -43,6 +46,9 @@ def after_countdown(name: str, seconds: float) -> float:
 
 
 class WorkflowLeases(ABC):
+    #: How many messages one request can list.
+    most_listed = 1
+
     def __init__(self, store: Store, workflow: Workflow, *, is_work: bool = True) -> None:
         """What is no work keeps the key while it runs, but does not start ``max_idle`` anew."""
         self.store, self.workflow, self._is_work = store, workflow, is_work
@@ -57,8 +63,8 @@ class WorkflowLeases(ABC):
         """From the entry's lease. Returns false if that has ended."""
 
     @abstractmethod
-    def enter(self, run: str, task_name: str, task_id: str, worker: str | None) -> bool:
-        """Acquire a step's lease. Returns false if the workflow no longer has its key."""
+    def enter(self, run: str, step: Caller, worker: str | None, message: str = "") -> bool:
+        """Acquire a step's lease, and unlist ``message``. Returns false if the key is lost."""
 
     @abstractmethod
     def renew(self, run: str) -> object:
@@ -75,20 +81,16 @@ class WorkflowLeases(ABC):
     def has_others_running(self) -> bool: ...
 
     @abstractmethod
-    def list_message(self, message: str) -> None:
-        """Before it is sent, by a step that has its lease."""
-
-    @abstractmethod
-    def unlist_message(self, message: str) -> None:
-        """By a step that has its lease."""
+    def list_messages(self, messages: Sequence[str]) -> None:
+        """Before they are sent, by a step that has its lease."""
 
     @abstractmethod
     def give_up_message(self, message: str) -> None:
         """It will not run, so no step can unlist it."""
 
     @abstractmethod
-    def leave(self, run: str, held: HeldLease) -> None:
-        """Release a step's own lease. If the store is away, the renewer does it later."""
+    def leave(self, run: str, held: HeldLease | None, messages: Sequence[str]) -> None:
+        """Unlist the messages and release the step's lease, later if the store is away."""
 
     @abstractmethod
     def end_run(self, run: str) -> object:
@@ -96,6 +98,10 @@ class WorkflowLeases(ABC):
 
     def _info(self, kind: str, **facts: object) -> str:
         return Caller(ENTRY, self.workflow.task_id).info(workflow=kind, **facts)
+
+    def _facts(self, step: Caller, worker: str | None) -> dict[str, object]:
+        ttl = round(self.workflow.ttl * 1000)
+        return {"step": step.task_name, "step_id": step.task_id, "worker": worker, "ttl": ttl}
 
     def _side_record(self, which: str) -> Name:
         return Name(self.workflow.key, f"workflow.{digest(self.workflow.id)}.{which}")

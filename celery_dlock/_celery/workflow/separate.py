@@ -15,15 +15,18 @@ lease beside it. So a workflow that has lost its key never gets it back.
 
 import zlib
 from collections.abc import Sequence
+from functools import partial
 
 from celery_dlock._celery.workflow.leases import (
     LISTED,
+    LONGEST_REPEAT,
     QUEUED,
     RUNNING,
     WorkflowLeases,
     after_countdown,
     due_of,
 )
+from celery_dlock._core.holders import Caller
 from celery_dlock._core.ids import token
 from celery_dlock._core.needs import UNLIMITED
 from celery_dlock._leases.lease import HeldLease
@@ -45,11 +48,11 @@ class SeparateLeases(WorkflowLeases):
         """A renewal confirms the entry's lease, for the first step's."""
         return self._renew([(self._name, entry.owner, entry.ttl)])[0]
 
-    def enter(self, run: str, task_name: str, task_id: str, worker: str | None) -> bool:
-        ttl = round(self.workflow.ttl * 1000)
-        return self._add(
-            self.owner_of(run), step=task_name, step_id=task_id, worker=worker, ttl=ttl
-        )
+    def enter(self, run: str, step: Caller, worker: str | None, message: str = "") -> bool:
+        entered = self._add(self.owner_of(run), (), **self._facts(step, worker))
+        if entered and message:
+            self.store.locker.persist(partial(self._unlist, message), LONGEST_REPEAT)
+        return entered
 
     def renew(self, run: str = "") -> None:
         self._renew(self._renewals(self._confirmed(), self.owner_of(run)))
@@ -71,14 +74,15 @@ class SeparateLeases(WorkflowLeases):
         elif self.store.events.are_heard and self._is_first_to_see_the_end():
             self._report_release()
 
-    def list_message(self, message: str) -> None:
-        record, owner = self._place_of(message)
-        # Short at first, since a Redlock node that has just started refuses a long claim.
-        self._backend.acquire(record, Claim(message, self.workflow.ttl, limit=_MOST_LEASES))
-        listed = after_countdown(message, self.workflow.max_idle + LISTED)
-        self._add(owner, [(record, message, listed)])
+    def list_messages(self, messages: Sequence[str]) -> None:
+        for message in messages:
+            record, owner = self._place_of(message)
+            # Short at first, since a Redlock node that has just started refuses a long claim.
+            self._backend.acquire(record, Claim(message, self.workflow.ttl, limit=_MOST_LEASES))
+            listed = after_countdown(message, self.workflow.max_idle + LISTED)
+            self._add(owner, [(record, message, listed)])
 
-    def unlist_message(self, message: str) -> None:
+    def _unlist(self, message: str) -> None:
         """The queued lease can be gone for a moment."""
         record, owner = self._place_of(message)
         self._backend.release(record, message)
@@ -92,13 +96,15 @@ class SeparateLeases(WorkflowLeases):
         run = token()
         entered = self._add(self.owner_of(run))
         try:
-            self.unlist_message(message)
+            self._unlist(message)
         finally:
             if entered:
                 self.end_run(run)
 
-    def leave(self, run: str, held: HeldLease) -> None:
-        if not self.store.locker.close(held) and not held.loss:
+    def leave(self, run: str, held: HeldLease | None, messages: Sequence[str]) -> None:
+        for message in messages:
+            self.store.locker.persist(partial(self._unlist, message), LONGEST_REPEAT)
+        if held and not self.store.locker.close(held) and not held.loss:
             self.store.locker.persist(self._after_leaving, held.ttl)
 
     def end_run(self, run: str) -> None:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
-from typing import Any, cast
+from functools import cache, lru_cache, partial
+from typing import Any, TypeVar, cast
 
 from celery import Task, current_app, signals
 from celery.canvas import Signature
@@ -19,7 +19,7 @@ from celery_dlock._celery.results import NotStarted, Skipped, unix_time
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._celery.workflow.header import HEADER, STEP, StepHeader, Workflow
 from celery_dlock._celery.workflow.joint import JointLeases
-from celery_dlock._celery.workflow.leases import WorkflowLeases, message_name
+from celery_dlock._celery.workflow.leases import LONGEST_REPEAT, WorkflowLeases, message_name
 from celery_dlock._celery.workflow.separate import SeparateLeases
 from celery_dlock._core.events import Event
 from celery_dlock._core.holders import Caller
@@ -29,9 +29,8 @@ from celery_dlock._leases.scope import current_scope
 from celery_dlock._process.store import Store
 from celery_dlock.errors import BackendUnavailable, DlockError, LockLost
 
+T = TypeVar("T")
 _OUTAGE_PAUSE = 0.25
-#: For how long the renewer repeats a request that found the store away.
-_LONGEST_REPEAT = 3600.0
 #: How long the last step waits for the steps before it to release their leases.
 _LAST_STEP_PATIENCE, _LAST_STEP_PAUSE = 1.0, 0.005
 
@@ -66,14 +65,16 @@ class Step:
         self._members: dict[WorkflowLeases, HeldLease | None] = {}
         #: Messages to unlist as it ends: its own, and any that it could not send.
         self._to_unlist: dict[str, list[WorkflowLeases]] = {}
+        #: Messages that are listed and not yet sent, and how many have been sent.
+        self._spare: list[str] = []
+        self._sent = 0
         self._refusal: Exception | None = None
         self._body_has_ended = False
         self._own_message = ""
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        signals.before_task_publish.connect(before_publish)
-        signals.after_task_publish.connect(_after_publish)
+        follow_publishing()
         outer = _current.set(self)
         try:
             yield
@@ -85,14 +86,14 @@ class Step:
     def has_key(self, key: str) -> bool:
         return any(leases.workflow.key == key for leases in self._members)
 
-    def enter(self, workflow: Workflow) -> None:
-        """Raises `LockLost` if the workflow no longer has its key."""
+    def enter(self, workflow: Workflow, message: str = "") -> None:
+        """Also unlists ``message``. Raises `LockLost` if the workflow no longer has its key."""
         store = self._store
         leases = leases_of(store, workflow, is_work=not self._polls)
 
         def attempt() -> HeldLease | None:
             held = _StepLease(leases, self._run, self._caller, store.clock.now())
-            entered = leases.enter(self._run, self._task.name, self._task_id, self._worker)
+            entered = leases.enter(self._run, self._caller, self._worker, message)
             return held if entered else None
 
         self._members[leases] = held = self._persevere(attempt, workflow, workflow.max_idle)
@@ -105,21 +106,20 @@ class Step:
     def begin(self, header: StepHeader, *, may_come_again: bool) -> None:
         """An error is kept for `around_body`, where Celery makes it the task's result."""
         self._own_message = header.token
+        # Once its message is unlisted, the death of this worker frees the key in one TTL.
+        stays_listed = may_come_again or self._polls
         try:
             for workflow in header.workflows:
-                self.enter(workflow)
+                self.enter(workflow, "" if stays_listed else header.token)
         except Exception as error:
             self._refusal = error
-        self._to_unlist[header.token] = list(self._members)
         if self._refusal:  # Its error callbacks are to run, and so are no steps.
             for leases in list(self._members):
                 self._leave(leases)
             for workflow in header.workflows:
                 give_up_message(self._store, workflow, header.token)
-        elif not (may_come_again or self._polls):
-            # From here on, the death of this worker frees the key in one TTL.
-            for leases in self._to_unlist.pop(header.token):
-                self._persist(leases.unlist_message, header.token)
+        elif stays_listed:
+            self._to_unlist[header.token] = list(self._members)
 
     def around_body(
         self, body: Callable[..., object], /, *args: object, **kwargs: object
@@ -152,19 +152,35 @@ class Step:
             return
         workflows = tuple(leases.workflow for leases in self._members)
         eta = headers["task"] != internals.CHORD_POLLER and headers.get("eta")
-        name = message_name(unix_time(eta, self._task.app.timezone) if eta else 0)
-        header = StepHeader(headers["task"], str(headers["id"]), name, workflows)
+        if eta or not self._spare:
+            due = unix_time(eta, self._task.app.timezone) if eta else 0
+            self._list_messages(due, is_retry=is_retry)
+        header = StepHeader(headers["task"], str(headers["id"]), self._spare.pop(), workflows)
         headers.update({"task": STEP, HEADER: header.as_stored()})
-        self._to_unlist[header.token] = list(self._members)
-        for leases, held in self._members.items():
-            if held:
-                if self._polls and not is_retry:  # The chord's body gets the whole of max_idle.
-                    leases = leases_of(self._store, leases.workflow)
-                request = partial(leases.list_message, header.token)
-                self._persevere(request, leases.workflow, leases.workflow.ttl)
+        self._sent += 1
 
     def on_published(self, header: StepHeader) -> None:
         self._to_unlist.pop(header.token, None)
+
+    def _list_messages(self, due: float, *, is_retry: bool) -> None:
+        """The next message. Once it has sent many, the step lists ahead, to save requests.
+
+        A body that goes on does not, or its worker's death would keep the key for ``max_idle``.
+        """
+        most = min(leases.most_listed for leases in self._members)
+        ahead = 0 if due or not self._is_ending() else min(self._sent // 2, most)
+        names = usable = [message_name(due) for _ in range(max(ahead, 1))]
+        self._to_unlist |= {name: list(self._members) for name in names}
+        for leases in [leases for leases, held in self._members.items() if held]:
+            if self._polls and not is_retry:  # The chord's body gets the whole of max_idle.
+                leases = leases_of(self._store, leases.workflow)
+            request = partial(_list_messages, leases, names)
+            if not self._persevere(request, leases.workflow, leases.workflow.ttl):
+                usable = names[:1]
+        self._spare += usable
+
+    def _is_ending(self) -> bool:
+        return self._body_has_ended or internals.is_replacing()
 
     def _free_its_place(self) -> None:
         """A locked task may have a turn, or a place in an ordered line, on a key of its own."""
@@ -182,19 +198,10 @@ class Step:
                 clock.sleep(_LAST_STEP_PAUSE)
 
     def _leave(self, leases: WorkflowLeases) -> None:
-        held = self._members.pop(leases)
-        for message, listing in self._to_unlist.items():
-            if leases in listing:
-                self._persist(leases.unlist_message, message)
-        if held:
-            leases.leave(self._run, held)
+        messages = [message for message, listing in self._to_unlist.items() if leases in listing]
+        leases.leave(self._run, self._members.pop(leases), messages)
 
-    def _persist(self, request: Callable[[str], None], message: str) -> None:
-        self._store.locker.persist(partial(request, message), _LONGEST_REPEAT)
-
-    def _persevere(
-        self, request: Callable[[], HeldLease | None], workflow: Workflow, patience: float
-    ) -> HeldLease | None:
+    def _persevere(self, request: Callable[[], T], workflow: Workflow, patience: float) -> T | None:
         """Repeat the request while the store is away, for so many seconds at most."""
         clock, reported = self._store.clock, False
         deadline = clock.now() + patience
@@ -219,8 +226,14 @@ class Step:
         return LockLost(reason)
 
 
+@lru_cache(maxsize=64)
 def leases_of(store: Store, workflow: Workflow, *, is_work: bool = True) -> WorkflowLeases:
     return (JointLeases if workflow.is_joint else SeparateLeases)(store, workflow, is_work=is_work)
+
+
+def _list_messages(leases: WorkflowLeases, names: list[str]) -> bool:
+    leases.list_messages(names)
+    return True
 
 
 def current_step() -> Step | None:
@@ -229,7 +242,7 @@ def current_step() -> Step | None:
 
 def give_up_message(store: Store, workflow: Workflow, message: str) -> None:
     request = partial(leases_of(store, workflow).give_up_message, message)
-    store.locker.persist(request, _LONGEST_REPEAT)
+    store.locker.persist(request, LONGEST_REPEAT)
 
 
 def run_in_pool(
@@ -244,8 +257,14 @@ def run_in_pool(
         return internals.run_traced(task, request, content, step.around_body)
 
 
-def before_publish(headers: dict[str, Any], **_: object) -> None:
-    """Connected only in a process that has had a step."""
+@cache
+def follow_publishing() -> None:
+    """Only a process that has had a step pays for the signals."""
+    signals.before_task_publish.connect(_before_publish)
+    signals.after_task_publish.connect(_after_publish)
+
+
+def _before_publish(headers: dict[str, Any], **_: object) -> None:
     if (step := _current.get()) and "id" in headers:
         step.on_publish(headers)
     elif StepHeader.read(headers):  # The main process retries a step whose child has died.

@@ -44,8 +44,9 @@ class Receiver(bootsteps.StartStopStep):
     def _receive(self, message: Message, *rest: object) -> None:
         if not (header := StepHeader.read(message.headers)):
             raise InvalidTaskError(f"header {HEADER!r} is damaged, or is from a later release")
-        signals.before_task_publish.connect(step.before_publish)
-        signals.task_revoked.connect(_on_revoked)
+        if not self._strategies:
+            step.follow_publishing()
+            signals.task_revoked.connect(_on_revoked)
         consumer, name = self._consumer, header.task_name
         message.headers["task"] = name
         try:
