@@ -201,14 +201,7 @@ def flush(
     if all(each is None for each in which.values()):
         raise click.UsageError("Give a PATTERN such as '*', or --queue or --task.")
     survey = Survey(cli.app, _store(cli.app))
-    job = Flush(survey, Choice(**which), revoke=revoke, any_broker=any_broker)
-    job.preview()
-    if job.chosen:
-        if not yes:
-            click.confirm(f"{'Revoke' if revoke else 'Send'} {len(job.chosen)}?", abort=True)
-        job.run()
-    if job.left:
-        raise click.ClickException(f"{job.left} could not be flushed, and are still parked.")
+    Flush(survey, Choice(**which), revoke=revoke, any_broker=any_broker).run(yes=yes)
 
 
 @dlock.command()
@@ -224,14 +217,7 @@ def move(cli: CLIContext, /, to_queue: str, to_task: str, yes: bool, **which: st
         raise click.UsageError("Give --to-queue or --to-task.")
     if to_task and which["task"] is None:
         raise click.UsageError("--to-task needs --task, or the calls of every task would change.")
-    job = Moving(Survey(cli.app, _store(cli.app)), Choice(**which), to_queue, to_task)
-    job.preview()
-    if job.chosen:
-        if not yes:
-            click.confirm(f"Move {len(job.chosen)}?", abort=True)
-        job.run()
-    if job.left:
-        raise click.ClickException(f"{job.left} could not be moved, and wait as before.")
+    Moving(Survey(cli.app, _store(cli.app)), Choice(**which), to_queue, to_task).run(yes=yes)
 
 
 @dlock.command()

@@ -1,6 +1,6 @@
 """Picks the waiting calls that a command is to change, and reads each again just before."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from celery_dlock._admin.facts import Waiting
@@ -16,9 +16,6 @@ from celery_dlock._process.store import Store
 from celery_dlock.backends import Name
 from celery_dlock.backends import _leases as leases
 from celery_dlock.backends._step import Guard, Has, Lacks, Load, Read
-
-#: A try fails only if a worker has changed the waiter since it was read.
-TRIES = 8
 
 
 class Choice(NamedTuple):
@@ -67,13 +64,16 @@ class Unstarted(NamedTuple):
         return markers.name_of(self.waiter.home.key, self.waiter.tag, header.sending)
 
 
-def read_again(store: Store, known: Waiter) -> Unstarted | None:
+def read_again(store: Store, waiters: Sequence[Waiter]) -> state.View:
+    reads = [read for known in waiters for read in _reads_of(known)]
+    reads += dict.fromkeys(Read(known.home, count=state.DEPTH) for known in waiters)
+    return store.gate.lines.link.ask(reads=reads)[1]
+
+
+def unstarted_in(view: state.View, known: Waiter) -> Unstarted | None:
     """``None`` if it has gone, or a worker has it. Raises `ValueError` if that can't be told."""
     home, tag = known.home, known.tag
-    reads = [Read(state.roster_of(known), known.id), Read(state.messages_of(known), known.id)]
-    reads.append(Read(home, tag))
-    _, view = store.gate.lines.link.ask(reads=[*reads, Read(home, count=state.DEPTH)])
-    row, message, lease = (view[read.name].get(read.id) for read in reads)
+    row, message, lease = (view[read.name].get(read.id) for read in _reads_of(known))
     if not (waiter := waiter_in(row) if row else None):
         return None
     if lease and (waiter.handed or lease.owner != waiter.turn):
@@ -81,6 +81,11 @@ def read_again(store: Store, known: Waiter) -> Unstarted | None:
     guards: list[Guard] = [Has(home, tag, waiter.turn) if lease else Lacks(home, tag)]
     guards += _not_collected(waiter, view) if waiter.items else []
     return Unstarted(waiter, message.data.encode() if message else b"", guards)
+
+
+def _reads_of(waiter: Waiter) -> list[Read]:
+    entry = [Read(name(waiter), waiter.id) for name in (state.roster_of, state.messages_of)]
+    return [*entry, Read(waiter.home, waiter.tag)]
 
 
 def _not_collected(waiter: Waiter, view: state.View) -> list[Guard]:

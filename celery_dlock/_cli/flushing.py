@@ -1,17 +1,14 @@
 """Takes waiting calls out of the store.
 
 Each first leaves its line, so that no worker wakes it, and is removed only once it has been sent or
-revoked. If the command is killed in between, the sweep sends it to a worker.
+revoked. If the command is killed in between, the sweep sends it to a worker, perhaps again.
 """
 
 import signal
-import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from time import time
-
-import click
 
 from celery_dlock._admin.facts import Waiting
 from celery_dlock._admin.lists import keys_of
@@ -19,57 +16,65 @@ from celery_dlock._admin.survey import Survey
 from celery_dlock._admission import changes, transitions
 from celery_dlock._admission.arrival import Place, Request
 from celery_dlock._admission.couriers import Wake
+from celery_dlock._admission.transitions import Move
 from celery_dlock._admission.waiter import UNSTAMPED, Waiter
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import StoredMessage
 from celery_dlock._celery.locking import is_locked, locking_of
 from celery_dlock._celery.results import Results
 from celery_dlock._cli import revoking
-from celery_dlock._cli.choosing import TRIES, Choice, Unstarted, read_again
+from celery_dlock._cli.choosing import Choice, Unstarted
+from celery_dlock._cli.job import Job, Planned, Words
 from celery_dlock._cli.terminal import say, warn
 from celery_dlock._conditions import reservation
 from celery_dlock._core import markers
-from celery_dlock.backends import Claim, Name
+from celery_dlock._core.header import Header
+from celery_dlock.backends import Claim
 from celery_dlock.backends._step import Batch
 from celery_dlock.errors import BackendUnavailable
 
 #: How long the sweep leaves a waiter to this command.
 _PATIENCE = 30.0
+_SENDING = Words("Send", "Flushing", "Sent", "flushed", "and are still parked")
+_REVOKING = _SENDING._replace(question="Revoke", done="Revoked")
 
 
-class Flush:
+class Flush(Job):
     """Works from a snapshot, since a waiter whose key is still held parks again."""
 
+    #: Few, since all of them are sent again if the command is killed before it removes them.
+    at_once = 10
+
     def __init__(self, survey: Survey, choice: Choice, *, revoke: bool, any_broker: bool) -> None:
-        self._app, self._store, self._is_ours = survey.app, survey.store, survey.is_ours
+        super().__init__(survey, _REVOKING if revoke else _SENDING)
+        self._is_ours = survey.is_ours
         self._revoke, self._publisher = revoke, runtime_of(survey.app).publisher
-        self.chosen: list[Waiter] = []
         self._counts: Counter[str] = Counter()
         #: How many entries stay, by key and by the broker that they name, if they can be read.
         self._passed: Counter[tuple[str, str | None]] = Counter()
         #: How many have nothing to flush, by key and reason.
         self._spared: Counter[tuple[str, str]] = Counter()
-        self._refused = 0
-        self._flushed: list[str] = []
-        self._changed: set[Name] = set()
+        #: The revoked calls whose reservations are yet to be ended.
+        self._reserved: list[Waiter] = []
         for who in choice.among(survey):
             key = next(iter(choice.keys(keys_of(who))), str(who.task_name))
             if reason := self._why_spared(who):
                 self._spared[key, reason] += 1
             elif who.stored and (any_broker or survey.is_ours(who.broker)):
-                self.chosen.append(who.stored)
+                self._chosen.append(who.stored)
                 self._counts[key] += 1
             else:
                 self._passed[key, who.broker] += 1
         for key in choice.keys(survey.in_use) if choice.queue is choice.task is None else ():
             entries = (*survey.waiters(key), *survey.aside(key))
             self._passed.update((key, None) for each in entries if not each.stored)
+        self._left = self._passed.total()
+        if revoke:  # From the back, or a worker could wake the next call just before it is revoked.
+            self._chosen.reverse()
+        elif any(waiter.is_ordered for waiter in self._chosen):
+            self.at_once = 1  # Else one that is tried again would be passed by those behind it.
 
-    @property
-    def left(self) -> int:
-        return self._passed.total() + self._refused
-
-    def preview(self) -> None:
+    def _preview(self) -> None:
         for key, count in self._counts.items():
             say(f"Key {key}: {count} waiting")
         for (key, reason), count in self._spared.items():
@@ -82,24 +87,13 @@ class Flush:
                     f"key {key} has {count} parked from {broker}, but this app's broker is "
                     f"{self._publisher.broker}. If they are this app's, add --any-broker."
                 )
-        if not (self.chosen or self._passed or self._spared):
+        if not (self._chosen or self._passed or self._spared):
             say("No such key has waiters.")
 
-    def run(self) -> None:
-        # From the back, or a worker could wake the next call just before it is revoked.
-        chosen = self.chosen[::-1] if self._revoke else self.chosen
-        try:
-            with click.progressbar(chosen, label="Flushing", show_pos=True, file=sys.stderr) as bar:
-                for waiter in bar:
-                    with _uninterrupted():
-                        self._flush(waiter)
-        finally:
-            verb = "Revoked" if self._revoke else "Sent"
-            say(f"{verb} {len(self._flushed)} of {len(self.chosen)}.")
-            if self._revoke and self._flushed:
-                revoking.tell_monitors(self._app, self._flushed)
-        for line in sorted(self._changed):
-            self._store.gate.lines.try_to_advance([line])
+    def _report(self) -> None:
+        super()._report()
+        if self._revoke and self._done:
+            revoking.tell_monitors(self._app, self._done)
 
     def _why_spared(self, who: Waiting) -> str:
         if who.stored and who.stored.listener:
@@ -118,44 +112,57 @@ class Flush:
         task = self._app.tasks.get(task_name)
         return task is None or (is_locked(task) and locking_of(task).options.ordered)
 
-    def _flush(self, known: Waiter) -> None:
-        try:
-            for _ in range(TRIES):
-                if not (call := read_again(self._store, known)):
-                    return
-                is_sent_meanwhile = call.waiter.turn and not (known.turn or self._revoke)
-                if is_sent_meanwhile or self._take_out(call):
-                    return
-            raise ValueError("workers kept changing it")
-        except ValueError as error:
-            self._refused += 1
-            warn(f"{known.task_name}[{known.task_id}] can't be flushed: {error}")
-
-    def _take_out(self, call: Unstarted) -> bool:
-        """Returns false if the waiter has changed since it was read."""
-        waiter, message, ask = call.waiter, call.message, self._store.gate.lines.link.ask
+    def _plan(self, known: Waiter, call: Unstarted) -> Move | None:
+        waiter, _ = call.waiter, call.message  # A damaged message raises, and stays in its line.
+        if waiter.turn and not (known.turn or self._revoke):
+            return None  # It has been sent meanwhile.
         reason = "revoked" if self._revoke else waiter.reason or "due"
         move = transitions.dismissal(waiter, reason, *call.guards, again_in=_PATIENCE)
-        (stamp,), _ = ask([self._marking(move.batch, call, markers.ending(_PATIENCE))])
-        if not (stamp and (away := move.after)):
-            return False
-        try:
-            if self._revoke:
-                revoking.revoke(self._app, waiter, message)
-            else:
-                self._send(away, message)
-        except BaseException:
-            back = transitions.reversal(move, stamp).batch
-            with suppress(BackendUnavailable):
-                ask([self._marking(back, call, markers.withdrawn())])
-            raise
-        self._flushed.append(waiter.task_id)
-        done = markers.done(Results(self._app.Task()).marker_lifetime + changes.LONGEST_STAY)
-        ask([self._marking(Batch(), call, done), transitions.removal(away).batch])
-        if self._revoke:
+        return move._replace(batch=self._marking(move.batch, call, markers.ending(_PATIENCE)))
+
+    def _carry_out(self, plans: Sequence[Planned]) -> Sequence[int]:
+        with _uninterrupted() as presses:
+            stamps, _ = self._ask([move.batch for _, move in plans])
+            out = [(plan, stamp) for plan, stamp in zip(plans, stamps, strict=True) if stamp]
+            ends = [self._putting_back(*each) for each in out]  # Unless it gets to be flushed.
+            try:
+                for index, (plan, _) in enumerate(out):
+                    if not presses:
+                        with self._refusing(plan.call.waiter):
+                            ends[index] = self._flush(plan)
+            except BaseException:
+                with suppress(BackendUnavailable):
+                    self._end(ends)
+                raise
+            self._end(ends)
+        return stamps
+
+    def _end(self, ends: Sequence[list[Batch]]) -> None:
+        self._ask([batch for end in ends for batch in end])
+        while self._reserved:
+            waiter = self._reserved.pop()
             reservation.end(self._store.backend, waiter.home.key, waiter.task_id)
-            self._changed |= {*waiter.lines, *changes.lines_freed_by(waiter)}
-        return True
+
+    def _putting_back(self, plan: Planned, stamp: int) -> list[Batch]:
+        back = transitions.reversal(plan.move, stamp).batch
+        return [self._marking(back, plan.call, markers.withdrawn())]
+
+    def _flush(self, plan: Planned) -> list[Batch]:
+        """Send or revoke a call that has left its line. Returns the batches that remove it."""
+        call, waiter, away = plan.call, plan.call.waiter, plan.move.after
+        assert away
+        removal = [transitions.removal(away).batch]
+        if not self._revoke:
+            self._send(away, call.message)
+            self._done.append(waiter.task_id)
+            return removal
+        revoking.revoke(self._app, waiter, message := call.message)
+        self._done.append(waiter.task_id)
+        self._changed |= {*waiter.lines, *changes.lines_freed_by(waiter)}
+        if Header.read(message.headers, waiter.task_id).reserved:
+            self._reserved.append(waiter)
+        done = markers.done(Results(self._app.Task()).marker_lifetime + changes.LONGEST_STAY)
+        return [self._marking(Batch(), call, done), *removal]
 
     def _send(self, waiter: Waiter, message: StoredMessage) -> None:
         """Ordered calls go from an old store to the app's own, since a broker could swap them."""
@@ -177,7 +184,7 @@ class Flush:
 
 
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
+def _uninterrupted() -> Iterator[Sequence[int]]:
     """Put off Ctrl-C, which could leave a waiter both sent and parked, or revoked and parked."""
     presses: list[int] = []
 
@@ -188,7 +195,7 @@ def _uninterrupted() -> Iterator[None]:
 
     before = signal.signal(signal.SIGINT, note)
     try:
-        yield
+        yield presses
     finally:
         signal.signal(signal.SIGINT, before)
     if presses:

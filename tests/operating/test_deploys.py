@@ -5,13 +5,14 @@ import signal
 import subprocess
 import sys
 
+import click
 import pytest
 
 from celery_dlock import Lock
 from celery_dlock._admin import backlog, facts
 from celery_dlock._admission import changes, state
 from celery_dlock._celery.app import runtime_of
-from celery_dlock._cli import moving
+from celery_dlock._cli import job
 from celery_dlock.backends import Name
 from celery_dlock.backends._step import Batch, Delete, Step
 from celery_dlock.web import create_app
@@ -24,6 +25,7 @@ from tests.support.waiting import until
 KILLED_HALFWAY = """
 import json, os, signal, sys
 from celery_dlock._admission.link import Link
+from celery_dlock._cli.moving import Moving
 from tests.operating.desk import invoke
 from tests.support.tasks import make_app
 
@@ -36,7 +38,7 @@ def dying(self, batches=(), reads=()):
         os.kill(os.getpid(), signal.SIGKILL)
     return reply
 
-Link.ask = dying
+Link.ask, Moving.at_once = dying, 4
 invoke(make_app(**json.loads(os.environ["LAB"])), *sys.argv[1:])
 """
 
@@ -150,7 +152,7 @@ def test_calls_whose_key_comes_from_the_tasks_name_are_renamed_in_order(desk):
 
 
 def test_a_call_that_is_woken_while_it_is_being_moved_is_moved_and_runs_once(desk, monkeypatch):
-    def woken_meanwhile(*arguments, read=moving.read_again):
+    def woken_meanwhile(*arguments, read=job.read_again):
         call = read(*arguments)
         desk.run("break", "res:a", "--yes")
         monkeypatch.undo()
@@ -158,7 +160,7 @@ def test_a_call_that_is_woken_while_it_is_being_moved_is_moved_and_runs_once(des
 
     desk.occupy("res:a")
     desk.queue_up("a")
-    monkeypatch.setattr(moving, "read_again", woken_meanwhile)
+    monkeypatch.setattr(job, "read_again", woken_meanwhile)
     assert "Moved 1 of 1" in desk.run("move", "--to-queue", new := f"{desk.queue}.new", "--yes")
     assert len(desk.work(queue=new)) == len(desk.work()) == 1
     assert desk.labels("a") == [0]
@@ -231,3 +233,30 @@ def test_a_fleet_scales_from_no_workers_and_back(lab, redis_server):
     assert lab.labels("a") == list(range(20))
     assert [result.state for result in results] == ["SUCCESS"] * 20
     assert (len(lab.workers), backlog.read(runtime_of(lab.app).store())) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("command", "most"),
+    [(("move", "--to-queue", "new"), 15), (("flush", "*"), 35), (("flush", "*", "--revoke"), 35)],
+)
+def test_many_calls_are_changed_in_few_requests(desk, monkeypatch, command, most):
+    def begin_counting(*_, **__):
+        monkeypatch.setattr(desk.backend, "apply", lambda step: seen.append(step) or apply(step))
+
+    desk.occupy("res:a")
+    desk.queue_up("a", 100)
+    seen, apply = [], desk.backend.apply
+    monkeypatch.setattr(click, "confirm", begin_counting)
+    assert "100 of 100" in desk.run(*command)
+    assert 0 < len(seen) <= most
+
+
+def test_large_messages_are_moved_one_in_each_request(desk, monkeypatch):
+    desk.occupy("res:a")
+    for label in "small", *["x" * 200_000] * 3:
+        desk.t.queue.delay("a", label)
+    desk.work()
+    seen, apply = [], desk.backend.apply
+    monkeypatch.setattr(desk.backend, "apply", lambda step: seen.append(step) or apply(step))
+    assert "Moved 4 of 4" in desk.run("move", "--to-queue", "new", "--yes")
+    assert max(len(step.batches) for step in seen) == 1
