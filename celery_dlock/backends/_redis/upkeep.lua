@@ -10,21 +10,21 @@ if operation == 'names' then
   for i, member in ipairs(found) do
     local name, reason = open(root .. member)
     found[i] = {member, reason or name.count > 0 and name.load or ''}
-    if name and name.count == 0 then redis.pcall('ZREM', root .. 'names', member) end
+    if name and name.count == 0 then try('ZREM', root .. 'names', member) end
   end
   return found
 end
 
 -- ARGV: 'none', or the time from now until the next search. See old_slots.py.
 if operation == 'note' then
-  return call('SET', root .. 'old', ARGV[2] == 'none' and 'none' or format('%.0f', now + ARGV[2]))
+  return call('SET', root .. 'old', ARGV[2] == 'none' and 'none' or digits(now + ARGV[2]))
 end
 
 -- Stores the rows of an old record. ARGV: its text, or '' if it is in another slot; its last fence;
 -- the rows as JSON.
 if operation == 'convert' then
   if ARGV[2] ~= '' then
-    if redis.pcall('GET', KEYS[1]) ~= ARGV[2] then return end
+    if try('GET', KEYS[1]) ~= ARGV[2] then return end
     call('DEL', KEYS[1])
   end
   local name, reason = open(KEYS[1])
@@ -32,12 +32,11 @@ if operation == 'convert' then
   if tonumber(ARGV[3]) > last_stamp() then call('SET', stamp_key, ARGV[3]) end
   for _, fields in ipairs(cjson.decode(ARGV[4])) do
     local id, owner, data, weight, tier, at, stamp, since, renewed = unpack(fields)
-    local row = {
-      owner = owner, weight = weight, at = at, renewed = renewed and '1' or '0',
-      stamp = format('%.0f', stamp), since = format('%.0f', since),
-    }
+    local history = digits(stamp) .. ' ' .. digits(since) .. (renewed and ' 1' or ' 0')
     local present = get(name, id)
-    if not present or present.at < at then store(name, id, row, tier, data) end
+    if not present or end_of(present.place) < at then
+      store(name, id, owner, history, weight, tier, at, data)
+    end
   end
   close(name)
 end
