@@ -18,7 +18,8 @@ from celery_dlock._leases.long_holds import LongHolds
 from celery_dlock.backends._connections import go_first, is_green
 from celery_dlock.errors import BackendUnavailable
 
-_BATCH = 500
+#: Leases in one request. Redis serves no one else meanwhile, and a hundred take it under 2 ms.
+_BATCH = 100
 _REQUEST_PAUSE = 0.25
 #: The thread ends after this long with nothing to do.
 _IDLE = 60.0
