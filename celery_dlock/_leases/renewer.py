@@ -156,8 +156,10 @@ class Renewer:
             if due <= self._now():
                 del self._timed[request]
                 request()
-        soonest = min([self._soonest, *self._timed.copy().values()])
-        return min(soonest, self._repeat_requests(until=soonest))
+        return min(self._repeat_requests(), self._next_due())
+
+    def _next_due(self) -> float:
+        return min([self._soonest, *self._timed.copy().values()])
 
     def _look_at_leases(self) -> None:
         with self._guard:
@@ -178,9 +180,12 @@ class Renewer:
         with self._guard:
             self._soonest = min(self._soonest, soonest)
 
-    def _repeat_requests(self, until: float) -> float:
+    def _repeat_requests(self) -> float:
+        """A backlog can take longer than a TTL, and leases are acquired meanwhile."""
         queues, again = [self._requests, self._precautions], math.inf
-        while (queue := next(filter(None, queues), None)) and self._now() < until:
+        while queue := next(filter(None, queues), None):
+            if self._now() >= min(again, self._next_due()):
+                break
             request, give_up = queue.popleft()
             try:
                 request()
