@@ -19,6 +19,7 @@ from celery_dlock._core.events import Event, logger
 from celery_dlock._core.ids import digest
 from celery_dlock._core.needs import UNLIMITED, Need
 from celery_dlock.backends import Name
+from celery_dlock.backends._renewing import is_between_renewals
 from celery_dlock.backends._step import Batch, Load, Put, Read, micros
 from celery_dlock.errors import BackendUnavailable
 
@@ -57,8 +58,9 @@ class Lines:
         return stops | dict.fromkeys(lines)
 
     def try_to_advance(self, lines: Sequence[Name], view: View | None = None) -> None:
+        """The thread that renews must not wait for a broker, and leaves this to the sweep."""
         try:
-            if lines:
+            if lines and not is_between_renewals():
                 self.advance(lines, view)
         except (BackendUnavailable, BrokerUnavailable) as error:
             self.report(lines[0], error)

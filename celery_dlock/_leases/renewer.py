@@ -16,6 +16,7 @@ from celery_dlock._core.events import logger
 from celery_dlock._leases.lease import HeldLease, renew
 from celery_dlock._leases.long_holds import LongHolds
 from celery_dlock.backends._connections import go_first, is_green
+from celery_dlock.backends._renewing import between_renewals
 from celery_dlock.errors import BackendUnavailable
 
 #: Leases in one request. Redis serves no one else meanwhile, and a hundred take it under 2 ms.
@@ -150,13 +151,17 @@ class Renewer:
 
     def tick(self) -> float:
         """Do what is due, and return when to come back."""
+        self._renew_if_due()
+        with between_renewals(self._renew_if_due):
+            for request, due in self._timed.copy().items():
+                if due <= self._now():
+                    del self._timed[request]
+                    request()
+            return min(self._repeat_requests(), self._next_due())
+
+    def _renew_if_due(self) -> None:
         if self._must_look or self._now() >= self._soonest:
             self._look_at_leases()
-        for request, due in self._timed.copy().items():
-            if due <= self._now():
-                del self._timed[request]
-                request()
-        return min(self._repeat_requests(), self._next_due())
 
     def _next_due(self) -> float:
         return min([self._soonest, *self._timed.copy().values()])

@@ -11,6 +11,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from celery_dlock import Lock
 from celery_dlock.backends import Claim, Name
 from celery_dlock.backends._consul.client import Step as ConsulStep
 from celery_dlock.backends._contract import UNLIMITED
@@ -233,6 +234,23 @@ def test_32_processes_on_one_key_all_get_through(backend):
     for child in children:
         child.join()
     assert len(ids(backend, LINE)) == 96
+
+
+def test_a_put_off_request_that_keeps_losing_races_holds_up_no_renewal(backend, monkeypatch):
+    def commit(writes):
+        return not any(write.path == root_path("busy") for write in writes) and original(writes)
+
+    original, renew, outcomes = backend._nodes.commit, Mock(wraps=backend.renew), []
+    with (lock := Lock("job", backend=backend, ttl=6)), monkeypatch.context() as patch:
+        patch.setattr(backend, "renew", renew)
+        patch.setattr(backend._nodes, "commit", commit)
+        busy = Name("busy", "@line")
+        lock._store().renewer.later(
+            lambda: outcomes.append(change(backend, entry("a", "", busy))), 0
+        )
+        until(lambda: renew.called, timeout=10)
+        assert not outcomes
+    until(lambda: outcomes)
 
 
 def test_a_distant_client_gets_through_beside_a_near_one_that_never_rests(server, backend):

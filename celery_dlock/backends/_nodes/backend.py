@@ -18,6 +18,7 @@ from celery_dlock.backends._nodes.purge import Purge
 from celery_dlock.backends._nodes.store import Conflict, Node, Nodes, unpack
 from celery_dlock.backends._nodes.turns import Turn, Unfinished
 from celery_dlock.backends._record import load_name
+from celery_dlock.backends._renewing import is_between_renewals
 from celery_dlock.backends._rows import carry_out, is_wanted, notified
 from celery_dlock.backends._step import Notify, Read, Reply, Row, Step, is_index, is_list
 from celery_dlock.backends._stepping import StepBackend
@@ -74,7 +75,8 @@ class NodeBackend(StepBackend):
         is_divisible = len(step.batches) + len(step.reads) > 1
         if len(keys) <= self._nodes.most_writes // 3 or not is_divisible:
             with suppress(TooLarge), ExitStack() as stack:
-                for key in keys if step.batches and not urgent else ():
+                may_wait = step.batches and not (urgent or is_between_renewals())
+                for key in keys if may_wait else ():
                     self._wait_for_other_threads(key, stack)
                 return self._repeat(partial(self._try, step), keys, urgent=urgent)
         if not is_divisible:

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from celery_dlock.backends._contract import Backend
 from celery_dlock.backends._nodes.store import Conflict, Node, Nodes, Write, pack, unpack
+from celery_dlock.backends._renewing import renew_if_due
 from celery_dlock.backends._step import micros
 from celery_dlock.backends._swap import digest
 from celery_dlock.errors import BackendUnavailable
@@ -51,6 +52,7 @@ class Turn:
         patience = _PATIENCE * self._backend.timeout
         began, failures = time.monotonic(), 0
         while True:
+            renew_if_due()
             started = time.monotonic()
             try:
                 result = once(self)
