@@ -22,6 +22,7 @@ from celery_dlock._admission import (
     transitions,
 )
 from celery_dlock._admission.arrival import Attempt, Place, Request
+from celery_dlock._admission.asking import ask_twice
 from celery_dlock._admission.lines import Lines
 from celery_dlock._admission.rules import Lack
 from celery_dlock._admission.state import View
@@ -83,7 +84,8 @@ class Gate:
             if (busy := attempt.refusal) and view.is_fresh:
                 return busy
             started, batches = self._clock.now(), [] if busy else attempt.batches()
-            stamps, view = self._ask_twice(batches, attempt.reads(len(batches)))
+            until, reads = started + request.claim.ttl, attempt.reads(len(batches))
+            stamps, view = ask_twice(self._clock, until, self._link.ask, batches, reads)
             if fence := (stamps[-1] if stamps else 0) or _own_fence(request, view):
                 place.waiter, place.view = attempt.started, view or None
                 fences = dict.fromkeys((x.name for x in request.waiter.needs), fence)
@@ -286,10 +288,7 @@ class Gate:
         name, owner = need.name, claim.owner
         others = (line_of(name), request.marker) if request.marker else (line_of(name),)
         alone = Alone(name, claim.tag or owner, owner, others, claim.info, micros(claim.ttl))
-        try:
-            got = self._link.ask_alone(alone)
-        except BackendUnavailable:
-            got = self._link.ask_alone(alone)  # Perhaps only the reply was lost.
+        got = ask_twice(self._clock, started + claim.ttl, self._link.ask_alone, alone)
         if isinstance(got, int) or (fence := _own_fence(request, got)):
             request.place.view = None
             return Granted({name: got if isinstance(got, int) else fence}, started)
@@ -330,14 +329,6 @@ class Gate:
         place.view = handover.view
         fences = dict.fromkeys((need.name for need in waiter.needs), handover.fence)
         return Granted(fences, handover.asked, stored.turn)
-
-    def _ask_twice(
-        self, batches: Sequence[Batch], reads: Sequence[Read]
-    ) -> tuple[Sequence[int], View]:
-        try:
-            return self._link.ask(batches, reads)
-        except BackendUnavailable:
-            return self._link.ask(batches, reads)  # Perhaps only the reply was lost.
 
 
 def _own_fence(request: Request, view: View) -> int:

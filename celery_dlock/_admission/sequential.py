@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from celery_dlock._admission.arrival import Place, Request
+from celery_dlock._admission.asking import ask_twice
 from celery_dlock._admission.terms import Ended, Granted, Marker, Taken
 from celery_dlock._base.clock import Clock
 from celery_dlock._core import markers
 from celery_dlock._core.holders import Busy, info_of
-from celery_dlock.backends import Answer, Backend, Claim, Name, Tenure
-from celery_dlock.errors import BackendUnavailable
+from celery_dlock.backends import Backend, Name, Tenure
 
 
 class SequentialGate:
@@ -21,7 +21,8 @@ class SequentialGate:
         fences, started = dict[Name, int](), self._clock.now()
         for need in request.waiter.needs:
             also = request.marker.facet if request.marker and not fences else ""
-            answer = self._ask_twice(need.name, request.claim._replace(limit=need.limit), also)
+            claim, acquire = request.claim._replace(limit=need.limit), self._backend.acquire
+            answer = ask_twice(self._clock, started + claim.ttl, acquire, need.name, claim, also)
             if answer.fence is None or answer.also:
                 has_any = bool(fences or answer.fence)
                 holders = () if answer.fence else answer.holders
@@ -82,9 +83,3 @@ class SequentialGate:
             self._backend.acquire(marker.name, marker.claim)
         else:
             self._backend.release(marker.name, marker.claim.replacing)
-
-    def _ask_twice(self, name: Name, claim: Claim, also: str) -> Answer:
-        try:
-            return self._backend.acquire(name, claim, also)
-        except BackendUnavailable:
-            return self._backend.acquire(name, claim, also)  # Perhaps only the reply was lost.

@@ -238,3 +238,21 @@ def test_green_threads_lock_and_a_blocked_hub_stops_no_renewal(steady, library):
         backend = connect(steady)
         until(lambda: backend.inspect(Name(library))[0].renewed)
     assert child.returncode == 0
+
+
+def test_a_client_that_was_frozen_past_its_grant_is_not_told_that_it_was_refused(
+    steady, monkeypatch
+):
+    """Calls may have been skipped for it, so it must not end as if it had never had the key."""
+    backend, rival = connect(steady), connect(steady)
+    acquire, name = backend.acquire, Name(secrets.token_hex(4))
+
+    def frozen_after_the_grant(*args):
+        monkeypatch.setattr(backend, "acquire", acquire)
+        assert acquire(*args).fence
+        until(lambda: rival.acquire(name, CLAIM).fence)
+        raise BackendUnavailable("the reply came too late")
+
+    monkeypatch.setattr(backend, "acquire", frozen_after_the_grant)
+    with pytest.raises(BackendUnavailable, match="too late"):
+        Lock(name.key, backend=backend, ttl=1).acquire(blocking=False)

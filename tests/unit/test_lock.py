@@ -8,7 +8,7 @@ import greenlet
 import pytest
 
 from celery_dlock import BackendUnavailable, Lock, LockLost, LockNotHeld, LockTimeout
-from celery_dlock.backends import Name, open_backend
+from celery_dlock.backends import Claim, Name, open_backend
 from tests.support.waiting import until
 from tests.unit.helpers import held_elsewhere, is_free
 
@@ -157,6 +157,18 @@ def test_a_lost_reply_is_not_a_refusal(backend, monkeypatch):
     failing(backend, monkeypatch, "apply", 1, after=True)
     with Lock("k", backend=backend, wait=0):
         assert len(backend.inspect(Name("k"))) == 1
+
+
+def test_a_reply_that_is_lost_for_a_whole_ttl_is_no_refusal(backend, monkeypatch):
+    def frozen_after_the_grant(step):
+        monkeypatch.undo()
+        backend.apply(step)
+        until(lambda: backend.acquire(Name("k"), Claim("rival", 60)).fence)
+        raise BackendUnavailable("too late")
+
+    monkeypatch.setattr(backend, "apply", frozen_after_the_grant)
+    with pytest.raises(BackendUnavailable, match="too late"):
+        Lock("k", backend=backend, ttl=0.2).acquire(blocking=False)
 
 
 def test_a_grant_that_was_never_heard_of_is_released(backend, monkeypatch):
