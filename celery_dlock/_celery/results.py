@@ -6,6 +6,7 @@ from copy import copy
 from datetime import datetime, tzinfo
 from functools import cached_property, partial
 
+from billiard.exceptions import WorkerLostError
 from celery import Task, states
 from celery.app.task import Context
 from celery.backends.base import DisabledBackend
@@ -73,6 +74,11 @@ class Results:
         """A skip is stored as REVOKED too, but no one has revoked that call."""
         state, result = self._read(task_id)
         return state == states.REVOKED and not isinstance(result, TaskSkipped)
+
+    def has_lost_its_child(self, task_id: str, since: float) -> bool:
+        """Whether Celery has failed it since then, because its pool child died."""
+        _, result = self._read(task_id)
+        return isinstance(result, WorkerLostError) and self.ended_at(task_id) >= since
 
     def _read(self, task_id: str) -> tuple[str, object]:
         backend = self._task.backend

@@ -2,6 +2,8 @@
 
 import json
 from collections import deque
+from contextlib import suppress
+from datetime import datetime, timezone
 from functools import partial
 from typing import NamedTuple
 
@@ -78,7 +80,8 @@ class Results(BaseBackend):
 
     def get_task_meta(self, task_id, cache=True):
         if call := self.world.calls.get(task_id):
-            return {"status": call.state, "result": call.result}
+            done = datetime.fromtimestamp(call.stored, timezone.utc)
+            return {"status": call.state, "result": call.result, "date_done": done}
         return self.world.shared_results[task_id]
 
     _get_task_meta_for = get_task_meta
@@ -91,7 +94,7 @@ class Results(BaseBackend):
         if visit and visit.call is call:
             visit.state = state
         if call.state != states.SUCCESS:  # As in Celery's own backends.
-            call.state, call.result = state, result
+            call.state, call.result, call.stored = state, result, self.world.scheduler.unix_time()
 
 
 class Outgoing(sending.OutgoingCall):
@@ -116,8 +119,10 @@ class Outgoing(sending.OutgoingCall):
         if not (self.intercept and self.intercept(Parcel(message.pack(), 0, "q", (0, retries)))):
             if countdown := options.get("countdown") or 0.0:
                 headers["eta"] = "later"
-            try:
-                self.world.broker.publish(message, countdown)
-            except BrokerUnavailable:  # Celery tries again, with the same message.
-                self.world.broker.publish(message, countdown)
+            # Celery tries again, with the same message.
+            for _ in range(self._task.app.conf.task_publish_retry_policy["max_retries"]):
+                with suppress(BrokerUnavailable):
+                    self.world.broker.publish(message, countdown)
+                    return self.header
+            self.world.broker.publish(message, countdown)
         return self.header

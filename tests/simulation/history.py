@@ -42,6 +42,8 @@ class Call:
     state: str = "PENDING"
     #: An exception, or the id of the call that ran.
     result: object = None
+    #: The Unix time at which that was stored.
+    stored: float = 0.0
     visits: list = field(default_factory=list)
     #: The faults that struck a thread which was working on it, and that may excuse something.
     faults: list = field(default_factory=list)

@@ -1,13 +1,16 @@
 """Races that the simulation has found. Each case has one fault, or one pre-emption, anywhere."""
 
 import pytest
+from billiard.exceptions import WorkerLostError
 
 from celery_dlock._admission import changes, rules, state
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.needs import Need
 from celery_dlock.backends import Claim
+from celery_dlock.backends._renewing import is_between_renewals
 from celery_dlock.backends._step import Batch, Read, Step
 from tests.simulation import small
+from tests.simulation.celery_side import Broker
 from tests.simulation.faults import Fault
 from tests.simulation.history import Call, Case, Pause
 from tests.simulation.store import Tables
@@ -223,3 +226,52 @@ def test_a_copy_does_not_repeat_an_acknowledged_call_whose_child_died(stage):
     assert plans
     for plan in plans:
         small.play(stage, case, plan)
+
+
+def plans_with(stage, case, *faults, after=({},)):
+    """Every placement of these faults, one after another."""
+    plans = after
+    for fault in faults:
+        plans = [
+            {**plan, number: fault}
+            for plan in plans
+            for number, some in enumerate(small.play(stage, case, plan), 1)
+            if number > max(plan, default=0) and fault in some
+        ]
+    assert plans
+    return plans
+
+
+@pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.parametrize("kind", ["early-ack", "ordered-early-ack"])
+def test_a_call_that_failed_with_its_child_is_not_repeated_after_an_outage(stage, kind, direct):
+    case = Case([Call(kind), Call(kind, 0.001, seconds=0.001)], prefork=True, direct=direct)
+
+    def fails_a_call(plan):
+        small.play(stage, case, plan)
+        return any(isinstance(call.result, WorkerLostError) for call in stage.world.case.calls)
+
+    crashes = list(filter(fails_a_call, plans_with(stage, case, Fault.CHILD_CRASH)))
+    for plan in plans_with(stage, case, Fault.OUTAGE, after=crashes):
+        small.play(stage, case, plan)
+
+
+def test_a_retry_outlasts_two_failures_of_its_publishing(stage):
+    case = Case([Call("queue", retries=(0.0,))])
+    for plan in plans_with(stage, case, Fault.LOST_REQUEST, Fault.LOST_REQUEST):
+        small.play(stage, case, plan)
+
+
+def test_the_thread_that_renews_does_not_wait_for_the_broker(stage, monkeypatch):
+    """A revoked call has had a turn, and the request that ends it is repeated by that thread."""
+    publish, by_the_renewer = Broker.publish, []
+
+    def noted(*args):
+        by_the_renewer.append(is_between_renewals())
+        publish(*args)
+
+    monkeypatch.setattr(Broker, "publish", noted)
+    case = Case([Call("queue"), Call("queue", 0.001, revoked_at=0.005), Call("queue", 0.002)])
+    for plan in plans_with(stage, case, Fault.LOST_REQUEST):
+        small.play(stage, case, plan)
+    assert set(by_the_renewer) == {False}

@@ -170,6 +170,8 @@ class Delivery(Execution):
     def _consult(self) -> tuple[Decision, Busy]:
         """Ask the store until there is a decision that needs no further answer."""
         said: Said | Busy = Said.NOTHING_YET
+        if (waiter := self._place.waiter) and waiter.misses and self._has_failed_unheard():
+            return Drop(self.call.header), Busy(Need(self.call.key))
         try:
             self._notice_revocation()
             self.arrive()
@@ -188,6 +190,15 @@ class Delivery(Execution):
         unheard = header.entry and header.since < runtime.started
         if unheard and self.locking.results.is_revoked(header.id):
             self.call = self.call.with_header(header._replace(reason="revoked"))
+
+    def _has_failed_unheard(self) -> bool:
+        """Its child died before the store had heard of its start, and its worker lost the store.
+
+        For a retry, that failure may be the earlier attempt's.
+        """
+        if self.task.acks_late or self.call.continues:
+            return False
+        return self.locking.results.has_lost_its_child(self.call.header.id, self.call.header.sent)
 
     def _decide(self, said: Said | Busy) -> Decision:
         decision = decide(self.call, said, self._waited)
