@@ -37,6 +37,16 @@ def stored(server, prefix):
     return {key.decode().partition(":")[2] for key in server.client.keys(f"{prefix}:*")}
 
 
+@pytest.mark.parametrize("page", [1, 2, 3, 500])
+def test_the_names_of_several_families_are_listed_across_pages(redis_server, monkeypatch, page):
+    monkeypatch.setattr("celery_dlock.backends._redis.single._NAMES_PER_REQUEST", page)
+    backend = open_backend(redis_server.url, prefix=secrets.token_hex(4))
+    names = [Name(key, facet) for facet in ("@line", "a", "a.1", "c") for key in "xyz"]
+    change(backend, *(Put(x, "id", "", "", 60_000_000) for x in (*names, Name("x", "b"))))
+    found = backend.names(["@line", "@none", "a", "c", "d"])
+    assert sorted(name for name, _ in found) == sorted(names)
+
+
 def test_no_key_has_a_ttl_and_only_the_stamp_stays_behind(redis_server):
     backend = open_backend(redis_server.url, prefix=(prefix := secrets.token_hex(4)))
     backend.acquire(KEY, CLAIM)

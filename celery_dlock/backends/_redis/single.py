@@ -46,13 +46,12 @@ class RedisBackend(RedisBase, StepBackend):
         return self._actual_url or super().__repr__()
 
     def names(self, families: Collection[str] | None = None) -> Iterator[tuple[Name, int]]:
-        for start, end in ranges_of(families):
-            for member, load in self._listed(start, end):
-                for name in self._decode_names([member.partition(b":")[2]]):
-                    if isinstance(load, int) and not is_index(name):
-                        yield name, load
-                    elif isinstance(load, bytes) and load:
-                        self._damage.log(self._damage.error(name, load.decode()))
+        for member, load in self._listed(ranges_of(families)):
+            for name in self._decode_names([member.partition(b":")[2]]):
+                if isinstance(load, int) and not is_index(name):
+                    yield name, load
+                elif isinstance(load, bytes) and load:
+                    self._damage.log(self._damage.error(name, load.decode()))
 
     def listen(self, id: str) -> AbstractContextManager[Sleep]:
         return self._wake_ups.listen(id)
@@ -143,14 +142,14 @@ class RedisBackend(RedisBase, StepBackend):
             return self._damage.error(name, "it has the wrong Redis type")
         return old_record(name, text, now[0] // 1000)
 
-    def _listed(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, int | bytes]]:
-        while True:
-            args = (b"names", start, end, _NAMES_PER_REQUEST)
-            page = self._run("the set of names", Call(UPKEEP, self._shared_keys, args))
+    def _listed(self, ranges: list[tuple[bytes, bytes]]) -> Iterator[tuple[bytes, int | bytes]]:
+        bounds = [bound for each in ranges for bound in each]
+        while bounds:
+            args: list[Part] = [b"names", _NAMES_PER_REQUEST, *bounds]
+            finished, page = self._run("the set of names", Call(UPKEEP, self._shared_keys, args))
             yield from page
-            if len(page) < _NAMES_PER_REQUEST:
-                return
-            start = b"(" + page[-1][0]
+            if bounds := bounds[2 * finished :]:
+                bounds[0] = b"(" + page[-1][0]
 
     def _open(self, url: str, given: Options) -> Route:
         options = one_server(url, self.timeout, given)

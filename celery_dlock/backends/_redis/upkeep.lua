@@ -3,16 +3,23 @@
 
 if operation == 'purge' then return purge(200) and 1 or 0 end
 
--- ARGV: a range of the set of names, and a count.
--- Returns each member with its load, or the reason why it can't be read, or '' if it is gone.
+-- ARGV: a count, and ranges of the set of names. Returns how many ranges it has finished, and each
+-- member with its load, or the reason why it can't be read, or '' if it is gone.
 if operation == 'names' then
-  local found = call('ZRANGEBYLEX', root .. 'names', ARGV[2], ARGV[3], 'LIMIT', 0, ARGV[4])
+  local most, finished, found = tonumber(ARGV[2]), 0, {}
+  for at = 3, #ARGV, 2 do
+    local from, to = ARGV[at], ARGV[at + 1]
+    local more = call('ZRANGEBYLEX', root .. 'names', from, to, 'LIMIT', 0, most - #found)
+    for _, member in ipairs(more) do found[#found + 1] = member end
+    if #found == most then break end
+    finished = finished + 1
+  end
   for i, member in ipairs(found) do
     local name, reason = open(root .. member)
     found[i] = {member, reason or name.count > 0 and name.load or ''}
     if name and name.count == 0 then try('ZREM', root .. 'names', member) end
   end
-  return found
+  return {finished, found}
 end
 
 -- ARGV: 'none', or the time from now until the next search. See old_slots.py.
