@@ -32,6 +32,7 @@ from celery_dlock._core.options import Options
 from celery_dlock._holder import Holder
 from celery_dlock._keys.limits import LONGEST_KEY, check_key
 from celery_dlock._keys.maker import NO_HEADERS, Args, Headers, Inputs, Kwargs
+from celery_dlock._leases.lease import parts_of
 from celery_dlock.backends import Name
 from celery_dlock.compat._canvas import Refusal, must_be_sent
 from celery_dlock.compat._send_lock import SendLock
@@ -141,11 +142,11 @@ class ForeignLocking(Locking, ABC):
 
     def run_and_clear(self, body: Body, args: Args, kwargs: Kwargs) -> object:
         """Under the lease, so their lock is gone before the result is stored."""
-        request, lease_key = self.task.request, self.task.lease.key
+        request, lease = self.task.request, self.task.lease
         assert request.id
         lock = self._lock_of_run(request.id, args, kwargs)
         if request.is_eager:  # No worker has done so.
-            reservation.end(lock.store, lease_key, request.id)
+            reservation.end(lock.store, lease.key, request.id)
         if not self.locks_through_run():
             lock.release()
             return body()
@@ -153,11 +154,12 @@ class ForeignLocking(Locking, ABC):
         try:
             return body()
         except Retry:
-            goes_on = request.is_eager or self._is_reserved(lease_key)
+            goes_on = request.is_eager or self._is_reserved(lease.key)
             raise
         finally:
             if not goes_on:
-                lock.release()
+                # A lease that was only entered outlasts this call.
+                lock.release(next((x for x in parts_of(lease) if x.depth == 1), None))
 
     def clear_unstarted(self, task_id: str, args: Args, kwargs: Kwargs) -> None:
         """For a call that failed before its task was called, as in ``before_start``."""

@@ -28,8 +28,11 @@ from celery_dlock._conditions.reservation import FACET, Reservation
 from celery_dlock._core.events import Event
 from celery_dlock._core.ids import digest
 from celery_dlock._holder import Holder
+from celery_dlock._leases.lease import HeldLease
 from celery_dlock._process.runtime import runtime
 from celery_dlock.backends import Backend, Claim, Name, Tenure
+from celery_dlock.backends._leases import as_stored, delete
+from celery_dlock.backends._step import Batch
 from celery_dlock.errors import ConfigurationError
 
 RECEIPT = "compat.receipt"
@@ -80,13 +83,13 @@ class SendLock:
         pending = None
         with self._tolerating("sent without de-duplication"):
             pending = reservation.acquire()
-            receipt = receipt_of(self.store, self.key)
-            # A task that sends itself may have cleared a lock for which it has no receipt.
-            if not pending or pending.task_id in (
-                receipt and receipt.owner,
-                self.locking.task.request.id,
-            ):
-                pending = self._contend(reservation, pending, receipt)
+            # Mostly their lock is free, and then the receipt need not be read.
+            if pending or reservation.terms.insists or self._take(reservation, None):
+                receipt = receipt_of(self.store, self.key)
+                # A task that sends itself may have cleared a lock for which it has no receipt.
+                known = receipt and receipt.owner, self.locking.task.request.id
+                if not pending or pending.task_id in known:
+                    pending = self._contend(reservation, pending, receipt)
         if pending:
             return pending
         try:
@@ -95,14 +98,19 @@ class SendLock:
             self.release()
             raise
 
-    def release(self) -> None:
-        """Clear the lock, unless another call has acquired it."""
+    def release(self, ending: HeldLease | None = None) -> None:
+        """Clear the lock, unless another call has acquired it.
+
+        The receipt goes afterwards, with the lease ``ending`` if that is about to be released.
+        """
         with self._tolerating("its lock was not cleared"):
-            receipt = receipt_of(self.store, self.key)
+            receipt, name = receipt_of(self.store, self.key), name_of(self.key, RECEIPT)
             if receipt is None or receipt.owner == self.task_id:
                 self.clear()
-            if receipt:
-                self.store.release(name_of(self.key, RECEIPT), self.task_id)
+            if receipt and ending and self.store.capabilities.waitlist:
+                ending.with_release += (Batch((), delete(name, as_stored(self.task_id))),)
+            elif receipt:
+                self.store.release(name, self.task_id)
 
     def _contend(
         self, reservation: Reservation, pending: Holder | None, receipt: Tenure | None
@@ -113,19 +121,28 @@ class SendLock:
         if receipt and not (pending or self._is_just_refused(receipt)):
             with self._tolerating("a stale lock was not cleared"):
                 self.clear()
-        began = time.monotonic()
-        if rival := self.acquire():
+        if rival := self._take(reservation, receipt, is_displacing=bool(pending)):
             if insists:
                 return None
             if not pending:
                 reservation.release()
+        return rival
+
+    def _take(
+        self, reservation: Reservation, receipt: Tenure | None, *, is_displacing: bool = False
+    ) -> Holder | None:
+        """Acquire the lock and store its receipt, or else say who has it."""
+        began = time.monotonic()
+        if rival := self.acquire():
             return rival
-        if pending:
+        if is_displacing:
             reservation.insist()
         ttl = max((self.expiry or LONGEST) - (time.monotonic() - began) - _MARGIN, 0.001)
         info = reservation.key.encode(errors="surrogatepass").hex()
+        name = name_of(self.key, RECEIPT)
         claim = Claim(self.task_id, ttl, info, replacing=receipt.owner if receipt else "")
-        self.store.acquire(name_of(self.key, RECEIPT), claim)
+        if not (answer := self.store.acquire(name, claim)).fence and answer.holders:
+            self.store.acquire(name, claim._replace(replacing=answer.holders[0].owner))
         return None
 
     def _is_just_refused(self, receipt: Tenure) -> bool:
