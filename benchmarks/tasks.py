@@ -35,10 +35,10 @@ def _park(app: Celery) -> float:
         return time.monotonic() - started
 
 
-def _chord(app: Celery, wrap: Callable[[Any], Any]) -> float:
+def _chord(app: Celery, wrap: Callable[[Any], Any], name: str = "member") -> float:
     runs.clear()
-    member, started = app.tasks["member"], time.monotonic()
-    wrap(chord([member.si(n) for n in range(MEMBERS)], member.si(), app=app)).delay()
+    member, started = app.tasks[name], time.monotonic()
+    wrap(chord([member.si(n) for n in range(MEMBERS)], member.si(0), app=app)).delay()
     return runs.wait_for(MEMBERS + 1)[-1].end - started
 
 
@@ -65,6 +65,8 @@ def tasks() -> None:
 
         locked = partial(exclusive, key="chord", on_conflict="queue")
         trials = {f"a chord of {MEMBERS:,} inside `exclusive`": partial(_chord, four, locked)}
+        floor = partial(_chord, four, lambda plain: plain, "locking member")
+        trials["a plain chord whose tasks make our two requests"] = floor
         _report(trials, "the plain chord", partial(_chord, four, lambda plain: plain), 3)
 
         trials = {
