@@ -46,8 +46,8 @@ class AsyncLock(BaseLock):
         return bool((task := current_task()) and self in scope_of(task).locks)
 
     async def holders(self) -> list[Holder]:
-        store = await self._find_store()
-        return await self._requests.make(partial(store.holders, self._key))
+        app = internals.app_of_this_thread()
+        return await self._requests.make(lambda: self._store(app).holders(self._key))
 
     # These two note their caller when they are called. `asyncio.wait_for` before Python 3.12, and
     # `asyncio.shield`, run the coroutine in a task of their own, which ends at once.
@@ -94,44 +94,45 @@ class AsyncLock(BaseLock):
     def _requests(self) -> Requests:
         return requests_for(self._backend)
 
-    async def _find_store(self) -> Store:
-        return await self._requests.make(partial(self._store, internals.app_of_this_thread()))
-
     async def _acquire(self, patience: float, owner: asyncio.Task | None = None) -> Lease | Busy:
         self._pid, running = os.getpid(), asyncio.current_task()
         assert running
-        store, scope = await self._find_store(), scope_of(running)
-        got: HeldLease | Busy
-        if held := scope.find(store.backend, self._need):
-            got = _reenter(held)
-        else:
-            try:
-                got = await self._contend(store, scope, patience)
-            except BackendUnavailable as error:
-                self._report(store, error)
-                raise
+        scope = scope_of(running)
+        contender = _Contender(partial(self._store, internals.app_of_this_thread()), self._requests)
+        got: HeldLease | Busy | None = None
+        if not scope.is_empty:  # Else the first attempt finds the store, and saves a thread's turn.
+            store = await self._requests.make(lambda: contender.store)
+            got = _reenter(held) if (held := scope.find(store.backend, self._need)) else None
+        try:
+            got = got or await self._contend(contender, scope, patience)
+        except BackendUnavailable as error:
+            if contender.found:
+                self._report(contender.found, error)
+            raise
         if isinstance(got, Busy):
             return got
         got.asks_when_read, lease = False, Lease([got], (self._need,))
         scope = scope_of(owner or running)
         scope.add(got)
-        scope.locks.setdefault(self, []).append(Acquisition(store.locker, lease, None))
+        scope.locks.setdefault(self, []).append(Acquisition(contender.store.locker, lease, None))
         if owner and owner.done():
             scope.abandon()
         return lease
 
     async def _contend(
-        self, store: Store, scope: ReentryScope, patience: float
+        self, contender: "_Contender", scope: ReentryScope, patience: float
     ) -> HeldLease | Busy:
         no_one, first = ReentryScope(), Try(Place())
-        contender = _Contender(store, self._requests)
         try:
-            got = await contender.ask(partial(self._attempt, store, no_one, patience, first))
+            got = await contender.ask(
+                lambda: self._attempt(contender.store, no_one, patience, first)
+            )
             if isinstance(got, Busy):
                 if held := scope.find_among(self._need, got.holders):
                     return _reenter(held)
                 if patience == math.inf:
                     self._refuse_deadlock(got)
+                store = contender.store
                 steps = self._waiting(
                     store, no_one, patience, got, first, nested=bool(scope.held())
                 )
@@ -180,11 +181,17 @@ class AsyncLock(BaseLock):
 class _Contender:
     """The requests of one acquisition, one at a time."""
 
-    def __init__(self, store: Store, requests: Requests) -> None:
-        self._store, self._requests = store, requests
+    def __init__(self, find_store: Callable[[], Store], requests: Requests) -> None:
+        self._find_store, self._requests = find_store, requests
+        self.found: Store | None = None
         self._steps: Steps | None = None
-        self._last: Future[Any] = Future()
-        self._last.set_result(None)
+        self._last: Future[Any] | None = None
+
+    @property
+    def store(self) -> Store:
+        """Read it first in a request, since finding a store may import its client."""
+        self.found = self.found or self._find_store()
+        return self.found
 
     async def ask(self, request: Callable[[], T]) -> T:
         self._last = answer = self._requests.submit(request)
@@ -213,15 +220,18 @@ class _Contender:
             else:
                 undone.add_done_callback(lambda _: done.set_result(None))
 
-        self._last.cancel()  # If it has not begun.
-        self._last.add_done_callback(undo)
+        if self._last:
+            self._last.cancel()  # If it has not begun.
+            self._last.add_done_callback(undo)
+        else:
+            done.set_result(None)
         return done
 
     def _undo(self, last: Future[Any]) -> None:
         if self._steps:
             self._steps.close()
         for held in _acquired_by(last):
-            self._store.locker.close(held)
+            self.store.locker.close(held)
 
     def _undo_later(self, last: Future[Any], outage: Exception) -> None:
         """Its entry is soon due, and is removed."""
@@ -229,7 +239,7 @@ class _Contender:
             with suppress(Unanswered):
                 self._steps.throw(Unanswered())
         for held in _acquired_by(last):
-            self._store.locker.close_later(held, outage)
+            self.store.locker.close_later(held, outage)
 
 
 def _acquired_by(request: Future[Any]) -> list[HeldLease]:

@@ -75,8 +75,9 @@ class Sleeper:
 
 def wake_first(backend: Backend, key: str, release: Future[Any]) -> None:
     """Once this release is done. That is sooner than a poll, and than the store's wake-up."""
-    for siblings in _sleepers().get((backend, key), Families()).values():
-        when_done(release, siblings.wake)
+    if families := _sleepers().get((backend, key)):
+        for siblings in families.values():
+            when_done(release, siblings.wake)
 
 
 _Sleepers = WeakValueDictionary[tuple[Backend, str], Families]

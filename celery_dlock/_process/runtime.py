@@ -80,8 +80,11 @@ class Runtime:
 
     def state_of(self, app: App, kind: Callable[[App], T]) -> T:
         """The one ``kind(app)`` of an app, a loop or an asyncio task. It must not keep it alive."""
-        states = self._apps.get(app) or self._apps.setdefault(app, {})
-        return cast(T, states.get(kind) or states.setdefault(kind, kind(app)))
+        try:
+            return cast(T, self._apps[app][kind])
+        except KeyError:
+            pass
+        return cast(T, self._apps.setdefault(app, {}).setdefault(kind, kind(app)))
 
     def per_process(self, name: str, kind: Callable[[], T]) -> T:
         """The one ``kind()`` of this name. A fork makes its own."""

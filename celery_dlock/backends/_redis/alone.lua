@@ -9,10 +9,12 @@ if ARGV[1] == 'Put' then
     local now = clock[1] * 1000000 + clock[2]
     local stamp = math.max(now, (tonumber(redis.pcall('GET', KEYS[#KEYS])) or 0) + 1)
     local last, at = string.format('%d', stamp), string.format('%017d', now + ARGV[5])
-    -- One in a hundred takes the long way, which also deletes records that have ended.
-    if stamp % 100 > 0 and not redis.pcall('SET', KEYS[#KEYS], last).err then
+    -- One in a hundred takes the long way, which also deletes records that have ended. So do all
+    -- where %d has only 32 bits.
+    if stamp % 100 > 0 and #last > 11 and not redis.pcall('SET', KEYS[#KEYS], last).err then
       local id, place, name = ARGV[2], '00000000000000000' .. at, key:sub(#root + 1)
-      local fields = string.format('1 %s %d 0 %s', last, now, ARGV[3])
+      local since = stamp == now and last or string.format('%d', now)
+      local fields = '1 ' .. last .. ' ' .. since .. ' 0 ' .. ARGV[3]
       local whole = place .. id .. '\0' .. fields .. '\0' .. ARGV[4]
       call('ZADD', key, '0', '#1 1', '0', whole, '0', 'i' .. id .. '\0' .. place .. fields)
       redis.pcall('ZADD', root .. 'names', '0', name)

@@ -17,6 +17,8 @@ from celery_dlock.backends._redis.scripts import Call, Part, Reply
 _IDLE = 0.05
 #: Twice as many as to a database, since a connection costs Redis little.
 MOST = 8
+_SHORT = 512
+_LENGTHS = [b"$%d" % size for size in range(_SHORT)]
 
 
 class Route(Protocol):
@@ -69,17 +71,18 @@ class Server:
     def run(self, call: Call, hurry: float | None = None, asking: bool = False) -> Reply:
         """``asking`` is for a cluster node that is still importing the slot."""
         script, keys, args, needs_replicas = call
-        borrowed, rest = self._borrow(), (len(keys), *keys, *args)
-        connection = borrowed.connection
+        connection = (borrowed := self._borrow()).connection
         try:
             if asking:  # ASKING covers only the next command, so that one must not fail.
-                _request(connection, hurry, b"ASKING")
-                reply = _request(connection, hurry, b"EVAL", script.text, *rest)
+                _request(connection, hurry, [b"ASKING"])
+                reply = _request(connection, hurry, _in_full(call))
             else:
                 try:
-                    reply = _request(connection, hurry, b"EVALSHA", script.sha, *rest)
+                    reply = _request(
+                        connection, hurry, [b"EVALSHA", script.sha, len(keys), *keys, *args]
+                    )
                 except redis.exceptions.NoScriptError:
-                    reply = _request(connection, hurry, b"EVAL", script.text, *rest)
+                    reply = _request(connection, hurry, _in_full(call))
             if self._replicas and needs_replicas and needs_replicas(reply):
                 self._await_replicas(connection, hurry)
         except BaseException:
@@ -100,7 +103,7 @@ class Server:
     def _await_replicas(self, connection: Connection, hurry: float | None) -> None:
         # WAIT covers only the writes of its own connection. A timeout of 0 would mean for ever.
         limit = max(milliseconds(min(hurry or self._timeout, self._timeout) / 2), 1)
-        reached = _request(connection, hurry, b"WAIT", self._replicas, limit)
+        reached = _request(connection, hurry, [b"WAIT", self._replicas, limit])
         if reached < self._replicas:
             raise redis.TimeoutError(f"the write reached {reached} of {self._replicas} replicas")
 
@@ -134,7 +137,11 @@ def _drop_if_closed(connection: Connection) -> None:
         connection.disconnect()
 
 
-def _request(connection: Connection, hurry: float | None, *parts: Part) -> Reply:
+def _in_full(call: Call) -> list[Part]:
+    return [b"EVAL", call.script.text, len(call.keys), *call.keys, *call.args]
+
+
+def _request(connection: Connection, hurry: float | None, parts: Sequence[Part]) -> Reply:
     connection.send_packed_command([_packed(parts)])
     if hurry is not None and not connection.can_read(hurry):
         raise redis.TimeoutError(f"no reply within {hurry:.2g} s")
@@ -142,6 +149,11 @@ def _request(connection: Connection, hurry: float | None, *parts: Part) -> Reply
 
 
 def _packed(parts: Sequence[Part]) -> bytes:
-    """In half the time that redis-py takes, which shows in the cost of a lock."""
-    words = [x if type(x) is bytes else str(x).encode() for x in parts]
-    return b"*%d\r\n" % len(words) + b"".join([b"$%d\r\n%b\r\n" % (len(x), x) for x in words])
+    """Several times as fast as redis-py, which shows in the cost of a lock."""
+    lines = [b"*%d" % len(parts)]
+    for part in parts:
+        word = part if type(part) is bytes else str(part).encode()
+        lines.append(_LENGTHS[size] if (size := len(word)) < _SHORT else b"$%d" % size)
+        lines.append(word)
+    lines.append(b"")
+    return b"\r\n".join(lines)
