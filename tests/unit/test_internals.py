@@ -1,5 +1,6 @@
 """What we rely on in the parts of Celery and kombu that they don't document."""
 
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,9 @@ from unittest.mock import MagicMock, Mock
 import pytest
 from celery import Celery, Task
 from celery.app.task import Context
+from celery.app.trace import build_tracer
 from celery.concurrency import thread
+from celery.exceptions import Ignore
 from celery.result import allow_join_result
 from celery.utils.dispatch import Signal
 from celery.worker import WorkController, state
@@ -20,8 +23,9 @@ from kombu.asynchronous.semaphore import LaxBoundedSemaphore
 from kombu.common import Broadcast, QoS
 
 from celery_dlock._celery import internals
-from celery_dlock._celery.internals import events, pools
+from celery_dlock._celery.internals import events, pools, tracer
 from celery_dlock._celery.internals.revocations import Revocations
+from celery_dlock._celery.results import NotStarted, SentAway
 from tests.unit.helpers import define
 
 
@@ -267,3 +271,16 @@ def test_an_event_that_is_sent_during_a_flush_is_published_by_the_next():
     dispatcher.flush()
     dispatcher.flush()
     assert published == ["task-received", "task-started"]
+
+
+@pytest.mark.parametrize(("error", "has_traceback"), [(SentAway("busy"), False), (Ignore(), True)])
+def test_the_tracer_describes_an_ignored_call_through_a_name_of_its_module(
+    app, error, has_traceback
+):
+    def body():
+        raise error
+
+    tracer.omit_traceback_of(NotStarted)
+    task = define(app, body, base=Task)
+    described = build_tracer(task.name, task, app=app)("id", (), {}).retval
+    assert bool(pickle.loads(pickle.dumps(described)).traceback) == has_traceback
