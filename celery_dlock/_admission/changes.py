@@ -78,6 +78,10 @@ def scheduled(line: Name, seconds: float = 0.0) -> Put:
     return Put(state.SCHEDULE, state.schedule_id(line), token(), json.dumps(line), micros(seconds))
 
 
+def unscheduling(line: Name) -> Batch:
+    return Batch([Load(line, 0, 0)], [Delete(state.SCHEDULE, state.schedule_id(line))])
+
+
 def put_off(change: Change) -> Change:
     """While a line keeps moving, the sweep need not look at it."""
     if isinstance(change, Put) and change.name == state.SCHEDULE:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from celery_dlock._admission import changes, rules, state, transitions
+from celery_dlock._admission import changes, state, transitions
 from celery_dlock._admission.couriers import (
     BrokerUnavailable,
     Courier,
@@ -52,8 +52,11 @@ class Lines:
             if view.is_fresh and not plan.moves and None not in plan.stops.values():
                 self._set_timers(plan)
                 return stops
-            _, view = self.carry_out(plan)
-            lines = plan.unsettled
+            was_fresh, (stamps, view) = view.is_fresh, self.carry_out(plan)
+            served = _served_by_another(plan, stamps, view) if was_fresh else ()
+            stops |= dict.fromkeys(served)
+            if not (lines := [line for line in plan.unsettled if line not in served]):
+                return stops
         self.advance_later(tuple(lines), 0, view)  # A fast rate has no time for another look.
         return stops | dict.fromkeys(lines)
 
@@ -103,7 +106,8 @@ class Lines:
             if move.sends and move.after:
                 wanted.append(Read(state.messages_of(move.after), move.after.id, when=index))
         asked, batches = self.link.clock.now(), [*before, *(move.batch for move in plan.moves)]
-        stamps, view = self.link.ask(batches, list(dict.fromkeys(wanted)))
+        stamps, view = self.link.ask(batches + plan.settling, list(dict.fromkeys(wanted)))
+        stamps = stamps[: len(batches)]
         applied = [x for x in zip(plan.moves, stamps[len(before) :], strict=True) if x[1]]
         try:
             self._follow_up(applied, view, asked)
@@ -213,11 +217,10 @@ class Lines:
 
     def _set_timers(self, plan: Plan) -> None:
         for stop in plan.stops.values():
-            if stop and stop.waiter and stop.lack and stop.lack.timed:
-                line, seconds = rules.line_for(stop.waiter, stop.lack), stop.lack.seconds
-                if seconds <= TIMER_HORIZON:
-                    view = plan.view.copy() if stop.lack.need.kind == "rate" else None
-                    self.advance_later((line,), seconds + 0.001, view)
+            line, lack = (stop.line, stop.lack) if stop else (None, None)
+            if line and lack and lack.timed and lack.seconds <= TIMER_HORIZON:
+                view = plan.view.copy() if lack.need.kind == "rate" else None
+                self.advance_later((line,), lack.seconds + 0.001, view)
 
     def _on_timer(self, lines: tuple[Name, ...], view: View | None) -> None:
         line = lines[0]
@@ -225,7 +228,7 @@ class Lines:
             if view:
                 plan = self.plan(view.as_of(self.link.clock.now()), lines)
                 stamps, view = self.carry_out(plan)
-                if len(lines) == 1 and _is_served_by_another(plan, stamps, view[line]):
+                if set(lines) <= set(_served_by_another(plan, stamps, view)):
                     return
             self.try_to_advance([*lines, *(plan.stops if view else ())], view)
         except (BackendUnavailable, BrokerUnavailable) as error:
@@ -234,7 +237,12 @@ class Lines:
             logger.exception("Waking the line of key %r failed", line.key)
 
 
-def _is_served_by_another(plan: Plan, stamps: Sequence[int], line: state.Seen) -> bool:
-    """That process has set a timer too. If all went on, each start would cost a step for each."""
-    woken = [move.before for move in plan.moves if move.sends and move.before]
-    return bool(woken) and not any(stamps) and not line.get(woken[0].id)
+def _served_by_another(plan: Plan, stamps: Sequence[int], view: View) -> tuple[Name, ...]:
+    """The lines whose first waiter another process has woken, just before this one could.
+
+    That one has seen them last, and goes on. If all did, each start would cost a step for each.
+    """
+    first = next((move.before for move in plan.moves if move.sends), None)
+    if not first or any(stamps) or any(view[line].get(first.id) for line in first.lines):
+        return ()
+    return first.lines

@@ -22,7 +22,7 @@ from celery_dlock._admission import changes, limits, quiet, rates, state, transi
 from celery_dlock._admission.state import START, WAKE, View
 from celery_dlock._admission.transitions import Move
 from celery_dlock._admission.waiter import UNSTAMPED, Waiter, waiter_in
-from celery_dlock._core.needs import PAUSE, PAUSED, UNLIMITED, UNTIL, Need
+from celery_dlock._core.needs import PAUSE, PAUSED, UNLIMITED, UNTIL, Need, is_group
 from celery_dlock.backends import Name
 from celery_dlock.backends import _leases as leases
 from celery_dlock.backends._step import (
@@ -68,6 +68,11 @@ class Standing(NamedTuple):
     passes: Collection[Name] = ()
     #: The times of a rate that it goes by.
     rate_rows: tuple[str, ...] = (WAKE, START)
+
+
+#: The waiters before it in a line, with ``None`` for any that were not read.
+_Ahead = list[Row | None]
+_Checked = tuple[Lack | None, list[Guard]]
 
 
 def check(waiter: Waiter, view: View, standing: Standing) -> tuple[list[Lack], list[Guard]]:
@@ -144,49 +149,61 @@ def _keeps_place(waiter: Waiter, here: Need, lack: Lack, is_lacking: bool) -> bo
 
 def _ahead(
     waiter: Waiter, need: Need, view: View, standing: Standing
-) -> tuple[list[Need | None], list[Guard]]:
-    """What the waiters ahead want of the need, with ``None`` for any that were not read."""
+) -> tuple[_Ahead, list[Guard]]:
     line = need.line
     if need.kind in ("timer", "unpaused") or line in standing.passes:
         return [], []
     seen, place = view[line], waiter.place_at(need)
-    ahead: list[Need | None] = []
+    ahead: _Ahead = []
     for row in seen.rows:
         if row.id == waiter.id or (row.tier, row.at, row.id) > place:
             return ahead, [First(line, row.id, len(ahead))]
-        theirs = other.needs if (other := waiter_in(row)) else ()
-        ahead.append(next((each for each in theirs if each.line == line), None))
+        ahead.append(row)
     last = First(line, waiter.id if line in waiter.lines else "", len(ahead))
     return ([*ahead, None] if seen.has_more else ahead), [last]
 
 
-_Checked = tuple[Lack | None, list[Guard]]
+def _cost(row: Row | None, need: Need) -> int:
+    """What a waiter that is ahead wants of the need. If that is not known, it is all."""
+    other = waiter_in(row) if row else None
+    theirs = (x.cost for x in (other.needs if other else ()) if x[:3] == need[:3])
+    return next(theirs, _ANY)
 
 
-def _units(need: Need, view: View, standing: Standing, ahead: list[Need | None]) -> _Checked:
+def _units(need: Need, view: View, standing: Standing, ahead: _Ahead) -> _Checked:
     """A key or a quota. The call may pass waiters for whom there is room too."""
     seen, mine = view[need.name], standing.taken_over.get(need.name)
-    theirs = [each.cost for each in ahead if each and each.kind == need.kind]
-    least, most = (-_ANY, 0) if need.kind == "shared" else (0, need.limit - need.cost - sum(theirs))
+    paused, unpaused = _unpaused(need, view, standing, ahead)
+    if paused:
+        return paused, []
     own = mine.weight if mine else 0
+    load = seen.load - own if seen.is_read or not mine else seen.load
+    least, most = (-_ANY, 0) if need.kind == "shared" else (0, need.limit - need.cost)
+    for row in ahead:
+        if load > most:
+            break
+        cost = _cost(row, need)
+        most -= 0 if need.kind == "shared" and cost < _ANY else cost
+    if not least <= load <= most:
+        return _lack_of_units(need, view, is_first=not ahead), []
     guards: list[Guard] = [Load(need.name, max(least + own, -_ANY), most + own)]
     guards += [Has(need.name, mine.id, mine.owner)] if mine else []
-    load = seen.load - own if seen.is_read or not mine else seen.load
-    paused, unpaused = _unpaused(need, view, standing, ahead)
-    guards += unpaused if need.kind == "quota" else []
-    if paused or (least <= load <= most and len(theirs) == len(ahead)):
-        return paused, guards
-    soonest = min((view.seconds_until(row.at) for row in seen.rows), default=inf)
+    return None, guards + unpaused if need.kind == "quota" else guards
+
+
+def _lack_of_units(need: Need, view: View, *, is_first: bool) -> Lack:
+    if need.cost > need.limit:
+        return Lack(need, closed=True)
+    seen = view[need.name]
+    soonest = view.seconds_until(min(row.at for row in seen.rows)) if seen.rows else inf
     if seen.load == UNLIMITED:  # A worker of an earlier release has it, and will wake no one.
         soonest = min(soonest, _OLD_HOLDER)
-    if need.cost > need.limit:
-        return Lack(need, closed=True), guards
     if need.kind == "quota":  # A turn there will be spent, and so last for the period instead.
-        return Lack(need, min(soonest, need.seconds), timed=not ahead), guards
-    return Lack(need, soonest, bool(seen.rows) and all(map(leases.is_hold, seen.rows))), guards
+        return Lack(need, min(soonest, need.seconds), timed=is_first)
+    return Lack(need, soonest, bool(seen.rows) and all(map(leases.is_hold, seen.rows)))
 
 
-def _rate(need: Need, view: View, standing: Standing, ahead: list[Need | None]) -> _Checked:
+def _rate(need: Need, view: View, standing: Standing, ahead: _Ahead) -> _Checked:
     paused, guards = _unpaused(need, view, standing, ahead)
     guards += rates.within(need, standing.lead, standing.rate_rows)
     if paused or not need.limit:
@@ -195,7 +212,7 @@ def _rate(need: Need, view: View, standing: Standing, ahead: list[Need | None]) 
     return Lack(need, max(wait, 0), timed=not ahead) if wait > 0 or ahead else None, guards
 
 
-def _unpaused(need: Need, view: View, standing: Standing, ahead: list[Need | None]) -> _Checked:
+def _unpaused(need: Need, view: View, standing: Standing, ahead: _Ahead) -> _Checked:
     seen, guards = view[Name(need.key)], list[Guard]([Lacks(Name(need.key), PAUSE)])
     if not (pause := seen.get(PAUSE)) and seen.load < PAUSED // 2:
         return None, guards
@@ -203,12 +220,12 @@ def _unpaused(need: Need, view: View, standing: Standing, ahead: list[Need | Non
     return Lack(need, view.seconds_until(ends), timed=True, closed=True), guards
 
 
-def _timer(need: Need, view: View, standing: Standing, ahead: list[Need | None]) -> _Checked:
+def _timer(need: Need, view: View, standing: Standing, ahead: _Ahead) -> _Checked:
     row = view[need.name].get(UNTIL)
     return row and Lack(need, view.seconds_until(row.at), timed=True), [Lacks(need.name, UNTIL)]
 
 
-def _group(need: Need, view: View, standing: Standing, ahead: list[Need | None]) -> _Checked:
+def _group(need: Need, view: View, standing: Standing, ahead: _Ahead) -> _Checked:
     return Lack(need) if ahead else None, []
 
 
@@ -229,6 +246,11 @@ class Stop(NamedTuple):
     #: The waiter could go, but its message is for a broker that this process can't reach.
     is_foreign: bool = False
 
+    @property
+    def line(self) -> Name | None:
+        """The one in which the waiter is held up."""
+        return line_for(self.waiter, self.lack) if self.waiter and self.lack else None
+
 
 @dataclass
 class Plan:
@@ -244,6 +266,8 @@ class Plan:
     judged: list[Waiter] = field(default_factory=list)
     #: By group whose first it has woken: that tier. Less urgent waiters wait for the next of it.
     _urgent: dict[Name, int] = field(default_factory=dict)
+    #: By waiter, since the last move. One may be first in several lines.
+    _held_up: dict[str, Stop] = field(default_factory=dict)
 
     @property
     def depth(self) -> int:
@@ -253,14 +277,31 @@ class Plan:
         return max(state.DEPTH, 2 * len(self.moves), min(int(due) + 2, _MOST_MOVES))
 
     @property
+    def _changed_groups(self) -> dict[Name, None]:
+        moved = (each for move in self.moves for each in (move.before, move.after) if each)
+        return dict.fromkeys(line for waiter in moved for line in waiter.lines if is_group(line))
+
+    @property
+    def settling(self) -> list[Batch]:
+        """Spares the sweep a look at each group that has moved. Each tenant may have one."""
+        batches = []
+        for line in self._changed_groups:
+            stop = self.stops.get(line) or Stop()
+            if stop.waiter and (other := stop.line) and other != line:
+                is_there: list[Guard] = [First(line, stop.waiter.id), Has(other, stop.waiter.id)]
+                batches.append(Batch(is_there, [changes.scheduled(line, changes.LONGEST_STAY)]))
+            elif not self.view[line].rows:
+                batches.append(changes.unscheduling(line))
+        return batches
+
+    @property
     def unsettled(self) -> list[Name]:
         """The lines to look at again. With all groups, each request at a busy rate would grow."""
-        moved = (each for move in self.moves for each in (move.before, move.after) if each)
-        changed = {line for waiter in moved for line in waiter.lines}
+        changed = self._changed_groups
 
         def is_settled(line: Name, stop: Stop | None) -> bool:
             is_known = self.view.is_fresh and stop and not (stop.lack and stop.lack.timed)
-            return bool(is_known) and line.facet.startswith("@group") and line not in changed
+            return bool(is_known) and is_group(line) and line not in changed
 
         lines = (line for line, stop in self.stops.items() if not is_settled(line, stop))
         return sorted(lines, key=lambda line: line not in self._urgent)
@@ -290,16 +331,19 @@ class Plan:
     def _run(self, line: Name) -> Stop | None:
         seen, passed, first = self.view[line], 0, None
         while passed < len(seen.rows):
-            outcome = self._judge(line, seen.rows[passed])
+            row = seen.rows[passed]
+            outcome = self._held_up.get(row.id) or self._judge(line, row)
             if outcome is None or (isinstance(outcome, Move) and len(self.moves) >= _MOST_MOVES):
                 return None
             if isinstance(outcome, Move):
                 self.moves.append(outcome)
                 self.view.apply(outcome.batch.changes)
-            elif _leaves_room(outcome, line):
-                first, passed = first or outcome, passed + 1
-            else:
+                self._held_up.clear()
+                continue
+            self._held_up[row.id] = outcome
+            if not _leaves_room(outcome, line):
                 return outcome
+            first, passed = first or outcome, passed + 1
         return first or (Stop() if seen.is_read and not seen.has_more else None)
 
     def _judge(self, line: Name, row: Row) -> Move | Stop | None:

@@ -16,7 +16,7 @@ from celery_dlock._admission.transitions import Move
 from celery_dlock._admission.waiter import Waiter, waiter_in
 from celery_dlock._core.events import Event
 from celery_dlock._core.ids import token
-from celery_dlock._core.needs import UNLIMITED
+from celery_dlock._core.needs import UNLIMITED, is_group
 from celery_dlock.backends import Claim, Name
 from celery_dlock.backends._step import Batch, Delete, Has, Lacks, Load, Put, Read, Row, micros
 from celery_dlock.errors import BackendUnavailable
@@ -142,15 +142,15 @@ class Sweep:
         for line, row in lines.items():
             if (stop := stops.get(line)) is None:
                 continue
-            unchanged = Has(SCHEDULE, row.id, row.owner)
             if stop.waiter:
+                unchanged = Has(SCHEDULE, row.id, row.owner)
                 may_change = _is_held_up_by_a_number(stop, line, self._wide)
-                later = changes.scheduled(line, _quiet_for(stop, may_change))
+                later = changes.scheduled(line, _quiet_for(line, stop, may_change))
                 batches.append(Batch([unchanged, Load(line, 1, UNLIMITED)], [later]))
                 moves += self._for_foreign(stop.waiter) if stop.is_foreign else []
                 moves += _visits(stop.waiter, line) if may_change else []
             else:
-                batches.append(Batch([unchanged, Load(line, 0, 0)], [Delete(SCHEDULE, row.id)]))
+                batches.append(changes.unscheduling(line))
         self._lines.move([*map(Move, batches), *(x for x in moves if self._may_send(x))])
 
     def _may_send(self, move: Move) -> bool:
@@ -194,10 +194,12 @@ def _visits(waiter: Waiter, line: Name) -> list[Move]:
     return [move._replace(batch=Batch([*guards, Lacks(name, state.VISITED)], [*done, noted]))]
 
 
-def _quiet_for(stop: Stop, number_may_change: bool) -> float:
+def _quiet_for(line: Name, stop: Stop, number_may_change: bool) -> float:
     """Any step that changes the line, or frees what it waits for, asks for a look at once."""
     if not (stop.waiter and stop.lack):
         return 0 if stop.is_foreign or (stop.waiter and not stop.waiter.turn) else LONGEST_STAY
+    if is_group(line) and stop.line != line:
+        return LONGEST_STAY  # That other line is looked at.
     seconds = stop.lack.seconds
     if stop.lack.timed:  # The timer that has been set may end with its process.
         seconds = seconds - TIMER_HORIZON + SWEEP_INTERVAL if seconds > TIMER_HORIZON else seconds

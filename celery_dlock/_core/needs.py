@@ -100,6 +100,10 @@ def line_of(record: Name) -> Name:
     return Name(record.key, "@line." + record.facet)
 
 
+def is_group(line: Name) -> bool:
+    return line.facet.startswith("@group")
+
+
 def as_stored(needs: Iterable[Need]) -> list[list[object]]:
     return [list(need) for need in needs]
 

@@ -4,7 +4,9 @@ import random
 
 import pytest
 
+from celery_dlock._admission.lines import Lines
 from celery_dlock._admission.link import Link
+from celery_dlock._admission.sweep import Sweep
 from tests.simulation.checks import check
 from tests.simulation.faults import Seeded
 from tests.simulation.history import Call, Case, Override, stream
@@ -124,3 +126,26 @@ def test_a_backlog_uses_its_quota(stage):
     play(stage, calls := stream("quota", 37, 0.001))
     starts, (units, period) = sorted(call.runs[0].start for call in calls), QUOTAS["tokens"]
     assert 36 / units * period / (starts[-1] - starts[0]) > 0.95
+
+
+def counting(monkeypatch, owner, name, weigh):
+    counts, real = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: (counts.append(weigh(*args)), real(*args))[1])
+    return counts
+
+
+@pytest.mark.parametrize("kind", ["fair-slots", "fair-rate"])
+def test_the_sweep_looks_at_a_tenant_only_as_it_begins_to_wait(stage, kind, monkeypatch):
+    looked = counting(monkeypatch, Sweep, "_look_at_lines", lambda _, rows: len(rows))
+    backlog = [Call(kind, n / 1000, f"t{n % 30}", seconds=0.2) for n in range(150)]
+    play(stage, backlog, sweeps=True, direct=True)
+    assert 0 < sum(looked) < 2 * 30
+
+
+def test_holders_that_release_together_leave_the_line_to_one_of_them(stage, monkeypatch):
+    moves = counting(monkeypatch, Lines, "carry_out", lambda _, plan, *__: len(plan.moves))
+    dice = random.Random(0)
+    backlog = [Call("light", n / 10_000, seconds=dice.uniform(0.02, 0.1)) for n in range(300)]
+    wide = [Override("gpu", 0, 40, 100)]
+    play(stage, backlog, workers=6, slots=10, distance=0.02, direct=True, overrides=wide)
+    assert 0 < sum(moves) < 8 * len(backlog)
