@@ -32,9 +32,15 @@ class Latest(Condition):
     def when_arrived(self, call: Call, store: Store) -> Call:
         if call.header.order or not (call.is_replaceable and store.can_park):
             return call
+        sent, readings = min(call.header.sent, call.received), []
+        # If its sender could not read the clock, it competes with calls whose senders could.
+        is_exact = sent < call.received and not call.scheduled
         for _ in range(_TRIES):
             asked, now = store.clock.now(), store.gate.now()
-            if store.clock.now() - asked < _SLOW:
+            took = store.clock.now() - asked
+            # The store read its clock about half-way through the request.
+            age = 0 if call.scheduled else max(time.time() - took / 2 - sent, 0)
+            readings.append((took, now - micros(age)))
+            if took < _SLOW and not is_exact:
                 break
-        age = 0 if call.scheduled else max(time.time() - min(call.header.sent, call.received), 0)
-        return call.with_header(call.header._replace(order=now - micros(age)))
+        return call.with_header(call.header._replace(order=min(readings)[1]))
