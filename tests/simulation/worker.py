@@ -188,6 +188,7 @@ class Worker(Process):
         else:
             self._unacked.remove(request)
             self.world.broker.deliver_again(request.trip)
+        self._monitor.on_failure_stored(request)
         self._free.append(self._new_slot())
         self._use_free_slots()
 

@@ -51,8 +51,8 @@ class Watched(Protocol):
     def renew_if_due(self) -> bool:
         """The child is alive. Returns false if there is no more need to watch it."""
 
-    def release(self) -> None:
-        """The child is dead."""
+    def release(self) -> bool | None:
+        """The child is dead. Returns true to be asked again."""
 
 
 class _Child:
@@ -62,6 +62,8 @@ class _Child:
     given_up = False
     #: Celery has reported the child's death.
     failed = False
+    #: And it has stored that.
+    is_settled = False
 
     def __init__(self, request: Request) -> None:
         self.request, self._locking = request, locking_of(request.task)
@@ -91,14 +93,17 @@ class _Child:
         self._due = now + ttl / RENEWALS_PER_TTL
         return bool(leases) or internals.is_running(self.request)
 
-    def release(self) -> None:
+    def release(self) -> bool:
         task, store, leases = self.request.task, self._locking.store, self._leases()
         if not (self.given_up or (task.acks_late and task.reject_on_worker_lost)):
+            if not (leases or self.is_settled):
+                return True  # It may not have started, so it is lost if this process dies now.
             self.leave_the_line(had_leases=bool(leases))
         if leases:
             store.locker.gate.release(leases, wakes=False)  # This may be the event loop.
         for lease in leases if store.capabilities.waitlist else ():
             store.gate.lines.advance_later((line_of(lease.name),))
+        return False
 
     def leave_the_line(self, *, had_leases: bool = False) -> None:
         """A call that has waited has failed for good. Its entry would make it run again."""
@@ -135,6 +140,11 @@ class ChildMonitor:
             (child := self._watch(request)).failed = True
             self._look_after(child)
 
+    def on_failure_stored(self, request: Request) -> None:
+        if (child := self._children.get(request)) and child.failed:
+            child.is_settled = True
+            self._look_after(child)
+
     def on_time_limit(self, request: Request) -> None:
         self.keep_watching(request)
         task = request.task
@@ -159,7 +169,8 @@ class ChildMonitor:
         try:
             if not watched.is_over:
                 if not is_alive(watched.request):
-                    watched.release()
+                    if watched.release():
+                        return
                 elif watched.renew_if_due():
                     return
         except Exception as error:  # The other children still need their renewals.

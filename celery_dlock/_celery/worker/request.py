@@ -122,7 +122,10 @@ class LockingRequest(Request):
             self.send_event("task-retried", exception=str(error), traceback="")
         else:  # First, since Celery may now requeue the message.
             monitor_of(self.task.app).release_if_dead(self)
-        super().on_failure(exc_info, *args, **kwargs)
+        try:
+            super().on_failure(exc_info, *args, **kwargs)
+        finally:
+            monitor_of(self.task.app).on_failure_stored(self)
         if self._dlock_rate_limit and isinstance(error, NotStarted):
             self._dlock_rate_limit.refund(self)
 
