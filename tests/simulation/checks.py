@@ -159,9 +159,10 @@ def _was_overwritten(call):
 def _must_run_on(call):
     """A call that has started is never skipped.
 
-    If a crash ended its first run, it may join, or a later call may supersede it.
+    If a crash ended its first run, its policy applies to the redelivery.
     """
-    if call.kind.policy == "coalesce" and isinstance(call.result, TaskSkipped):
+    is_refused = isinstance(call.result, TaskSkipped | DuplicateTask)
+    if is_refused and call.kind.policy in ("skip", "raise", "coalesce"):
         return any(run.attempt or not run.crashed for run in call.runs)
     return any(call.kind.policy != "join" or not run.crashed for run in call.runs)
 
@@ -264,6 +265,8 @@ def _stands_in(other, call):
 def _supersedes(other, call):
     is_equal = (other.kind_name, other.a) == (call.kind_name, call.a)
     is_later = (other.dated, other.id) > (call.dated, call.id)
+    if not (other.has_read_the_clock and call.has_read_the_clock):
+        is_later = other is not call and _is_later(other, call)
     return is_equal and is_later and (bool(other.runs) or other.revoked_at < math.inf)
 
 
