@@ -112,6 +112,10 @@ class Results:
         sentry.close_check_in(request.headers, ok=isinstance(error, TaskSkipped))
         return Skipped(error)
 
+    def store_again(self, request: TaskRequest, error: Exception, state: str) -> None:
+        """Its errbacks, its chain and its chord have been told already."""
+        self._task.backend.store_result(request.id, error, state, request=request)
+
     def store_waiting(self, request: TaskRequest, reason: str) -> bool:
         """Call it before the message leaves, or it could overwrite the call's final state."""
         try:

@@ -62,6 +62,8 @@ class Info(TypedDict, total=False):
     failed: bool
     #: It is no lease, but the memory of a run.
     remembered: bool
+    #: In a done marker: how the call has ended, if in an error.
+    outcome: str
 
 
 def info_of(tenure: Tenure) -> Info:

@@ -7,6 +7,7 @@ copy waits. If the process dies then, that marker expires and the copy runs.
 from collections.abc import Sequence
 from functools import lru_cache
 
+from celery_dlock._core.holders import info_of
 from celery_dlock._core.ids import digest
 from celery_dlock.backends import Backend, Claim, Name, Tenure
 
@@ -26,8 +27,13 @@ def ending(ttl: float) -> Claim:
     return Claim(ENDING, ttl)
 
 
-def done(lifetime: float) -> Claim:
-    return Claim(DONE, lifetime, replacing=ENDING)
+def done(lifetime: float, outcome: str = "") -> Claim:
+    """``outcome`` is for a call that has ended for good, and not in success."""
+    return Claim(DONE, lifetime, f'{{"outcome":"{outcome}"}}' if outcome else "", replacing=ENDING)
+
+
+def outcome_in(markers: Sequence[Tenure]) -> str:
+    return next((info_of(x).get("outcome", "") for x in markers if x.owner == DONE), "")
 
 
 def withdrawn() -> Claim:

@@ -46,7 +46,7 @@ _lifetime = settings["mark_lifetime"]
 Results.marker_lifetime = arrival._REMEMBERED = latest._REMEMBERED = limits._ASKED_FOR = _lifetime
 parking._GROUPED_FOR = _lifetime
 retrying._TTL = RESERVATION_TTL
-taps.around(markers, "done")(lambda original, _: original(_lifetime))
+taps.around(markers, "done")(lambda original, _, *outcome: original(_lifetime, *outcome))
 
 app = Celery("faults", broker=settings["broker_url"], backend=settings["results"])
 app.conf.update(

@@ -1,5 +1,7 @@
 """Races that the simulation has found. Each case has one fault, or one pre-emption, anywhere."""
 
+from types import SimpleNamespace
+
 import pytest
 from billiard.exceptions import WorkerLostError
 
@@ -11,6 +13,7 @@ from celery_dlock.backends._renewing import is_between_renewals
 from celery_dlock.backends._step import Batch, Read, Step
 from tests.simulation import small
 from tests.simulation.celery_side import Broker
+from tests.simulation.checks import check
 from tests.simulation.faults import Fault
 from tests.simulation.history import Call, Case, Pause
 from tests.simulation.store import Tables
@@ -275,3 +278,42 @@ def test_the_thread_that_renews_does_not_wait_for_the_broker(stage, monkeypatch)
     for plan in plans_with(stage, case, Fault.LOST_REQUEST):
         small.play(stage, case, plan)
     assert set(by_the_renewer) == {False}
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [Call("queue", seconds=0.1), Call("coalesce", 0.001), Call("coalesce", 0.005)],
+        [Call("queue", seconds=0.005), Call("queue", 0.001, seconds=0.001, fails=True)],
+    ],
+    ids=["skipped", "failed"],
+)
+def test_a_slow_copy_does_not_leave_retry_over_the_state_of_another(stage, calls):
+    """The broker's reply is lost, so the sender publishes twice, and neither copy knows that."""
+    case = Case(calls, workers=3)
+    for plan in plans_with(stage, case, Fault.LOST_REPLY):
+        for later in plans_with(stage, case, Fault.LAG, after=[plan])[:8] if min(plan) < 7 else ():
+            small.play(stage, case, later)
+
+
+def test_a_call_that_has_not_started_outlasts_its_child_and_then_its_worker(stage):
+    case = Case([Call("collect-early-ack"), Call("queue", 0.15, "y")], workers=1, prefork=True)
+    for plan in plans_with(stage, case, Fault.CHILD_CRASH, Fault.CRASH):
+        small.play(stage, case, plan)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_call_whose_sender_missed_the_store_comes_after_one_that_was_sent_before(stage, seed):
+    """A reply takes as long as the time between the first call's date and the second's sending."""
+    case = Case(
+        [Call("queue", seconds=0.5), Call("coalesce", 0.1), Call("coalesce", 0.1401)], distance=0.04
+    )
+    chooser = SimpleNamespace(delay=lambda: 0.0)
+    chooser.fault = lambda *_: (
+        Fault.LOST_REQUEST
+        if stage.world.scheduler.time == 0.1401 and not stage.world.faults
+        else None
+    )
+    check(world := stage.play(case, chooser, seed))
+    assert world.faults
+    assert [bool(call.runs) for call in case.calls] == [True, False, True]

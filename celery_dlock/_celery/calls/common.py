@@ -28,7 +28,7 @@ from celery_dlock.errors import (
 )
 
 _lease: ContextVar[Lease | None] = ContextVar("celery_dlock.lease", default=None)
-_ERRORS = {
+ERRORS = {
     "skipped": TaskSkipped,
     "cancelled": TaskSkipped,
     "raised": DuplicateTask,
@@ -172,7 +172,7 @@ class Execution:
         if outcome == "timed_out":
             reason = f"after {waited:.1f} s, {reason}"
         self.report(outcome, busy, waited, reason)
-        return _ERRORS[outcome](reason, busy.key, busy.holder)
+        return ERRORS[outcome](reason, busy.key, busy.holder)
 
 
 def execution_of(request: object) -> Execution | None:

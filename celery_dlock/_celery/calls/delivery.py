@@ -17,7 +17,7 @@ from celery_dlock._admission.waiter import ORDINARY
 from celery_dlock._base.values import LONGEST
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import ReceivedMessage
-from celery_dlock._celery.calls import arrival, sending
+from celery_dlock._celery.calls import arrival, restoring, sending
 from celery_dlock._celery.calls.collecting import Collection
 from celery_dlock._celery.calls.common import Execution
 from celery_dlock._celery.calls.waiting import Waiting
@@ -65,6 +65,8 @@ class Delivery(Execution):
     #: Its retry is on its way. The key keeps that from ending before RETRY is stored.
     _retried = False
     _gave_up = False
+    #: For its done marker, if it ends in an error.
+    _outcome = ""
     _tries = 0
     _lease: Lease | None = None
     _result: SharedResult | None = None
@@ -290,6 +292,7 @@ class Delivery(Execution):
             finished = not isinstance(error, Reject)
             self._requeued = arrival.is_requeued(self.task, error)
             self._retried = isinstance(error, Retry)
+            self._outcome = restoring.outcome_of(self, error)
             raise
         finally:
             if self.call.is_ordered:  # It keeps its key until its result is stored.
@@ -326,6 +329,7 @@ class Delivery(Execution):
     def _end(self, decision: Decision, busy: Busy) -> object:
         match decision:
             case Drop():
+                restoring.restore_state(self, busy)
                 self.done()
                 if self._place.waiter:
                     self._leave(self._place, None, frees_turn=True)
@@ -345,7 +349,7 @@ class Delivery(Execution):
 
     def _refuse(self, outcome: Outcome, busy: Busy, reason: str = "") -> Exception:
         """If it has waited, it comes again unless its state gets stored, whatever ``acks_late``."""
-        copied, place = self.call.may_have_copies, self._place
+        copied, place, self._outcome = self.call.may_have_copies, self._place, outcome
         place.outlasts_start |= bool(copied and place.waiter) and not self.task.acks_late
         self._ending = copied and (self.task.acks_late or place.outlasts_start)
         self._give_up(self._first_marker() if copied else None)
@@ -372,7 +376,8 @@ class Delivery(Execution):
     def _done_marker(self) -> Marker:
         """The longer a call has waited, the further apart its copies may be."""
         more = self.call.options.min_hold + min(self._waited, LONGEST)
-        return Marker(self.call.marker, markers.done(self.locking.results.marker_lifetime + more))
+        lifetime = self.locking.results.marker_lifetime + more
+        return Marker(self.call.marker, markers.done(lifetime, self._outcome))
 
     def _release_the_rest(self, *, wake: bool) -> None:
         """Any keys whose release a signal has cut short."""
