@@ -8,7 +8,7 @@ import redis
 
 from celery_dlock.backends import Claim, Name, open_backend
 from celery_dlock.backends._redis import old_slots
-from celery_dlock.backends._step import Push, Spend
+from celery_dlock.backends._step import Alone, Push, Spend
 from tests.stores.steps import change, park, rows
 from tests.support.redis_sets import Cluster, Single, documented_acl, limit_user
 
@@ -128,6 +128,13 @@ def test_an_old_waitlist_is_read_in_order_and_leaves_nothing_behind(app):
     assert app.call("EXISTS", "wait-schedule", *parts) == 0
 
 
+def test_the_short_acquire_on_a_cluster_heeds_an_old_holder(cluster):
+    app = App(cluster)
+    app.call("SET", "lease:lock:job", RECORDS["0.2.0"])
+    reply = app.new.apply_alone(Alone(KEY, "new", "new", [Name("job", "@line")], "", 10**8))
+    assert [row.owner for row in reply.found[0].rows] == ["old"]
+
+
 def test_a_cluster_with_no_old_release_pays_no_request_for_one(cluster):
     def scripts():
         stats = [node.client.info("commandstats") for node in cluster.nodes]
@@ -139,6 +146,9 @@ def test_a_cluster_with_no_old_release_pays_no_request_for_one(cluster):
     assert backend.acquire(KEY, CLAIM).fence
     assert backend.release(KEY, "new").held
     assert scripts() - before == 2
+    for micros in 10**8, 0:
+        assert backend.apply_alone(Alone(KEY, "a", "a", [Name("job", "@no")], "", micros)) > 0
+    assert scripts() - before == 4
 
 
 def test_an_idle_old_worker_on_a_cluster_is_known_by_its_script(cluster, monkeypatch):

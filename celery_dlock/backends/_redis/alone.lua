@@ -1,6 +1,16 @@
 -- The usual acquire and release, ahead of all else in the script: see Alone in _step.py.
 -- KEYS: the record, the names that must be empty, the root and the last stamp.
 -- It writes what rows.lua would. In any other case it goes on, as the step that it stands for.
+-- ARGV: Put or Delete, the id, the owner, the data, its time, and on a cluster 'unless old'.
+
+-- On a cluster: see old_slots.py.
+if ARGV[1] == 'unless old' or ARGV[6] == 'unless old' then
+  local note = redis.pcall('GET', KEYS[#KEYS - 1] .. 'old')
+  if note ~= 'none' then
+    local clock = redis.call('TIME')
+    return {'maybe old', (tonumber(note) or 0) <= clock[1] * 1000000 + clock[2] and 1 or 0}
+  end
+end
 
 if ARGV[1] == 'Put' then
   local call, key, root = redis.call, KEYS[1], KEYS[#KEYS - 1]
@@ -16,7 +26,7 @@ if ARGV[1] == 'Put' then
       local since = stamp == now and last or string.format('%d', now)
       local fields = '1 ' .. last .. ' ' .. since .. ' 0 ' .. ARGV[3]
       local whole = place .. id .. '\0' .. fields .. '\0' .. ARGV[4]
-      call('ZADD', key, '0', '#1 1', '0', whole, '0', 'i' .. id .. '\0' .. place .. fields)
+      call('ZADD', key, '0', whole, '0', '#1 1', '0', 'i' .. id .. '\0' .. place .. fields)
       redis.pcall('ZADD', root .. 'names', '0', name)
       redis.pcall('ZADD', root .. 'ends', at, name)
       return stamp

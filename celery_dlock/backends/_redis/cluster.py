@@ -42,9 +42,10 @@ class ClusterBackend(RedisBackend):
         replies = [self._send(Step([batch]), hurry, b"alone", ()) for batch in step.batches]
         return Reply(replies[0].now, [reply.stamps[0] for reply in replies], ())
 
-    def apply_alone(self, alone: Alone) -> int | Reply:
-        """As any other step, since an old record may be in another slot."""
-        return StepBackend.apply_alone(self, alone)
+    def apply_alone(self, alone: Alone, *condition: bytes) -> int | Reply:
+        if self._old_slots.in_use:  # An old record may be in another slot.
+            return StepBackend.apply_alone(self, alone)
+        return super().apply_alone(alone, b"unless old")
 
     def _step(self, step: Step, hurry: float | None) -> Reply:
         if not self._old_slots.in_use:

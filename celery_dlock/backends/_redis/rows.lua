@@ -155,7 +155,8 @@ local function store(name, id, owner, history, weight, tier, at, data, is_long)
     call('ZADD', key, '0', whole, '0', member)
   else
     if old then call('ZREM', key, old.member, old.whole) end
-    call('ZADD', key, '0', head, '0', whole, '0', member)
+    -- The longest comes first, or Redis would make a compact set and then convert it.
+    call('ZADD', key, '0', whole, '0', member, '0', head)
     if name.head then call('ZREM', key, name.head) end
   end
   name.load, name.count, name.head, name.first = load, count, head, count == 1 and whole or nil

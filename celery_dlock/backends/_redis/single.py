@@ -93,12 +93,14 @@ class RedisBackend(RedisBase, StepBackend):
             return False  # INFO does not tell of snapshots, and hosted servers refuse CONFIG.
         return setting in ([b"save", b""], {b"save": b""})
 
-    def apply_alone(self, alone: Alone) -> int | Reply:
+    def apply_alone(self, alone: Alone, *condition: bytes) -> int | Reply:
         name, id, owner, others, data, micros = alone
         if len(data) > SHORT or not others:
             return super().apply_alone(alone)
         keys = [self._key_of(name), *map(self._key_of, others), *self._shared_keys]
-        args = (b"Put", id, owner, data, micros) if micros else (b"Delete", id, owner)
+        args: Sequence[Part] = (b"Delete", id, owner)
+        if micros or condition:
+            args = (b"Put" if micros else b"Delete", id, owner, data, micros, *condition)
         reply = self._run(name, Call(STEP, keys, args, _always if micros else None))
         if isinstance(reply, int):
             return reply

@@ -105,12 +105,6 @@ local function apply(change)
   end
 end
 
--- On a cluster: see old_slots.py.
-if operation == 'unless old' then
-  local note = try('GET', root .. 'old')
-  if note ~= 'none' then return {'maybe old', (tonumber(note) or 0) <= now and 1 or 0} end
-end
-
 for index = 1, root and #KEYS - 2 or 1 do
   local name, reason = open(KEYS[index])
   if not name then
