@@ -18,7 +18,7 @@ from celery_dlock._core import markers
 from celery_dlock._core.call import attempt_of, tag_of
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.ids import digest, token
-from celery_dlock.backends._step import Batch
+from celery_dlock.backends._step import Batch, Put
 
 _WORDS = Words("Move", "Moving", "Moved", "moved", "and wait as before")
 
@@ -61,6 +61,8 @@ class Moving(Job):
                 message = message.amended(sending=token())
         due_in = changes.stay_seconds(new, time.time()) if new.lines else 0
         stored = changes.stored(new, message.pack().decode(), due_in)
+        anew = {x[:2] for x in stored if isinstance(x, Put)}  # These rows need no other change.
+        done = [x for x in done if x[:2] not in anew]
         batch = Batch([*guards, *[changes.is_absent(new)] * (new.id != old.id)], [*done, *stored])
         self._changed |= set(new.lines) if old.turn or not old.lines else set()
         return Move(batch, old, new)
