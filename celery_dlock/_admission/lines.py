@@ -11,7 +11,7 @@ from celery_dlock._admission.couriers import (
     Handover,
 )
 from celery_dlock._admission.link import Link
-from celery_dlock._admission.rules import Plan, Reach, Stop
+from celery_dlock._admission.plan import Plan, Reach, Stop
 from celery_dlock._admission.state import View
 from celery_dlock._admission.transitions import Move
 from celery_dlock._admission.waiter import Waiter

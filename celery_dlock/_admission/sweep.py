@@ -10,7 +10,7 @@ from typing import NamedTuple
 from celery_dlock._admission import changes, limits, migration, state, transitions
 from celery_dlock._admission.changes import LONGEST_STAY
 from celery_dlock._admission.lines import TIMER_HORIZON, Lines
-from celery_dlock._admission.rules import Stop
+from celery_dlock._admission.plan import Stop
 from celery_dlock._admission.state import DUE, SCHEDULE, View
 from celery_dlock._admission.transitions import Move
 from celery_dlock._admission.waiter import Waiter, waiter_in

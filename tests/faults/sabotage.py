@@ -3,6 +3,7 @@
 from celery_dlock._admission import arrival, changes, rules, state, transitions
 from celery_dlock._admission.gate import Gate
 from celery_dlock._admission.lines import Lines
+from celery_dlock._admission.plan import Plan
 from celery_dlock._admission.sweep import SWEEP_INTERVAL, Sweep
 from celery_dlock._celery.calls.collecting import Collection
 from celery_dlock._celery.calls.delivery import Delivery
@@ -69,7 +70,7 @@ def conditions(store):
     around(rules, "_ahead")(lambda *_: ([], []))
     around(arrival, "placed")(lambda original, *call: original(*call)._replace(not_before=0))
 
-    @around(rules.Plan, "_judge")
+    @around(Plan, "_judge")
     def last(original, plan, line, _):
         return original(plan, line, plan.view[line].rows[-1])
 

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 from billiard.exceptions import WorkerLostError
 
-from celery_dlock._admission import changes, rules, state
+from celery_dlock._admission import changes, state
+from celery_dlock._admission.plan import Plan
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.needs import Need
 from celery_dlock.backends import Claim
@@ -123,7 +124,7 @@ def test_a_waiter_joins_no_line_if_the_one_before_it_in_its_group_was_not_woken(
     reads = state.reads_of_waiter(first)
     reply = store.apply(Step(stored, reads))
     view = state.View.of(reads, reply.found, reply.now, 0)
-    moves = rules.Plan(view, lambda _: "there", 0).advance([db.line]).moves
+    moves = Plan(view, lambda _: "there", 0).advance([db.line]).moves
     assert [move.before.id for move in moves] == ["first", "second"]
 
     store.acquire(db.name, Claim("another", 60))
@@ -146,7 +147,7 @@ def test_an_urgent_waiter_is_woken_only_as_the_next_of_its_group_joins_the_line(
     def line_after_a_look_at(reads):
         reply = store.apply(Step(reads=reads))
         view = state.View.of(reads, reply.found, reply.now, 0)
-        moves = rules.Plan(view, lambda _: "there", 0).advance([db.line]).moves
+        moves = Plan(view, lambda _: "there", 0).advance([db.line]).moves
         reply = store.apply(Step([move.batch for move in moves], [Read(db.line, count=3)]))
         return [row.id for row in reply.found[0].rows]
 

@@ -7,7 +7,8 @@ import pytest
 
 from celery_dlock._admission import changes, limits, parking, rules, state
 from celery_dlock._admission.arrival import Place, Request
-from celery_dlock._admission.rules import Lack, Plan, Standing
+from celery_dlock._admission.plan import Plan
+from celery_dlock._admission.rules import Lack, Standing
 from celery_dlock._admission.waiter import ORDINARY, Waiter
 from celery_dlock._core.needs import PAUSE, PAUSED, Need
 from celery_dlock.backends import Claim, Name

@@ -1,0 +1,245 @@
+"""Applies the rules to the waiters at the front of some lines. Nothing here asks the store."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from math import inf
+from typing import Literal, NamedTuple
+
+from celery_dlock._admission import changes, limits, rates, rules, state, transitions
+from celery_dlock._admission.rules import ANY, Lack, Standing
+from celery_dlock._admission.state import WAKE, View
+from celery_dlock._admission.transitions import Move
+from celery_dlock._admission.waiter import UNSTAMPED, Waiter, waiter_in
+from celery_dlock._core.needs import is_group
+from celery_dlock.backends import Name
+from celery_dlock.backends._step import (
+    Batch,
+    First,
+    Guard,
+    Has,
+    Lacks,
+    Load,
+    Notify,
+    Row,
+)
+
+_MOST_MOVES = 32
+
+#: How this process can reach a waiter: it starts it itself, it can tell it, or it can't.
+Reach = Literal["here", "there", ""]
+
+
+class Stop(NamedTuple):
+    """Why a line goes no further. With no waiter, it is empty."""
+
+    waiter: Waiter | None = None
+    lack: Lack | None = None
+    #: The waiter could go, but its message is for a broker that this process can't reach.
+    is_foreign: bool = False
+
+    @property
+    def line(self) -> Name | None:
+        """The one in which the waiter is held up."""
+        return rules.line_for(self.waiter, self.lack) if self.waiter and self.lack else None
+
+
+@dataclass
+class Plan:
+    """The moves that take some lines as far as they can go. Each assumes the ones before it."""
+
+    view: View
+    reach: Callable[[Waiter], Reach]
+    #: How many seconds before a rate's next start to wake a waiter.
+    lead: float
+    moves: list[Move] = field(default_factory=list)
+    #: Each line that it has looked at. ``None`` if the view does not show enough to say.
+    stops: dict[Name, Stop | None] = field(default_factory=dict)
+    judged: list[Waiter] = field(default_factory=list)
+    #: By group whose first it has woken: that tier. Less urgent waiters wait for the next of it.
+    _urgent: dict[Name, int] = field(default_factory=dict)
+    #: By waiter, since the last move. One may be first in several lines.
+    _held_up: dict[str, Stop] = field(default_factory=dict)
+
+    @property
+    def depth(self) -> int:
+        """How many waiters of a line to read next. A rate may let several go in one round trip."""
+        paced = (x for each in self.judged for x in each.needs if x.kind == "rate")
+        due = max((self.lead / (x.seconds * x.cost or inf) for x in paced), default=0)
+        return max(state.DEPTH, 2 * len(self.moves), min(int(due) + 2, _MOST_MOVES))
+
+    @property
+    def _changed_groups(self) -> dict[Name, None]:
+        moved = (each for move in self.moves for each in (move.before, move.after) if each)
+        return dict.fromkeys(line for waiter in moved for line in waiter.lines if is_group(line))
+
+    @property
+    def settling(self) -> list[Batch]:
+        """Spares the sweep a look at each group that has moved. Each tenant may have one."""
+        batches = []
+        for line in self._changed_groups:
+            stop = self.stops.get(line) or Stop()
+            if stop.waiter and (other := stop.line) and other != line:
+                is_there: list[Guard] = [First(line, stop.waiter.id), Has(other, stop.waiter.id)]
+                batches.append(Batch(is_there, [changes.scheduled(line, changes.LONGEST_STAY)]))
+            elif not self.view[line].rows:
+                batches.append(changes.unscheduling(line))
+        return batches
+
+    @property
+    def unsettled(self) -> list[Name]:
+        """The lines to look at again. With all groups, each request at a busy rate would grow."""
+        changed = self._changed_groups
+
+        def is_settled(line: Name, stop: Stop | None) -> bool:
+            is_known = self.view.is_fresh and stop and not (stop.lack and stop.lack.timed)
+            return bool(is_known) and is_group(line) and line not in changed
+
+        lines = (line for line, stop in self.stops.items() if not is_settled(line, stop))
+        return sorted(lines, key=lambda line: line not in self._urgent)
+
+    def advance(self, lines: Iterable[Name]) -> "Plan":
+        pending = dict.fromkeys(lines)
+        while pending:
+            del pending[line := next(iter(pending))]
+            made = len(self.moves)
+            self.stops[line] = self._run(line)
+            for _, before, after, *_ in self.moves[made:]:
+                changed = {*(before.lines if before else ()), *(after.lines if after else ())}
+                pending |= dict.fromkeys(sorted(changed - {line}))
+        return self
+
+    def review(self, waiter: Waiter) -> "Plan":
+        """A new waiter may have taken itself for the first of its group, as another did too."""
+        if all(need.kind != "group" for need in waiter.stages):
+            return self
+        lacks, _ = rules.check(waiter, self.view, Standing(self.lead))
+        is_behind = bool(lacks) and rules.foremost(waiter, lacks).need.kind == "group"
+        if is_behind and isinstance(move := self._placing(waiter, waiter, lacks), Move):
+            self.moves.append(move)
+            self.stops |= dict.fromkeys(waiter.lines)
+        return self
+
+    def _run(self, line: Name) -> Stop | None:
+        seen, passed, first = self.view[line], 0, None
+        while passed < len(seen.rows):
+            row = seen.rows[passed]
+            outcome = self._held_up.get(row.id) or self._judge(line, row)
+            if outcome is None or (isinstance(outcome, Move) and len(self.moves) >= _MOST_MOVES):
+                return None
+            if isinstance(outcome, Move):
+                self.moves.append(outcome)
+                self.view.apply(outcome.batch.changes)
+                self._held_up.clear()
+                continue
+            self._held_up[row.id] = outcome
+            if not _leaves_room(outcome, line):
+                return outcome
+            first, passed = first or outcome, passed + 1
+        return first or (Stop() if seen.is_read and not seen.has_more else None)
+
+    def _judge(self, line: Name, row: Row) -> Move | Stop | None:
+        view = self.view
+        if not (stored := waiter_in(row)):
+            return transitions.setting_aside(line, row)
+        self.judged.append(stored := rules.as_last_dated(stored, view))
+        if stored.turn:
+            return Stop(stored)
+        if stored.listener and (sign := view[state.sign_of_life(stored.listener)]).is_read:
+            if not sign.load:
+                return transitions.removal(stored, Load(state.sign_of_life(stored.listener), 0, 0))
+        elif rules.is_superseded(stored, view):
+            later = Load(state.latest_of(stored), stored.order + 1, ANY)
+            return (
+                transitions.dismissal(stored, "superseded", later)
+                if self.reach(stored)
+                else Stop(stored)
+            )
+        waiter = limits.as_last_asked(stored, view)
+        if faster := rules.speeding_up(waiter, view):
+            return Move(faster)
+        lacks, guards = rules.check(waiter, view, Standing(self.lead))
+        return self._placing(stored, waiter, lacks) if lacks else self._waking(waiter, guards)
+
+    def _placing(self, stored: Waiter, waiter: Waiter, lacks: list[Lack]) -> Move | Stop | None:
+        if (lines := rules.lines_for(waiter, lacks)) == waiter.lines:
+            return Stop(waiter, rules.foremost(waiter, lacks))
+        leaves = not set(waiter.lines) <= set(lines)
+        is_sure = all(self.view[read.name].is_read for read in state.reads_of_waiter(waiter))
+        if leaves and not (is_sure and self.view.is_fresh):
+            return None  # No guard can say that it lacks something, so a guess must cost no place.
+        # Behind another of its group, it has no place yet among the groups that take turns.
+        joined = UNSTAMPED if rules.foremost(waiter, lacks).need.kind == "group" else stored.joined
+        moved = stored.moved or leaves
+        move = transitions.change(
+            stored, changes.renewed(stored, lines=lines, joined=joined, moved=moved)
+        )
+        guards, done = move.batch
+        return move._replace(batch=Batch([*guards, *self._so_far(stored, leaves)], done))
+
+    def _so_far(self, waiter: Waiter, leaves: bool) -> list[Guard]:
+        """That the moves were applied on which its own relies, since that has no other guard.
+
+        To join a line, it only has to have come to the front of those that it stands in.
+        """
+        lines = set(waiter.lines)
+        moved = (move.before for move in self.moves if move.before)
+        ids = {each.id for each in moved if leaves or lines.intersection(each.lines)}
+        last = {x.before.id: x for x in self.moves if x.before and x.before.id in ids}
+        return [
+            changes.is_unchanged(x.after) if x.after else changes.is_absent(x.before)
+            for x in last.values()
+            if x.before
+        ]
+
+    def _waking(self, waiter: Waiter, guards: list[Guard]) -> Move | Stop | None:
+        if not (reach := self.reach(waiter)):
+            return Stop(waiter, is_foreign=True)
+        if any(x < waiter.tier and not self.stops.get(line) for line, x in self._urgent.items()):
+            return None
+        guards += self._succession(waiter)
+        turn = transitions.turn_of(waiter)
+        # An ordered call is woken again if its turn ends. Then any copy must be able to use it.
+        handed = reach == "here" and not (waiter.is_ordered and waiter.misses)
+        woken = waiter._replace(
+            version=turn, turn=turn, handed=handed, lines=waiter.fixed_lines, reason=""
+        )
+        done = [*changes.restated(waiter, woken), *changes.turn_given(woken)]
+        done.append(changes.due(woken, changes.turn_seconds(woken)))
+        done = [changes.put_off(change) for change in done]
+        done += [
+            rates.booking(x, WAKE, waiter, self.view) for x in rules.rates_of(waiter, self.view)
+        ]
+        guards.append(changes.is_unchanged(waiter))
+        guards += [Lacks(x.name, waiter.tag) for x in waiter.needs if x.is_lease and waiter.tag]
+        if waiter.listener:
+            guards.append(Load(state.sign_of_life(waiter.listener), 1, ANY))
+            done.append(Notify(waiter.id))
+        elif waiter.order:
+            guards.append(Load(state.latest_of(waiter), 0, waiter.order))
+        return Move(Batch(guards, done), waiter, woken, sends=not waiter.listener)
+
+    def _succession(self, waiter: Waiter) -> list[Guard]:
+        """That the next of its group is known, and so joins the lines in the step that wakes it.
+
+        Otherwise a less urgent waiter would be first there for a moment, and could be woken.
+        """
+        groups = [x.line for x in waiter.stages if x.kind == "group" and x.line in waiter.lines]
+        behind = (row for need in waiter.needs for row in self.view[need.line].rows)
+        if not groups or all(row.tier <= waiter.tier for row in behind):
+            return []
+        guards: list[Guard] = []
+        for line in groups:
+            self._urgent[line], self.stops[line] = waiter.tier, None
+            after = next((row.id for row in self.view[line].rows if row.id != waiter.id), "")
+            guards += [First(line, after, 1)] if after or not self.view[line].has_more else []
+        return guards
+
+
+def _leaves_room(stop: Stop, line: Name) -> bool:
+    """Whether a waiter behind this one may go. `rules.check` decides if it does."""
+    if not (stop.waiter and stop.lack) or stop.waiter.is_ordered:
+        return False
+    if line.facet.startswith("@peers"):
+        return bool(stop.waiter.order)
+    here = next((need for need in stop.waiter.needs if need.line == line), None)
+    return bool(here and here.is_lease and here.limit > 1 and stop.lack.need != here)
