@@ -12,13 +12,13 @@ from typing import Any
 import celery_once
 import celery_singleton
 from celery import Celery
-from celery.exceptions import Ignore
 from celery.signals import worker_ready
 
-from benchmarks import runs
+from benchmarks import relay, runs
 from benchmarks.sites import Site
 from celery_dlock import Rate, SingletonTask, Slots, compat
 from celery_dlock._celery.app import find_store
+from celery_dlock._celery.results import NotStarted
 from celery_dlock._core.ids import token
 from celery_dlock.backends import Name
 from celery_dlock.backends._step import Alone
@@ -68,9 +68,10 @@ def create(site: Site, prefix: str = "") -> Celery:
     @app.task(name="ignore", shared=False, lazy=False)
     def least_parking(n: int) -> None:
         least_locking.run(n)
-        raise Ignore
+        raise NotStarted
 
     app.task(least_locking.run, name="locking member", ignore_result=False, shared=False)
+    relay.add_to(app)
     backend = find_store(app).backend
     return app
 

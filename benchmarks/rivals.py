@@ -12,9 +12,10 @@ from typing import Any
 from benchmarks import app as apps
 from benchmarks import runs, sites
 from benchmarks.measure import ms, row, table
+from benchmarks.relay import BODY, CALLS
 from benchmarks.sites import Site
 
-CALLS, BODY, SLOTS, ROUNDS = 100, 0.005, 4, 3
+SLOTS, ROUNDS = 4, 5
 #: By default Procrastinate polls every 5 s, and DBOS every second.
 POLLING = 0.001
 
@@ -59,6 +60,12 @@ def _celery(site: Site, task: str, slots: int) -> Iterator[Send]:
         yield app.tasks[task].delay
 
 
+@contextmanager
+def _relay(site: Site) -> Iterator[Send]:
+    with _celery(site, "relay", SLOTS) as send:
+        yield lambda n, seconds: n < 0 and send(n, seconds)  # The first starts all others.
+
+
 def _drain(send: Send) -> tuple[float, float]:
     """The time from the first start to the last end over the sum of the bodies, and the gap."""
     with runs.holding(send):
@@ -79,6 +86,7 @@ def rivals() -> None:
         "celery-dlock on Redis": (sites.on_redis, partial(_celery, task="queued", slots=SLOTS)),
         "Procrastinate, one slot": (sites.on_postgresql, partial(_procrastinate, slots=1)),
         "DBOS": (sites.on_postgresql, _dbos),
+        "no lock, but a commit and a direct start": (sites.on_postgresql, _relay),
         "Celery with no lock, one slot": (sites.on_redis, partial(_celery, task="plain", slots=1)),
     }
     table("", "ratio on loopback", "idle ms", "ratio 2 ms away", "idle ms")

@@ -71,6 +71,6 @@ def tasks() -> None:
 
         trials = {
             f"parking {PARKED:,} calls": partial(_park, four),
-            "plain tasks with two requests that raise `Ignore`": running(four, "ignore", PARKED),
+            "plain tasks that make two requests and are ignored": running(four, "ignore", PARKED),
         }
         _report(trials, "as many empty tasks", running(four, "plain", PARKED), 1)
