@@ -5,15 +5,13 @@ import posix
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import pymysql  # type: ignore[import-untyped]
 from pymysql.constants import CLIENT, ER  # type: ignore[import-untyped]
 
 from celery_dlock._base.values import count, seconds, switch
-from celery_dlock.backends._sql import mysql_step
-from celery_dlock.backends._sql.mysql_alone import AloneProgram
+from celery_dlock.backends._sql import mysql_alone, mysql_step
 from celery_dlock.backends._sql.mysql_tls import with_tls
 from celery_dlock.backends._sql.server import ServerBackend, T
 from celery_dlock.backends._sql.statements import Result, Value
@@ -32,10 +30,6 @@ SET sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', autocommit = 1, compl
 SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
 SELECT @@max_allowed_packet
 """
-#: The server skips the rest of a request after an error, and so leaves its locks in place. With
-#: this, it ends the session if the client does not clean up at once.
-_BEGIN = "SET wait_timeout = @wait, autocommit = 0"
-_END = "SET wait_timeout = @idle, autocommit = 1, @released = RELEASE_ALL_LOCKS()"
 #: Room in a packet for the rest of a step that parks a message.
 _OVERHEAD = 512 * 1024
 _TIMEOUTS = ("connect_timeout", "read_timeout", "write_timeout")
@@ -44,12 +38,17 @@ _IGNORED = ("cursorclass", "conv", "defer_connect", "sql_mode")
 _PLACEHOLDER = re.compile(r":(\w+)")
 
 
-class MySQLBackend(ServerBackend[pymysql.Connection]):
+class _Connection(pymysql.Connection):  # type: ignore[misc]
+    #: Its user can call the procedure of ``mysql_alone.py``.
+    has_procedure = False
+
+
+class MySQLBackend(ServerBackend[_Connection]):
     _driver = "mysql+pymysql"
     # PyMySQL raises RuntimeError if a login method needs a package that is not installed.
     _errors = (pymysql.Error, OSError, RuntimeError)
     _schema = Path(__file__).with_name("mysql.sql")
-    _missing = (ER.NO_SUCH_TABLE,)
+    _missing = (ER.NO_SUCH_TABLE, ER.SP_DOES_NOT_EXIST)
     _denied = (ER.TABLEACCESS_DENIED_ERROR,)
     # A key is a duplicate if an old worker has inserted a record during the step.
     _rolled_back = (ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT, ER.CHECKREAD, ER.DUP_ENTRY)
@@ -85,14 +84,15 @@ class MySQLBackend(ServerBackend[pymysql.Connection]):
             raise TypeError(error) from None
         return arguments
 
-    def _connect(self) -> pymysql.Connection:
-        connection = pymysql.connect(**self._arguments)
+    def _connect(self) -> _Connection:
+        connection = _Connection(**self._arguments)
         ((packet,),) = _query(connection, _SET_UP.format(wait=math.ceil(self.timeout)))[-1].rows
         # A message is stored in Base64, and must fit into one request.
         self.largest_message = min(ServerBackend.largest_message, (packet - _OVERHEAD) * 3 // 4)
+        connection.has_procedure = _offers_procedure(connection)
         return connection
 
-    def _is_open(self, connection: pymysql.Connection) -> bool:
+    def _is_open(self, connection: _Connection) -> bool:
         try:
             # The server sends nothing unasked, unless it closes. Eventlet would make os.read wait.
             posix.read(connection._sock.fileno(), 1)
@@ -100,36 +100,41 @@ class MySQLBackend(ServerBackend[pymysql.Connection]):
             return isinstance(error, BlockingIOError)
         return False
 
-    def _send(self, connection: pymysql.Connection, sql: str, values: dict[str, Value]) -> Result:
+    def _send(self, connection: _Connection, sql: str, values: dict[str, Value]) -> Result:
         several = "; " in sql
         sql = _PLACEHOLDER.sub(lambda place: mysql_step.literal(values[place[1]]), sql)
-        return (_transaction if several else _query)(connection, sql)[0]
+        if several:
+            return _locking(connection, mysql_step.transaction(sql))[1]  # After its SET.
+        return _query(connection, sql)[0]
 
     def apply_alone(self, alone: Alone) -> int | Reply:
-        program = AloneProgram(self._layout, alone)
-        return self._carry_out(program, program.reply) or super().apply_alone(alone)
+        program = mysql_alone.AloneProgram(self._layout, alone)
+
+        def text(connection: _Connection) -> str:
+            return program.text(has_procedure=connection.has_procedure)
+
+        return self._carry_out(text, program.reply) or super().apply_alone(alone)
 
     def _try(self, step: Step) -> Reply | None:
         program = mysql_step.Program(self._layout, step)
-        return self._carry_out(program, program.reply)
+        return self._carry_out(lambda _: program.text, program.reply)
 
-    def _carry_out(
-        self, program: mysql_step.Program | AloneProgram, read: Callable[[list[bytes]], T]
-    ) -> T:
-        results = self._request(partial(_transaction, sql=program.text, lock=program.lock))
+    def _carry_out(self, text: Callable[[_Connection], str], read: Callable[[list[bytes]], T]) -> T:
+        results = self._request(lambda connection: _locking(connection, text(connection)))
         try:
-            return read([line for (line,) in results[-1].rows])
+            return read([line for result in results for (line,) in result.rows])
         except TimeoutError as error:
             raise self.unavailable(error) from None
 
-    def _create_tables(self, connection: pymysql.Connection) -> None:
+    def _create_tables(self, connection: _Connection) -> None:
         _query(connection, self._schema.read_text().strip())
+        connection.has_procedure = _offers_procedure(connection)
 
     def _code(self, error: Exception) -> object:
         return error.args[0] if error.args else None
 
 
-def _query(connection: pymysql.Connection, sql: str) -> Sequence[Result]:
+def _query(connection: _Connection, sql: str) -> Sequence[Result]:
     """One request, and the result of each of its statements."""
     cursor = connection.cursor()
     cursor.execute(sql)
@@ -139,12 +144,31 @@ def _query(connection: pymysql.Connection, sql: str) -> Sequence[Result]:
     return results
 
 
-def _transaction(connection: pymysql.Connection, sql: str, lock: str = "") -> Sequence[Result]:
-    begin = f"{_BEGIN}, {lock}" if lock else _BEGIN
+def _locking(connection: _Connection, sql: str) -> Sequence[Result]:
+    """A request with a `mysql_step.transaction`, which must be ended if it fails."""
     try:
-        return _query(connection, f"{begin}; {sql}; COMMIT; {_END}")[1:-2]
+        return _query(connection, sql)
     except pymysql.Error:
         if connection.open:
             with suppress(pymysql.Error):
-                _query(connection, f"ROLLBACK; {_END}")
+                _query(connection, f"ROLLBACK; {mysql_step.END}")
         raise
+
+
+def _offers_procedure(connection: _Connection) -> bool:
+    """Whether this user can call the procedure, after creating it if need be."""
+    if (refusal := _refusal(connection, mysql_alone.TRY_OUT)) == ER.SP_DOES_NOT_EXIST:
+        _refusal(connection, mysql_alone.CREATE)  # Another client may have been first.
+        refusal = _refusal(connection, mysql_alone.TRY_OUT)
+    return refusal is None
+
+
+def _refusal(connection: _Connection, sql: str) -> object:
+    """The server's error code, if the statement fails."""
+    try:
+        _query(connection, sql)
+    except pymysql.Error as error:
+        if not connection.open:
+            raise
+        return error.args[0]
+    return None

@@ -1,4 +1,4 @@
-"""A step as statements that are sent together. A stored procedure would need more permissions.
+"""A step as statements that are sent together. They need no permission for procedures.
 
 The statements pass values on in variables, and each does nothing unless its condition holds:
 
@@ -39,6 +39,7 @@ from celery_dlock.backends._step import (
 )
 
 NOW = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
+END = "SET wait_timeout = @idle, autocommit = 1, @released = RELEASE_ALL_LOCKS()"
 
 _IN_ORDER = "dlock_rows FORCE INDEX (dlock_rows_order)"
 _HEADS = "dlock_leases FORCE INDEX (PRIMARY)"
@@ -59,15 +60,23 @@ def literal(value: Value) -> str:
     return "'" + value.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
 
-def locking(locks: Iterable[int]) -> str:
-    """For the SET that begins the request."""
-    taken = " AND ".join(f"GET_LOCK('dlock_{lock:x}', @wait)" for lock in locks)
-    return f"@locked = IF({taken or 1}, 1, 0)"
+def lock_name(lock: int) -> str:
+    return f"'dlock_{lock:x}'"
+
+
+def transaction(statements: str, lock_names: Iterable[str] = ()) -> str:
+    """The server skips the rest of a request after an error, and so leaves its locks in place.
+
+    With the short ``wait_timeout``, it ends the session if the client does not clean up at once.
+    """
+    taken = " AND ".join(f"GET_LOCK({name}, @wait)" for name in lock_names)
+    begin = f"SET wait_timeout = @wait, autocommit = 0, @locked = IF({taken or 1}, 1, 0)"
+    return f"{begin}; {statements}; COMMIT; {END}"
 
 
 def front(digest: str, wanted: str, count: int, skip: int = 0) -> str:
     return (
-        f"FROM {_IN_ORDER} WHERE {wanted} AND digest = '{digest}' "
+        f"FROM {_IN_ORDER} WHERE {wanted} AND digest = {digest} "
         f"ORDER BY tier, at, id LIMIT {skip}, {count}"
     )
 
@@ -90,8 +99,8 @@ class Program:
         self._numbers = {name: n for n, name in enumerate(headed)}
         #: The names that may get a row.
         self._filled: set[Name] = set()
-        self.lock = locking(layout.locks(step, self._places.values()))
-        self.text = "; ".join(self._statements())
+        locks = map(lock_name, layout.locks(step, self._places.values()))
+        self.text = transaction("; ".join(self._statements()), locks)
 
     def reply(self, lines: Sequence[bytes | str]) -> Reply | None:
         """``None`` if a name has no proper head. Raises `TimeoutError` if a key stayed locked."""
@@ -161,7 +170,7 @@ class Program:
             case Load(name, least, most):
                 return f"{self._load(name)} BETWEEN {least} AND {most}"
             case First(name, id, skip):
-                first = f"SELECT id {front(self._places[name].digest, '1', 1, skip)}"
+                first = f"SELECT id {front(self._digest(name), '1', 1, skip)}"
                 return f"({first}) <=> {literal(id) if id else 'NULL'}"
             case EndsWithin(name, id, micros):
                 return "NOT " + exists(f"{self._row(name, id)} AND at > @now + {micros}")
@@ -281,7 +290,7 @@ class Program:
         wanted = f"@b{abs(read.when)} = {read.when > 0}" if read.when else "1"
         if read.id:
             return f"FROM dlock_rows WHERE {wanted} AND {self._row(read.name, read.id)}"
-        return front(self._places[read.name].digest, wanted, read.count, read.skip)
+        return front(self._digest(read.name), wanted, read.count, read.skip)
 
     def _row(self, name: Name, id: str, owner: str = "") -> str:
         its_place = f"place = {literal(self._places[name].digest + id)}"
