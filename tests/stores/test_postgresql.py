@@ -7,8 +7,9 @@ import psycopg
 import pytest
 
 from celery_dlock.backends import Claim, Name, open_backend
+from celery_dlock.backends._step import Delete, Put
 from celery_dlock.errors import BackendUnavailable
-from tests.stores.steps import park, rows
+from tests.stores.steps import change, park, rows
 from tests.support.databases import PostgreSQL
 from tests.support.manual import samples
 from tests.support.stores import PATIENT
@@ -95,3 +96,23 @@ def test_an_upgrade_puts_the_new_table_beside_the_old_ones_for_all_who_share_the
     )
     assert database.backend("worker").acquire(KEY, CLAIM).fence
     assert database.backend("web").acquire(KEY, Claim("b", 600)).holders
+
+
+def test_a_long_list_is_read_from_its_front_while_its_dead_rows_must_stay(server):
+    database, line = Database(server), Name("job", "@line")
+    backend = database.backend("web")
+    change(backend, *(Put(line, str(n), "", "", n, "zero") for n in range(420)))
+
+    def reads():
+        backend._run("SELECT pg_stat_force_next_flush()")
+        return backend._run("SELECT SUM(idx_tup_read) FROM pg_stat_user_indexes").rows[0][0]
+
+    with psycopg.connect(database.url) as report:
+        report.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        for n in range(400):
+            change(backend, Delete(line, str(n)))
+        before = reads()
+        assert [row.id for row in rows(backend, line)] == [str(n) for n in range(400, 420)]
+        assert 0 < reads() - before < 200
+    change(backend, *(Delete(line, str(n)) for n in range(400, 420)))
+    assert list(backend.names()) == []

@@ -244,7 +244,9 @@ BEGIN
 
     FOR n IN 1 .. cardinality(digests) LOOP
         CONTINUE WHEN changed[n] IS NULL OR names->(n - 1)->1 = '0';
-        IF thinned[n] THEN
+        -- A long list is not empty, and its scans can pass a few dead rows. So one step in eight
+        -- looks for its first row.
+        IF thinned[n] AND (loads[n] < 8 OR clock % 8 = 0 OR names->(n - 1)->2 <> 'null') THEN
             SELECT tier, at INTO r.tier, r.at FROM dlock_rows
             WHERE digest = digests[n] AND (tier, at) >= (tiers[n], ats[n])
             ORDER BY tier, at LIMIT 1;
