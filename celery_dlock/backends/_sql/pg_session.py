@@ -1,6 +1,13 @@
 """A PostgreSQL session with timeouts. It keeps state on the server only if no pooler shares it.
 
 All values are bound. The server logs the text of a statement that fails, but not those.
+
+Requests go to libpq, and not through the cursors of psycopg:
+
+* Its pipeline writes each statement by itself. Behind a pooler, a client that froze before its
+  COMMIT would keep the key locked. A lock cycle also takes 1.3 to 1.5 times as long that way.
+* With no pooler, a cursor adds about a quarter to the client's time for a request.
+* Its waiting has no timeout, and under eventlet it blocks the other greenlets.
 """
 
 import re
@@ -119,7 +126,6 @@ class Session:
 
     def _transaction(self, statements: Sequence[_Bound]) -> PGresult:
         """One request. Returns the result of the first statement."""
-        # The pipeline of psycopg itself would wait for a silent server a second time as it ends.
         libpq = self._libpq
         before, after = ((), ()) if self.direct else (self._begin, ["COMMIT"])
         libpq.enter_pipeline_mode()
