@@ -9,6 +9,7 @@ import pytest
 
 from celery_dlock import BackendUnavailable, Lock, LockLost, LockNotHeld, LockTimeout
 from celery_dlock.backends import Claim, Name, open_backend
+from celery_dlock.testing import dlock  # noqa: F401
 from tests.support.waiting import until
 from tests.unit.helpers import held_elsewhere, is_free
 
@@ -98,11 +99,12 @@ def test_a_forked_child_inherits_no_lock_and_renews_its_own(tmp_path):
         assert (child.exitcode, lease.lost) == (0, False)
 
 
-def test_renewal_goes_on_after_one_fails(backend, monkeypatch, told):
-    calls = failing(backend, monkeypatch, "renew", 1)
-    with Lock("k", backend=backend, ttl=1.5) as lease:
-        until(lambda: len(calls) >= 5)
-        assert not lease.lost
+def test_renewal_goes_on_after_one_fails(app, dlock, monkeypatch, told):  # noqa: F811
+    """On the fixture's clock, since a pause of this process would rightly end the lease."""
+    calls = failing(dlock._store.backend, monkeypatch, "renew", 1)
+    with Lock("k", ttl=1.5) as lease:
+        dlock.advance(2.2)
+        assert (len(calls), lease.lost) == (5, False)
     assert losses(told) == []
 
 
