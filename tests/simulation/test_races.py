@@ -318,3 +318,14 @@ def test_a_call_whose_sender_missed_the_store_comes_after_one_that_was_sent_befo
     check(world := stage.play(case, chooser, seed))
     assert world.faults
     assert [bool(call.runs) for call in case.calls] == [True, False, True]
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_the_main_process_reports_the_start_of_a_body_that_keeps_the_gil(stage, direct):
+    """The third call gives the worker a step to die at, after the first renewal."""
+    calls = [Call("queue"), Call("early-ack", 0.001, seconds=2.4), Call("queue", 1.0, "y")]
+    case = Case(calls, workers=1, slots=2, prefork=True, direct=direct)
+    chooser = SimpleNamespace(delay=lambda: 0.0)
+    chooser.fault = lambda *_: Fault.CRASH if 1.0 < stage.world.scheduler.time < 1.1 else None
+    check(stage.play(case, chooser))
+    assert [run.crashed for run in calls[1].runs] == [True]

@@ -12,6 +12,7 @@ from celery.exceptions import Reject, Retry, TaskRevokedError
 from celery_dlock._admission import migration
 from celery_dlock._admission.arrival import Place, Request
 from celery_dlock._admission.describing import claim_for, waiter_for
+from celery_dlock._admission.gate import Beginning
 from celery_dlock._admission.terms import Ended, Marker
 from celery_dlock._admission.waiter import ORDINARY
 from celery_dlock._base.values import LONGEST
@@ -48,6 +49,7 @@ from celery_dlock._keys.maker import Args, Kwargs
 from celery_dlock._leases.lease import Lease
 from celery_dlock._leases.scope import current_scope
 from celery_dlock._process.runtime import runtime
+from celery_dlock.backends import Claim
 from celery_dlock.errors import BackendUnavailable
 
 
@@ -140,6 +142,11 @@ class Delivery(Execution):
         is_done = had_leases and self.call.may_have_copies and not self.task.acks_late
         marker = self._done_marker() if is_done else None
         self._leave(self._place, marker, frees_turn=not may_be_running)
+
+    def report_start(self) -> None:
+        """For a child whose body has kept the GIL from its start, and so could not."""
+        if self._place.waiter and not self.task.acks_late:
+            self.store.gate.begin([Beginning(Place(self._place.waiter), (), Claim("", 0))])
 
     def done(self) -> None:
         for condition in self.locking.conditions:

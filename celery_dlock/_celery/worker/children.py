@@ -64,6 +64,7 @@ class _Child:
     failed = False
     #: And it has stored that.
     is_settled = False
+    _has_reported = False
 
     def __init__(self, request: Request) -> None:
         self.request, self._locking = request, locking_of(request.task)
@@ -91,6 +92,9 @@ class _Child:
         if leases:
             self._locking.store.backend.renew(leases, ttl / RENEWALS_PER_TTL)
         self._due = now + ttl / RENEWALS_PER_TTL
+        if leases and self._delivery and not self._has_reported:
+            self._delivery.report_start()
+            self._has_reported = True
         return bool(leases) or internals.is_running(self.request)
 
     def release(self) -> bool:
