@@ -176,7 +176,7 @@ class Renewer:
                 self.release_later(held, held.ttl)
         # A little early, so that leases fall into step and share a request.
         due = [h for h in self.leases.copy() if h.due <= now + h.ttl / 20 and not h.loss]
-        due.sort(key=lambda held: held.due)
+        due.sort(key=lambda held: (held.due, held.name))
         for start in range(0, len(due), _BATCH):
             renew(due[start : start + _BATCH], self._now())
         for held in due:

@@ -128,11 +128,12 @@ class ChildMonitor:
         #: Only under prefork is a request's "pid" a child process.
         self.enabled = False
         self._children: dict[Request, _Child] = {}
-        self._watched: set[Watched] = set()
+        #: Oldest first.
+        self._watched: dict[Watched, None] = {}
 
     def add(self, watched: Watched) -> None:
         if self.enabled:
-            self._watched.add(watched)
+            self._watched[watched] = None
 
     def keep_watching(self, request: Request) -> None:
         """Celery is about to forget the request, but its child may run on."""
@@ -180,7 +181,7 @@ class ChildMonitor:
         except Exception as error:  # The other children still need their renewals.
             logger.debug("Could not renew or release for %s: %s", watched.request, error)
             return
-        self._watched.discard(watched)
+        self._watched.pop(watched, None)
         if isinstance(watched, _Child):
             self._children.pop(watched.request, None)
 
