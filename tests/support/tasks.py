@@ -139,7 +139,11 @@ def make_app(config, folder, parking=True):
 
     def spin(task, name, gate, seconds):
         while not (folder / f"gate-{gate}").exists():
-            sum(range(100_000))
+            # Each look gives up the GIL for an instant, which restarts the 5 ms after which CPython
+            # would hand it over. More frequent looks can keep any other thread from it for seconds.
+            next_look = time.monotonic() + 0.05
+            while time.monotonic() < next_look:
+                pass
 
     def keep_the_gil(task, name, gate, seconds):
         ctypes.PyDLL(None).sleep(seconds)
