@@ -187,7 +187,7 @@ class Gate:
         if is_plain and (seen := self._release_alone(taken[0], marker)) is _RELEASED:
             return _ENDED
         batches, reads, held_at = list(also), list[Read](), []
-        if seen and not is_plain and _others_serve_its_lines(taken, seen):
+        if seen and not is_plain and any(seen.is_served_by_others(x.name, x.weight) for x in taken):
             seen = None
         guess = seen.as_of(self._clock.now()) if wakes and seen else None
         for name, owner, _ in taken:
@@ -336,11 +336,6 @@ def _own_fence(request: Request, view: View) -> int:
     owner = request.claim.owner
     rows = (view[need.name].get(leases.id_of(owner)) for need in request.waiter.needs)
     return next((row.stamp for row in rows if row and row.owner == owner), 0)
-
-
-def _others_serve_its_lines(taken: Sequence[Taken], view: View) -> bool:
-    """Then a guess at who is next would be out of date."""
-    return any(view[x.name].load != x.weight and view[line_of(x.name)].load for x in taken)
 
 
 def _foresee(view: View, taken: Sequence[Taken], batches: Sequence[Batch]) -> None:

@@ -177,7 +177,11 @@ class Lines:
             assert move.after
             waiter = move.after.stamped(stamp)
             row = messages.get(state.messages_of(waiter), state.Seen()).get(waiter.id)
-            handover = Handover(stamp, asked, view.received, view if len(sends) == 1 else None)
+            leases = (need for need in waiter.needs if need.is_lease)
+            is_useless = len(sends) > 1 or any(
+                view.is_served_by_others(x.name, x.weight) for x in leases
+            )
+            handover = Handover(stamp, asked, view.received, None if is_useless else view)
             try:
                 if row and row.data == state.IN_THE_BROKER:
                     self.link.ask([transitions.removal(waiter).batch])

@@ -68,17 +68,17 @@ class Plan:
         return max(state.DEPTH, 2 * len(self.moves), min(int(due) + 2, _MOST_MOVES))
 
     @property
-    def _changed_groups(self) -> dict[Name, None]:
+    def _changed(self) -> dict[Name, None]:
         moved = (each for move in self.moves for each in (move.before, move.after) if each)
-        return dict.fromkeys(line for waiter in moved for line in waiter.lines if is_group(line))
+        return dict.fromkeys(line for waiter in moved for line in waiter.lines)
 
     @property
     def settling(self) -> list[Batch]:
-        """Spares the sweep a look at each group that has moved. Each tenant may have one."""
+        """Spares the sweep a look at lines that have moved. Each tenant may have its own."""
         batches = []
-        for line in self._changed_groups:
+        for line in self._changed:
             stop = self.stops.get(line) or Stop()
-            if stop.waiter and (other := stop.line) and other != line:
+            if is_group(line) and stop.waiter and (other := stop.line) and other != line:
                 is_there: list[Guard] = [First(line, stop.waiter.id), Has(other, stop.waiter.id)]
                 batches.append(Batch(is_there, [changes.scheduled(line, changes.LONGEST_STAY)]))
             elif not self.view[line].rows:
@@ -88,7 +88,7 @@ class Plan:
     @property
     def unsettled(self) -> list[Name]:
         """The lines to look at again. With all groups, each request at a busy rate would grow."""
-        changed = self._changed_groups
+        changed = self._changed
 
         def is_settled(line: Name, stop: Stop | None) -> bool:
             is_known = self.view.is_fresh and stop and not (stop.lack and stop.lack.timed)
@@ -130,6 +130,8 @@ class Plan:
                 self.moves.append(outcome)
                 self.view.apply(outcome.batch.changes)
                 self._held_up.clear()
+                if _fills(outcome, line, self.view):
+                    return None  # The key is idle until this is sent, so the rest can wait.
                 continue
             self._held_up[row.id] = outcome
             if not _leaves_room(outcome, line):
@@ -233,6 +235,12 @@ class Plan:
             after = next((row.id for row in self.view[line].rows if row.id != waiter.id), "")
             guards += [First(line, after, 1)] if after or not self.view[line].has_more else []
         return guards
+
+
+def _fills(move: Move, line: Name, view: View) -> bool:
+    taken = move.after.needs if move.after and move.after.turn else ()
+    need = next((x for x in taken if x.line == line and x.kind == "key"), None)
+    return bool(need and view[need.name].load >= limits.in_force(need, view)[0].limit)
 
 
 def _leaves_room(stop: Stop, line: Name) -> bool:

@@ -26,6 +26,7 @@ from functools import lru_cache
 
 from celery_dlock._admission.waiter import UNSTAMPED, Waiter
 from celery_dlock._core.ids import digest
+from celery_dlock._core.needs import line_of
 from celery_dlock.backends import Name
 from celery_dlock.backends._contract import LOCK
 from celery_dlock.backends._rows import change_rows
@@ -226,6 +227,10 @@ class View(dict[Name, Seen]):
         for change in changes:
             if not (isinstance(change, Notify) or change.name.facet in _UNSEEN):
                 change_rows(change, self[change.name], self.now, UNSTAMPED)
+
+    def is_served_by_others(self, name: Name, weight: int) -> bool:
+        """For a holder of this weight. If so, its guess at who is next would be out of date."""
+        return self[name].load != weight and bool(self[line_of(name)].load)
 
     def seconds_until(self, at: int) -> float:
         return max(at - self.now, 0) / 1e6
