@@ -160,7 +160,14 @@ class Plan:
         if faster := rules.speeding_up(waiter, view):
             return Move(faster)
         lacks, guards = rules.check(waiter, view, Standing(self.lead))
+        if not lacks and self._is_successor(waiter):  # Its place holds, even if its turn fails.
+            lacks = [Lack(next(x for x in waiter.stages if x.kind != "group"))]
         return self._placing(stored, waiter, lacks) if lacks else self._waking(waiter, guards)
+
+    def _is_successor(self, waiter: Waiter) -> bool:
+        """It is the next of an urgent group, and has yet to join the line of any need."""
+        lines = [line for line in waiter.lines if line != waiter.peer_line]
+        return all(map(is_group, lines)) and any(line in self._urgent for line in lines)
 
     def _placing(self, stored: Waiter, waiter: Waiter, lacks: list[Lack]) -> Move | Stop | None:
         if (lines := rules.lines_for(waiter, lacks)) == waiter.lines:
@@ -196,7 +203,8 @@ class Plan:
     def _waking(self, waiter: Waiter, guards: list[Guard]) -> Move | Stop | None:
         if not (reach := self.reach(waiter)):
             return Stop(waiter, is_foreign=True)
-        if any(x < waiter.tier and not self.stops.get(line) for line, x in self._urgent.items()):
+        awaited = (x for x in self._urgent if not (x in waiter.lines or self.stops.get(x)))
+        if any(self._urgent[line] < waiter.tier for line in awaited):
             return None
         guards += self._succession(waiter)
         turn = transitions.turn_of(waiter)

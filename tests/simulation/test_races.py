@@ -11,7 +11,7 @@ from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.needs import Need
 from celery_dlock.backends import Claim
 from celery_dlock.backends._renewing import is_between_renewals
-from celery_dlock.backends._step import Batch, Read, Step
+from celery_dlock.backends._step import Batch, Delete, Put, Read, Step
 from tests.simulation import small
 from tests.simulation.celery_side import Broker
 from tests.simulation.checks import check
@@ -131,9 +131,13 @@ def test_a_waiter_joins_no_line_if_the_one_before_it_in_its_group_was_not_woken(
     assert store.apply(Step([move.batch for move in moves])).stamps == [0, 0]
 
 
-def test_an_urgent_waiter_is_woken_only_as_the_next_of_its_group_joins_the_line():
-    """Between two steps, another process would find the ordinary waiter first in line."""
-    store, db = Tables(lambda: 1000.0), Need("db", declared=True)
+@pytest.mark.parametrize("slots", [1, 2])
+def test_an_urgent_waiter_is_woken_only_as_the_next_of_its_group_joins_the_line(slots):
+    """Between two steps, another process would find the ordinary waiter first in line.
+
+    A second slot seems free for the next of the group, but is taken before the step.
+    """
+    store, db = Tables(lambda: 1000.0), Need("db", limit=slots, declared=True)
     urgent = Waiter("", db.name, (db,), 2, tenant="acme", version="1", tier=1)
     ordinary = Waiter("ordinary", db.name, (db,), 2, version="1", rank=3, joined=3)
     group = urgent.stages[0].line
@@ -148,7 +152,9 @@ def test_an_urgent_waiter_is_woken_only_as_the_next_of_its_group_joins_the_line(
         reply = store.apply(Step(reads=reads))
         view = state.View.of(reads, reply.found, reply.now, 0)
         moves = Plan(view, lambda _: "there", 0).advance([db.line]).moves
-        reply = store.apply(Step([move.batch for move in moves], [Read(db.line, count=3)]))
+        taken = Batch((), [Put(db.name, "other", "other", "", 10**6, weight=slots - 1)])
+        reply = store.apply(Step([taken, *(x.batch for x in moves)], [Read(db.line, count=3)]))
+        store.apply(Step([Batch((), [Delete(db.name, "other")])]))
         return [row.id for row in reply.found[0].rows]
 
     assert line_after_a_look_at(state.reads_of_line(db.line)) == ["first", "ordinary"]
