@@ -1,9 +1,9 @@
 """Acquires keys in one store, and releases them, for deliveries, direct calls and locks alike."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 from celery_dlock._admission.arrival import Place, Request
 from celery_dlock._admission.gate import Beginning, Gate
@@ -13,6 +13,7 @@ from celery_dlock._core.environment import Environment
 from celery_dlock._core.events import Event
 from celery_dlock._core.holders import Busy, Caller, info_of
 from celery_dlock._core.needs import Need
+from celery_dlock._leases.beginnings import Beginnings
 from celery_dlock._leases.lease import TAKEN_AWAY, HeldLease, Holding, Lease, parts_of
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._leases.scope import ReentryScope, current_scope, forget
@@ -23,8 +24,6 @@ from celery_dlock.errors import BackendUnavailable, LockLost
 #: Is asked once all leases are acquired. It returns what the call still lacks, if anything.
 Admit = Callable[[], Busy | None]
 AnyGate = Gate | SequentialGate
-#: The store is told that a body has started this much later. A shorter body's release tells it.
-_BEGINNING = 0.01
 
 
 class Locker:
@@ -33,7 +32,9 @@ class Locker:
     ) -> None:
         """If the gate gives up on a slow store, the ``patient`` locker does the background work."""
         self._env, self.gate, self._renewer, self._patient = env, gate, renewer, patient or self
-        self._beginnings: deque[tuple[HeldLease, Beginning]] = deque()
+        self._beginnings: Beginnings = (
+            patient._beginnings if patient else Beginnings(cast(Gate, gate), renewer, env.clock)  # noqa: SLF001
+        )
 
     def acquire(
         self,
@@ -199,19 +200,8 @@ class Locker:
         if request.place.waiter:
             as_turn = [held.need for held in parts if owner != request.claim.owner]
             beginning = Beginning(request.place, as_turn, request.claim._replace(owner=owner))
-            self._patient._beginnings.append((parts[0], beginning))  # noqa: SLF001
-            self._renewer.later(self._patient._begin, parts[0].ttl, _BEGINNING)  # noqa: SLF001
+            self._beginnings.add(parts[0], beginning)
         return parts
-
-    def _begin(self) -> None:
-        pending = [self._beginnings.popleft() for _ in range(min(len(self._beginnings), 100))]
-        pending = [each for each in pending if not (each[0].closed or each[0].inherited)]
-        try:
-            if pending and isinstance(self.gate, Gate):
-                self.gate.begin([beginning for _, beginning in pending])
-        except BackendUnavailable:
-            self._beginnings.extend(pending)
-            raise
 
     def _close(
         self, closing: list[HeldLease], place: Place | None = None, marker: Marker | None = None

@@ -21,7 +21,7 @@ from celery_dlock.errors import BackendUnavailable
 
 #: Leases in one request. Redis serves no one else meanwhile, and a hundred take it under 2 ms.
 _BATCH = 100
-_REQUEST_PAUSE = 0.25
+REQUEST_PAUSE = 0.25
 #: The thread ends after this long with nothing to do.
 _IDLE = 60.0
 _EXIT_PATIENCE = 3.0
@@ -102,13 +102,10 @@ class Renewer:
         self.leases.discard(held)
         self._long_holds.record(held, self._now())
 
-    def later(self, request: Callable[[], object], patience: float, delay: float = 0.0) -> None:
-        """Call ``request`` until the store answers it, for ``patience`` seconds at most.
-
-        The thread is not woken for it before ``delay`` has passed.
-        """
+    def later(self, request: Callable[[], object], patience: float) -> None:
+        """Call ``request`` until the store answers it, for ``patience`` seconds at most."""
         self._requests.append((request, self._now() + patience))
-        self._wake_by(self._now() + delay)
+        self._wake_by(self._now())
 
     def last(self, request: Callable[[], object], patience: float) -> None:
         """As `later`, but behind all of those. For undoing a request that may not have arrived.
@@ -198,7 +195,7 @@ class Renewer:
                 if self._now() < give_up:
                     queue.append((request, give_up))
                 queues = [other for other in queues if other is not queue]
-                again = self._now() + _REQUEST_PAUSE
+                again = self._now() + REQUEST_PAUSE
         return again
 
     def _wake_by(self, moment: float) -> None:
@@ -229,6 +226,6 @@ class Renewer:
             except Exception:
                 with suppress(Exception):  # This thread must outlive even a broken log handler.
                     logger.exception("Renewing leases failed")
-                soonest, self._must_look = self._now() + _REQUEST_PAUSE, True
+                soonest, self._must_look = self._now() + REQUEST_PAUSE, True
             with self._guard:
                 self._alarm = min(self._alarm, soonest)

@@ -2,11 +2,14 @@ import math
 import threading
 from types import SimpleNamespace
 
+import pytest
+
 from celery_dlock import BackendUnavailable
 from celery_dlock._base.clock import Clock
 from celery_dlock._core.environment import Environment
 from celery_dlock._core.holders import Caller
 from celery_dlock._core.needs import Need
+from celery_dlock._leases.beginnings import Beginnings
 from celery_dlock._leases.lease import HeldLease, Holding
 from celery_dlock._leases.renewer import Renewer
 from celery_dlock._process.runtime import runtime
@@ -86,3 +89,18 @@ def test_an_end_that_fails_just_before_the_store_returns_does_not_wait_for_the_b
     backlog.renewer.later(end, 60)
     backlog.work_through(100)
     assert backlog.made.index("end") <= 3
+
+
+def test_a_start_is_told_only_once_its_own_body_has_lasted_for_a_while():
+    """The timer of an earlier, brief body must not cost the next one a request."""
+    told, backlog = [], Backlog()
+    beginnings = Beginnings(SimpleNamespace(begin=told.append), backlog.renewer, backlog)
+    beginnings.add(SimpleNamespace(closed=True), "brief")
+    backlog.time = 0.008
+    beginnings.add(SimpleNamespace(closed=False, inherited=False), "long")
+    backlog.time = 0.011
+    assert backlog.renewer.tick() == pytest.approx(0.018)
+    assert not told
+    backlog.time = 0.019
+    assert backlog.renewer.tick() == math.inf
+    assert told == [["long"]]
