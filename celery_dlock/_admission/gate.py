@@ -12,15 +12,7 @@ These hold whichever process dies, and whenever:
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from celery_dlock._admission import (
-    arrival,
-    changes,
-    migration,
-    pacing,
-    parking,
-    state,
-    transitions,
-)
+from celery_dlock._admission import arrival, changes, migration, pacing, parking, state, transitions
 from celery_dlock._admission.arrival import Attempt, Place, Request
 from celery_dlock._admission.asking import ask_twice
 from celery_dlock._admission.lines import Lines

@@ -4,12 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from celery_dlock._admission import changes, state, transitions
-from celery_dlock._admission.couriers import (
-    BrokerUnavailable,
-    Courier,
-    FindCourier,
-    Handover,
-)
+from celery_dlock._admission.couriers import BrokerUnavailable, Courier, FindCourier, Handover
 from celery_dlock._admission.link import Link
 from celery_dlock._admission.plan import Plan, Reach, Stop
 from celery_dlock._admission.state import View

@@ -5,9 +5,7 @@ from celery_dlock._admission.arrival import Attempt
 from celery_dlock._admission.link import Link
 from celery_dlock._admission.state import START, View
 from celery_dlock._core.holders import Busy
-from celery_dlock.backends._step import (
-    Batch,
-)
+from celery_dlock.backends._step import Batch
 
 #: A start that is later than booked comes too close to the next. Past this it is booked again.
 _TOLERANCE = 0.01

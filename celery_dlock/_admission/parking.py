@@ -8,13 +8,7 @@ from celery_dlock._admission.waiter import OTHERS, Waiter, waiter_in
 from celery_dlock._core.needs import UNLIMITED
 from celery_dlock.backends import Name
 from celery_dlock.backends import _leases as leases
-from celery_dlock.backends._step import (
-    Batch,
-    Lacks,
-    Load,
-    Put,
-    micros,
-)
+from celery_dlock.backends._step import Batch, Lacks, Load, Put, micros
 
 #: Longer than a waiter goes without being parked anew.
 _GROUPED_FOR = 2 * changes.LONGEST_STAY

@@ -12,16 +12,7 @@ from celery_dlock._admission.transitions import Move
 from celery_dlock._admission.waiter import UNSTAMPED, Waiter, waiter_in
 from celery_dlock._core.needs import is_group
 from celery_dlock.backends import Name
-from celery_dlock.backends._step import (
-    Batch,
-    First,
-    Guard,
-    Has,
-    Lacks,
-    Load,
-    Notify,
-    Row,
-)
+from celery_dlock.backends._step import Batch, First, Guard, Has, Lacks, Load, Notify, Row
 
 _MOST_MOVES = 32
 

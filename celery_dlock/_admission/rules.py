@@ -23,15 +23,7 @@ from celery_dlock._admission.waiter import Waiter, waiter_in
 from celery_dlock._core.needs import PAUSE, PAUSED, UNLIMITED, UNTIL, Need
 from celery_dlock.backends import Name
 from celery_dlock.backends import _leases as leases
-from celery_dlock.backends._step import (
-    Batch,
-    First,
-    Guard,
-    Has,
-    Lacks,
-    Load,
-    Row,
-)
+from celery_dlock.backends._step import Batch, First, Guard, Has, Lacks, Load, Row
 
 #: In place of a bound on a load.
 ANY = 2**53 - 1

@@ -8,14 +8,7 @@ from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.ids import token
 from celery_dlock.backends import Name
 from celery_dlock.backends import _leases as leases
-from celery_dlock.backends._step import (
-    Batch,
-    Delete,
-    Guard,
-    Has,
-    Put,
-    Row,
-)
+from celery_dlock.backends._step import Batch, Delete, Guard, Has, Put, Row
 
 
 class Move(NamedTuple):

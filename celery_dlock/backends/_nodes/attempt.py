@@ -10,14 +10,7 @@ from celery_dlock.backends._nodes.index import IndexRows, row_path
 from celery_dlock.backends._nodes.key import ELSEWHERE, NEVER, Key, KeyRows, root_path
 from celery_dlock.backends._nodes.old import REFUSED, record_in
 from celery_dlock.backends._nodes.pages import Link, Missing, Page, page_path
-from celery_dlock.backends._nodes.store import (
-    Conflict,
-    Node,
-    Nodes,
-    Write,
-    parent_of,
-    unpack,
-)
+from celery_dlock.backends._nodes.store import Conflict, Node, Nodes, Write, parent_of, unpack
 from celery_dlock.backends._rows import Rows
 from celery_dlock.backends._step import Found, Row, is_index, is_list
 from celery_dlock.backends._version1 import OldRecord

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from celery_dlock.compat._stores import (
-    class_at,
-)
+from celery_dlock.compat._stores import class_at
 from celery_dlock.compat.celery_singleton.backends._choice import class_in, url_in
 from celery_dlock.compat.celery_singleton.util import DEFAULT_PREFIX
 
