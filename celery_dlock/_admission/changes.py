@@ -136,6 +136,8 @@ def lease_ended(name: Name, owner: str, *, keep_hold: bool) -> list[Batch]:
     running, *hold = leases.delete(name, owner, keep_hold=keep_hold)
     batches = [Batch([Has(name, leases.id_of(owner), owner)], [running])]
     batches += [Batch((), hold)] if hold else []
+    if name.facet == CALLS:  # No one waits there.
+        return batches
     line = line_of(name)
     return [*batches, Batch([Load(line, 1, UNLIMITED)], [scheduled(line)])]
 

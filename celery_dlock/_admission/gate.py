@@ -156,7 +156,8 @@ class Gate:
                 running = [Delete(state.backlog_of(waiter), waiter.id)]
                 done = running if place.outlasts_start else changes.removed(waiter)
                 batches.append(Batch([changes.is_unchanged(waiter)], done))
-                reads += state.reads_of_waiter(waiter) if len(beginnings) == 1 else []
+                is_guessing = place.view and len(beginnings) == 1  # At who is next.
+                reads += state.reads_of_waiter(waiter) if is_guessing else []
         _, view = self._link.ask(batches, list(dict.fromkeys(reads)))
         for place, _, _ in beginnings:
             place.view = view or place.view

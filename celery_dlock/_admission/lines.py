@@ -126,8 +126,10 @@ class Lines:
         return "here" if courier.starts_here(waiter) else "there"
 
     def courier_of(self, waiter: Waiter) -> Courier | None:
+        if courier := self._find_courier(waiter.broker):
+            return courier
         alias = self.link.known.aliases.get(digest(waiter.broker))
-        return self._find_courier(waiter.broker) or (self._find_courier(alias) if alias else None)
+        return self._find_courier(alias) if alias else None
 
     def note_alias(self, alias: str, broker: str) -> None:
         """A waiter for the broker ``alias`` has come through the one called ``broker`` here."""

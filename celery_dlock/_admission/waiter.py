@@ -116,6 +116,7 @@ class Waiter(NamedTuple):
         joined = min(self.joined, stamp) if has_joined else self.joined
         return self._replace(rank=min(self.rank, stamp), joined=joined)
 
+    @lru_cache(maxsize=8)  # noqa: B019 (a woken one is stored, and then sent)
     def dump(self) -> str:
         fields = {k: x for k, x in zip(self._fields, self, strict=True) if x != _DEFAULTS.get(k)}
         return _to_json({"v": _FORMAT, **fields, "needs": as_stored(self.needs)})
