@@ -15,7 +15,9 @@ from celery_dlock._celery.app import find_store
 from celery_dlock._controls.pause import pause_in, resume_in
 
 SECONDS = 3
-TENANTS, BACKLOG, BODY, NEWCOMER = 1000, 20_000, 0.08, -1
+TENANTS, BACKLOG, NEWCOMER = 1000, 20_000, -1
+#: A slot is idle for a moment after each body, so its use depends on their length.
+BODIES = ("Slots", 0.08), ("Slots", 0.2), ("Rate", 0.0)
 
 
 def _share_of_rate(ran: list[Run], per_second: int) -> float:
@@ -43,16 +45,18 @@ def rates() -> None:
             row(site.name, *(_at_a_rate(app, n) for n in per_second))
 
 
-def _script_time() -> tuple[int, int]:
-    stats = sites.redis().client.info("commandstats")["cmdstat_evalsha"]
-    return stats["usec"], stats["calls"]
+def _work_of_redis() -> tuple[int, int, int]:
+    """Its scripts, their microseconds, and all other commands, most of which they have run."""
+    stats = sites.redis().client.info("commandstats")
+    scripts = stats.pop("cmdstat_evalsha")
+    return scripts["calls"], scripts["usec"], sum(each["calls"] for each in stats.values())
 
 
-def _with_a_newcomer(name: str, tenants: int) -> tuple[int, float, float]:
-    """The calls that start ahead of it, the share used, and Redis's time for a step."""
+def _with_a_newcomer(name: str, seconds: float, tenants: int) -> tuple[int, float, float, float]:
+    """The calls that start ahead of it, the share used, and a step's time and commands."""
     app = apps.create(sites.on_redis())
-    store, seconds = find_store(app), BODY if name.startswith("Slots") else 0
-    each, backlog = max(2, 200 // tenants), BACKLOG * tenants // TENANTS
+    store = find_store(app)
+    each, backlog = 2 * TENANTS // tenants, BACKLOG
 
     def park(callers: list[int]) -> None:
         wanted = lines.count_all(store) + len(callers)
@@ -67,11 +71,11 @@ def _with_a_newcomer(name: str, tenants: int) -> tuple[int, float, float]:
         lines.lengthen(store, lines.last(store, home.key), backlog - each)
         park([*range(1, tenants)] * each)
         park([NEWCOMER])
-        before = _script_time()
+        before = _work_of_redis()
         resume_in(store, "shared")
-        runs.wait_for(max(tenants, 150))
+        runs.wait_for(TENANTS)
         runs.until(lambda: any(run.n == NEWCOMER for run in runs.so_far()))
-        ran, after = runs.so_far(), _script_time()
+        ran, after = runs.so_far(), _work_of_redis()
     sites.redis().client.flushall()
     used = _share_of_rate(ran, SHARED_RATE)
     if seconds:
@@ -79,13 +83,23 @@ def _with_a_newcomer(name: str, tenants: int) -> tuple[int, float, float]:
         busy = sum(max(min(run.end, last) - max(run.start, first), 0) for run in ran)
         used = busy / (last - first) / SHARED_SLOTS
     ahead = [run.n for run in ran].index(NEWCOMER)
-    return ahead, used, (after[0] - before[0]) / (after[1] - before[1]) / 1e6
+    steps, micros, commands = (x - y for x, y in zip(after, before, strict=True))
+    return ahead, used, micros / steps / 1e6, commands / steps
 
 
 def tenants() -> None:
-    columns = "calls ahead of the newcomer", "share used", "ms in Redis for a step"
-    table(f"{TENANTS:,} tenants", *columns, "the same with 10 tenants")
-    for kind in "Slots", "Rate":
+    step = "for a step: with 10, with 1,000"
+    columns = (
+        "body, ms",
+        "calls ahead of the newcomer",
+        "share used",
+        f"ms in Redis {step}",
+        "its commands",
+    )
+    table(f"{TENANTS:,} tenants", *columns)
+    for kind, seconds in BODIES:
         for way in "`lock_fair_by`", "a key for each tenant":
-            ahead, used, step = _with_a_newcomer(name := f"{kind}, {way}", TENANTS)
-            row(name, f"{ahead:,}", f"{used:.1%}", ms(step), ms(_with_a_newcomer(name, 10)[2]))
+            ahead, used, *many = _with_a_newcomer(name := f"{kind}, {way}", seconds, TENANTS)
+            _, _, *few = _with_a_newcomer(name, seconds, 10)
+            costs = f"{ms(few[0])}; {ms(many[0])}", f"{few[1]:.0f}; {many[1]:.0f}"
+            row(name, ms(seconds), f"{ahead:,}", f"{used:.1%}", *costs)
