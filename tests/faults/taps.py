@@ -153,10 +153,10 @@ def _tap_the_line(notes):
 
     @around(Gate, "begin")
     def report_start(original, gate, beginnings):
-        ids = [x.place.waiter.task_id for x in beginnings if x.place.waiter]
+        waiters = [x.place.waiter for x in beginnings if x.place.waiter]
         original(gate, beginnings)
-        for id in filter(None, ids):
-            notes.write("start_reported", id=id)
+        for waiter in (x for x in waiters if x.task_id):  # An entry's id starts with its retries.
+            notes.write("start_reported", id=waiter.task_id, attempt=int(waiter.id[:4], 16))
 
 
 def _tap_the_keys(notes):

@@ -456,7 +456,7 @@ class TestRepeats:
             story.park("a", 0.5)
         story.run("a", 1, 2, "w1", tag="woken", killed=True)
         if reported:
-            story.note("start_reported", 1.1, "w1", id="a")
+            story.note("start_reported", 1.1, "w1", id="a", attempt=0)
         story.fault("kill_child" if child else "kill_worker", "w1", 2, 3, child)
         story.run("a", 5, 6, "w2", tag="copy")
         assert story.judge() == verdict
@@ -716,8 +716,18 @@ class TestBacklog:
         story.send("a")
         story.park("a", 1)
         story.run("a", 5, 9, tag="woken")
-        story.note("start_reported", 5.1, "w1", id="a")
+        story.note("start_reported", 5.1, "w1", id="a", attempt=0)
         story.note("backlog", at, began=at - 0.1, waiting={"charge": count})
+        story.note("backlog", 20, began=19, waiting={})
+        assert story.judge() == verdict
+
+    @pytest.mark.parametrize(("attempt", "verdict"), [(0, broken(7)), (1, CLEAN)])
+    def test_only_the_report_of_its_own_start_ends_the_count(self, story, attempt, verdict):
+        story.send("a")
+        story.park("a", 1)
+        story.run("a", 5, 9, tag="woken")
+        story.note("start_reported", 5.1, "w1", id="a", attempt=attempt)
+        story.note("backlog", 7, began=6.9, waiting={"charge": 1})
         story.note("backlog", 20, began=19, waiting={})
         assert story.judge() == verdict
 
@@ -726,7 +736,7 @@ class TestBacklog:
         story.send("a")
         story.park("a", 1)
         story.run("a", 5, 12, tag="woken")
-        story.note("start_reported", 5.1, "w1", id="a")
+        story.note("start_reported", 5.1, "w1", id="a", attempt=0)
         story.fault("long_freeze", victim, 6, 11)
         story.note("backlog", 10, began=9.9, waiting={"charge": 1})
         story.note("backlog", 30, began=29, waiting={})

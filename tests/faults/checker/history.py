@@ -242,7 +242,7 @@ class History:
 
     def _on_start_reported(self, line):
         for run in self.tasks[line["id"]].runs:
-            if run.delivery.child == line["pid"]:
+            if (run.delivery.child, run.delivery.attempt) == (line["pid"], line["attempt"]):
                 run.reported = min(run.reported, line["at"])
 
     def _on_parking(self, line):
