@@ -75,6 +75,7 @@ class Step:
     @contextmanager
     def running(self) -> Iterator[None]:
         follow_publishing()
+        internals.allow_nested_unsubscribing()
         outer = _current.set(self)
         try:
             yield
