@@ -27,13 +27,16 @@ def send_to_wait(lab, need, task, *args, **kwargs):
     return result
 
 
-def test_readers_overlap_and_a_writer_runs_after_those_admitted(lab, name):
-    key = Need(f"res:{name}")
+def test_readers_overlap_and_a_writer_runs_after_those_admitted(redis_lab, name):
+    """Of two workers, one whose slots both readers fill could prefetch the next call."""
+    lab, key = redis_lab(), Need(f"res:{name}")
+    lab.start(slots=3)
     for _ in range(2):
         lab.hold(lab.t.reader, name)
     writer = send_to_wait(lab, key, lab.t.queue, name, "writer", seconds=0.1)
     later = [send_to_wait(lab, key, lab.t.reader, name, "later", gate=f"{name}2") for _ in range(2)]
-    assert [holder.state for holder in Lock(key.key).holders()] == ["shared", "shared"]
+    holders = Lock(key.key, backend=lab.backend).holders()
+    assert [holder.state for holder in holders] == ["shared", "shared"]
     lab.open(name)
     lab.seen(name, count=5)  # Both of the later readers are in their bodies at once.
     lab.open(f"{name}2")

@@ -9,7 +9,7 @@ import pytest
 from celery import chain
 
 from celery_dlock import BackendUnavailable, ConfigurationError, DlockError, Lock
-from celery_dlock._admission import gate
+from celery_dlock._admission import gate, state
 from celery_dlock._conditions import order
 from tests.support.lab import Lab, outcome, value
 from tests.support.lines import stored
@@ -180,6 +180,8 @@ def test_a_killed_call_runs_again_first_only_with_acks_late(
     lab = redis_lab()
     task, worker = getattr(lab.t, task), lab.start(slots=2)
     lab.hold(task, name)
+    if whole_worker:  # Until the store has heard of the start, any call comes again.
+        until(lambda: not any(lab.backend.names([state.BACKLOG])))
     last = task.delay(name, "next")
     if whole_worker:
         worker.teardown()
