@@ -1,5 +1,6 @@
 """Tells the broker what it needs to know of a message that it has not delivered."""
 
+import threading
 from collections import deque
 from enum import Enum, auto
 from typing import NamedTuple
@@ -35,25 +36,23 @@ class Endings:
     def __init__(self, publisher: Publisher) -> None:
         self._publisher = publisher
         self._ended: deque[tuple[Woken, Ending]] = deque()
+        self._publishing = threading.Lock()
 
     def add(self, woken: Woken, ending: Ending) -> None:
         self._ended.append((woken, ending))
 
     def publish(self) -> None:
-        while ended := self._next():
-            (task_name, message, _), ending = ended
-            if ending is not Ending.PASSED_ON:
-                message = (
-                    message.as_rejected() if ending is Ending.REJECTED else message.as_requeued()
-                )
-            try:
-                self._publisher.publish(message)
-            except (BrokerUnavailable, ValueError) as error:
-                task_id = message.headers[HEADER]["id"]
-                logger.warning("%s[%s] is left to the sweep: %s", task_name, task_id, error)
+        """Also waits for one that another thread is publishing, since the process may exit next."""
+        with self._publishing:
+            while self._ended:
+                self._publish(*self._ended.popleft())
 
-    def _next(self) -> tuple[Woken, Ending] | None:
+    def _publish(self, woken: Woken, ending: Ending) -> None:
+        task_name, message, _ = woken
+        if ending is not Ending.PASSED_ON:
+            message = message.as_rejected() if ending is Ending.REJECTED else message.as_requeued()
         try:
-            return self._ended.popleft()
-        except IndexError:
-            return None
+            self._publisher.publish(message)
+        except (BrokerUnavailable, ValueError) as error:
+            task_id = message.headers[HEADER]["id"]
+            logger.warning("%s[%s] is left to the sweep: %s", task_name, task_id, error)
