@@ -156,7 +156,7 @@ def test_by_keyboard_one_finds_a_key_and_copies_its_command(desk, page):
         page.keyboard.press(key)
     expect(page.get_by_role("status")).to_have_text("Copied")
     copied = page.evaluate("navigator.clipboard.readText()")
-    app = "other" if celery.VERSION[:2] == (5, 3) else "shop"  # 5.3 forgets the text of -A.
+    app = "other" if celery.VERSION < (5, 5) else "shop"  # Those forget the text of -A.
     assert copied == f"celery -A {app} dlock break 'customer 42'"
 
 

@@ -4,12 +4,8 @@ import os
 import socket
 import sys
 
-import kombu
-
 from tests.support.servers import Server
 
-#: kombu 5.5 blocks the worker's event loop for each long poll, one queue after another.
-_WAIT = 0 if kombu.VERSION[:2] == (5, 5) else 1
 #: With these, boto looks for no credentials and reaches no other host.
 OFFLINE = {
     "AWS_ACCESS_KEY_ID": "dummy",
@@ -26,7 +22,7 @@ class SQS(Server):
     def __init__(self):
         super().__init__()
         self.url = f"sqs://dummy:dummy@127.0.0.1:{self.port}"
-        self.options = {"is_secure": False, "wait_time_seconds": _WAIT, "polling_interval": 0.1}
+        self.options = {"is_secure": False, "wait_time_seconds": 1, "polling_interval": 0.1}
         self.environment = OFFLINE
         self.client_environment = {**OFFLINE, "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}"}
 

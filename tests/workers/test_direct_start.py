@@ -396,7 +396,7 @@ def test_a_warm_shutdown_leaves_nothing_behind(redis_lab, name, pool):
     assert True not in ways(lab, second)
     left = [message.headers["id"] for message in iter(lab.take_message, None)]
     if pool == "gevent" and second.ready():  # There Celery fetches once more after the signal.
-        assert not left or celery.VERSION[:2] == (5, 3)  # 5.3 restores messages that have ended.
+        assert not left or celery.VERSION < (5, 5)  # Those restore messages that have ended.
     else:
         assert left == [second.id]
 

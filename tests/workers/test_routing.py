@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import celery
+import kombu
 import pytest
 from kombu import Exchange, Queue
 
@@ -56,6 +57,8 @@ def labs(request, tmp_path_factory):
                 broker = stack.enter_context(SQS())
                 for variable, text in broker.client_environment.items():
                     patch.setenv(variable, text)
+                if kombu.VERSION[:2] == (5, 5):  # It blocks for each queue's long poll in turn.
+                    broker.options["wait_time_seconds"] = 0
                 config = {"broker_transport_options": broker.options}
             elif driver != "redis":
                 broker = request.getfixturevalue("rabbitmq")

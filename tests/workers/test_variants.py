@@ -49,6 +49,8 @@ def command_line(pid):
 
 
 def signed(stack, folder):
+    if celery.VERSION[:2] == (5, 4):
+        pytest.skip("setup_security() fails in Celery 5.4, which compares naive and aware times")
     key, certificate = str(folder / "key.pem"), str(folder / "cert.pem")
     make = [program("openssl"), "req", "-x509", "-nodes", "-newkey", "rsa:2048", "-subj", "/CN=lab"]
     subprocess.run([*make, "-keyout", key, "-out", certificate], check=True, capture_output=True)
