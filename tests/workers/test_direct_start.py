@@ -348,7 +348,8 @@ def sqs_lab(tmp_path, monkeypatch):
     with SQS() as sqs, ExitStack() as stack:
         for variable, text in sqs.client_environment.items():
             monkeypatch.setenv(variable, text)
-        options = {**sqs.options, "visibility_timeout": 2}
+        # Longer than a body and two polls, for which kombu 5.5 blocks its event loop.
+        options = {**sqs.options, "visibility_timeout": 5}
         lab = open_lab(stack, tmp_path, sqs, broker_transport_options=options, **RECORDING)
         # With no redrive policy, kombu 5.7 deletes a rejected message.
         client = stack.enter_context(lab.app.connection_for_write()).default_channel.sqs()
@@ -356,7 +357,7 @@ def sqs_lab(tmp_path, monkeypatch):
         read = partial(client.get_queue_attributes, QueueUrl=dead, AttributeNames=["All"])
         arn = read()["Attributes"]["QueueArn"]
         policy = json.dumps({"deadLetterTargetArn": arn, "maxReceiveCount": 3})
-        attributes = {"RedrivePolicy": policy, "VisibilityTimeout": "2"}
+        attributes = {"RedrivePolicy": policy, "VisibilityTimeout": "5"}
         client.create_queue(QueueName=lab.queue, Attributes=attributes)
         lab.dead_letters = lambda: int(read()["Attributes"]["ApproximateNumberOfMessages"])
         lab.start(pool="threads")
