@@ -253,12 +253,13 @@ def test_its_time_limit_applies(lab, name):
 def test_its_rate_limit_applies(lab, name):
     lab.hold(lab.t.queue, name)
     waiters = [lab.park(lab.t.queue_brief, name, n) for n in range(3)]
+    limited = time.monotonic()  # kombu's bucket counts its refill from when it is made.
     lab.app.control.rate_limit("queue_brief", "2/s", reply=True, limit=1, timeout=30)
     lab.open(name)
     assert [value(waiter) for waiter in waiters] == [0, 1, 2]
     lab.app.control.rate_limit("queue_brief", 0, reply=True, limit=1, timeout=30)
     assert ways(lab, waiters[0])[-1]
-    assert lab.seen(name, count=4)["at"] - lab.seen(waiters[0].id, "received", 2)["at"] > 0.9
+    assert lab.seen(name, count=4)["at"] - limited >= 1
 
 
 @pytest.mark.parametrize("options", [{"compression": "zlib"}, {"serializer": "pickle"}], ids=str)
