@@ -1,5 +1,9 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from celery_dlock._core.ids import token
 from tests.simulation import seeds, small
 from tests.simulation.faults import Fault
 from tests.simulation.scheduler import Violation
@@ -40,6 +44,19 @@ def test_a_seed_replays_step_for_step(stage, capsys):
     first = [trace(seed) for seed in range(6)]
     assert [trace(seed) for seed in reversed(range(6))] == first[::-1]
     assert len(set(first)) == 6
+
+
+def test_another_thread_does_not_change_a_run(stage, capsys):
+    class Disturbed(Printer):
+        def step(self, *args):
+            thread.submit(lambda: (token(), random.uniform(0, 1))).result()
+            return super().step(*args)
+
+    seeds.play(stage, 0, Printer())
+    alone = capsys.readouterr().out
+    with ThreadPoolExecutor(1) as thread:
+        seeds.play(stage, 0, Disturbed())
+    assert capsys.readouterr().out == alone
 
 
 def test_a_violation_says_how_to_replay_it(stage, monkeypatch):

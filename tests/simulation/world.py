@@ -3,7 +3,9 @@
 import json
 import logging
 import math
+import os
 import random
+import threading
 import time
 import traceback
 from contextlib import ExitStack, contextmanager, suppress
@@ -49,6 +51,12 @@ _PATIENCE = 600.0
 _MOST_STEPS_FOR_A_CALL = 500
 
 
+def _in_this_thread(simulated, real):
+    """A renewer may still be repeating an earlier test's request, and must not change the run."""
+    thread = threading.get_ident()
+    return lambda *args: (simulated if threading.get_ident() == thread else real)(*args)
+
+
 class Stage:
     """The app and its tasks, which every run shares."""
 
@@ -76,16 +84,18 @@ class Stage:
     @contextmanager
     def installed(self):
         """Everything that the package asks of the machine comes from the current run."""
-        tokens = SimpleNamespace(urandom=lambda size: self.world.random.randbytes(size))
+        tokens = _in_this_thread(lambda size: self.world.random.randbytes(size), os.urandom)
+        pauses = _in_this_thread(lambda *span: self.world.pauses.uniform(*span), random.uniform)
         pool = SimpleNamespace(
             running_requests=lambda: list(self.world.scheduler.process.running),
             is_running=lambda request: request in self.world.scheduler.process.running,
         )
-        logger, state = logging.getLogger("celery_dlock"), random.getstate()
+        logger = logging.getLogger("celery_dlock")
         with ExitStack() as stack:
             for owner, name, value in [
                 (time, "time", lambda: EPOCH + self.world.scheduler.time),
-                (ids, "os", tokens),
+                (ids, "os", SimpleNamespace(urandom=tokens)),
+                (random, "uniform", pauses),
                 (sending, "uuid", lambda: self.world.next_id),
                 (children, "time", SimpleNamespace(monotonic=lambda: self.world.scheduler.time)),
                 (children, "internals", pool),
@@ -100,14 +110,12 @@ class Stage:
                 *shortcuts(),
             ]:
                 stack.enter_context(patch.object(owner, name, value))
-            stack.callback(random.setstate, state)
             stack.callback(self.app.close)
             self.world = SimpleNamespace(scheduler=Scheduler([]))
             yield self
 
     def play(self, case, chooser, seed=0, tracer=None):
         """Returns the world as the run has left it, or raises a `Violation`."""
-        random.seed(seed)
         runtime.calls.clear()
         self.world = self.results.world = world = World(self, case, chooser, seed, tracer)
         Outgoing.world = Inbox.world = world
@@ -119,7 +127,8 @@ class Stage:
 class World:
     def __init__(self, stage, case, chooser, seed, tracer):
         self.tasks, self.case, self.chooser, self.tracer = stage.tasks, case, chooser, tracer
-        self.random, self.scheduler = random.Random(seed), Scheduler(stage.idle)
+        self.random, self.pauses = random.Random(seed), random.Random(seed)
+        self.scheduler = Scheduler(stage.idle)
         self.store, self.broker = Tables(self.scheduler.unix_time), Broker(self)
         self.store.on_new_entry, self.store.on_expiry = self._on_park, self._on_expiry
         self.store.on_entry = self._keep_sweeping
