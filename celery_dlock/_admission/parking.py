@@ -1,14 +1,15 @@
 """A call that can't start takes its place in line. Nothing here asks the store."""
 
-from celery_dlock._admission import arrival, changes, limits, rules, state
+from celery_dlock._admission import arrival, changes, limits, rules, state, transitions
 from celery_dlock._admission.arrival import Request
 from celery_dlock._admission.rules import Lack, Standing
 from celery_dlock._admission.state import View
+from celery_dlock._admission.transitions import Move
 from celery_dlock._admission.waiter import OTHERS, Waiter, waiter_in
 from celery_dlock._core.needs import UNLIMITED
 from celery_dlock.backends import Name
 from celery_dlock.backends import _leases as leases
-from celery_dlock.backends._step import Batch, Lacks, Load, Put, micros
+from celery_dlock.backends._step import Batch, First, Lacks, Load, Put, micros
 
 #: Longer than a waiter goes without being parked anew.
 _GROUPED_FOR = 2 * changes.LONGEST_STAY
@@ -43,6 +44,27 @@ def batches_for(
         is_latest = Load(state.latest_of(waiter), 0, waiter.order)
         batches.insert(0, Batch([is_latest], [arrival.as_latest(waiter)]))
     return waiter, batches
+
+
+def moves_if_first(waiter: Waiter, view: View, lead: float) -> list[Move]:
+    """For an urgent call that parks behind others of its group, which may have been woken since.
+
+    Then it joins the next line in the same step, or a less urgent call could be woken before it.
+    """
+    moves, passes = list[Move](), list[Name]()
+    groups = [need.line for need in waiter.stages if need.kind == "group"]
+    for line in groups if groups and rules.is_urgent(waiter, view) else ():
+        if line not in waiter.lines:
+            break
+        passes.append(line)
+        lacks, _ = rules.check(waiter, view, Standing(lead, passes=passes))
+        following = next(need for need in waiter.stages if need.line not in passes)
+        if (lines := rules.lines_for(waiter, lacks or [Lack(following)])) != waiter.lines:
+            firsts = (First(each, waiter.id) for each in passes)
+            moved = changes.renewed(waiter, lines=lines)
+            moves.append(transitions.change(waiter, moved, *firsts))
+            waiter = moved
+    return moves
 
 
 def _is_among_groups(waiter: Waiter, view: View) -> bool:

@@ -60,8 +60,7 @@ class Plan:
 
     @property
     def _changed(self) -> dict[Name, None]:
-        moved = (each for move in self.moves for each in (move.before, move.after) if each)
-        return dict.fromkeys(line for waiter in moved for line in waiter.lines)
+        return dict.fromkeys(line for move in self.moves for line in move.lines)
 
     @property
     def settling(self) -> list[Batch]:
@@ -94,9 +93,8 @@ class Plan:
             del pending[line := next(iter(pending))]
             made = len(self.moves)
             self.stops[line] = self._run(line)
-            for _, before, after, *_ in self.moves[made:]:
-                changed = {*(before.lines if before else ()), *(after.lines if after else ())}
-                pending |= dict.fromkeys(sorted(changed - {line}))
+            for move in self.moves[made:]:
+                pending |= dict.fromkeys(sorted({*move.lines} - {line}))
         return self
 
     def review(self, waiter: Waiter) -> "Plan":
@@ -169,12 +167,8 @@ class Plan:
             return None  # No guard can say that it lacks something, so a guess must cost no place.
         # Behind another of its group, it has no place yet among the groups that take turns.
         joined = UNSTAMPED if rules.foremost(waiter, lacks).need.kind == "group" else stored.joined
-        moved = stored.moved or leaves
-        move = transitions.change(
-            stored, changes.renewed(stored, lines=lines, joined=joined, moved=moved)
-        )
-        guards, done = move.batch
-        return move._replace(batch=Batch([*guards, *self._so_far(stored, leaves)], done))
+        placed = changes.renewed(stored, lines=lines, joined=joined, moved=stored.moved or leaves)
+        return transitions.change(stored, placed, *self._so_far(stored, leaves))
 
     def _so_far(self, waiter: Waiter, leaves: bool) -> list[Guard]:
         """That the moves were applied on which its own relies, since that has no other guard.
@@ -225,8 +219,7 @@ class Plan:
         Otherwise a less urgent waiter would be first there for a moment, and could be woken.
         """
         groups = [x.line for x in waiter.stages if x.kind == "group" and x.line in waiter.lines]
-        behind = (row for need in waiter.needs for row in self.view[need.line].rows)
-        if not groups or all(row.tier <= waiter.tier for row in behind):
+        if not (groups and rules.is_urgent(waiter, self.view)):
             return []
         guards: list[Guard] = []
         for line in groups:

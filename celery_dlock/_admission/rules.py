@@ -87,6 +87,11 @@ def is_superseded(waiter: Waiter, view: View) -> bool:
     return bool(waiter.order) and view[state.latest_of(waiter)].load > waiter.order
 
 
+def is_urgent(waiter: Waiter, view: View) -> bool:
+    """Whether a less urgent waiter stands in the line of one of its needs."""
+    return any(row.tier > waiter.tier for need in waiter.needs for row in view[need.line].rows)
+
+
 def lines_for(waiter: Waiter, lacks: list[Lack]) -> tuple[Name, ...]:
     """Where a waiter is to stand."""
     lack, stages = foremost(waiter, lacks), waiter.stages

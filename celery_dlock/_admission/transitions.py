@@ -22,6 +22,11 @@ class Move(NamedTuple):
     #: For the log, if the batch is applied.
     problem: str = ""
 
+    @property
+    def lines(self) -> list[Name]:
+        """Those in which the waiter stands, before or after it."""
+        return [line for waiter in (self.before, self.after) if waiter for line in waiter.lines]
+
 
 def turn_of(waiter: Waiter) -> str:
     """A listener knows its turn beforehand, and so can claim it with no look at the store."""
@@ -32,8 +37,8 @@ def token_in(turn: str) -> str:
     return turn.rpartition("~")[2].partition(".")[0]
 
 
-def change(before: Waiter, after: Waiter) -> Move:
-    batch = Batch([changes.is_unchanged(before)], changes.restated(before, after))
+def change(before: Waiter, after: Waiter, *guards: Guard) -> Move:
+    batch = Batch([changes.is_unchanged(before), *guards], changes.restated(before, after))
     return Move(batch, before, after)
 
 

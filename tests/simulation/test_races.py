@@ -335,3 +335,14 @@ def test_the_main_process_reports_the_start_of_a_body_that_keeps_the_gil(stage, 
     chooser.fault = lambda *_: Fault.CRASH if 1.0 < stage.world.scheduler.time < 1.1 else None
     check(stage.play(case, chooser))
     assert [run.crashed for run in calls[1].runs] == [True]
+
+
+@pytest.mark.parametrize("kind", ["fair-rate", "fair-slots", "fair-slots-rate"])
+@pytest.mark.parametrize("ahead", [1, 4])
+def test_an_urgent_call_is_next_if_those_ahead_of_it_are_woken_as_it_parks(stage, kind, ahead):
+    backlog = [Call(kind, n / 100, "y") for n in range(8)]
+    backlog += [Call(kind, 0.1 + n / 100, "x", priority=9) for n in range(ahead)]
+    pauses = [Pause(key, 0.0, 1.5) for key in ("api", "db")]
+    for at in range(145, 175):
+        calls = [*backlog, Call(kind, at / 100, "x", priority=9)]
+        small.play(stage, Case(calls, pauses, slots=3, distance=0.05), {})
