@@ -184,15 +184,15 @@ class Gate:
         if seen and not is_plain and any(seen.is_served_by_others(x.name, x.weight) for x in taken):
             seen = None
         guess = seen.as_of(self._clock.now()) if wakes and seen else None
+        lines = [line_of(each.name) for each in taken if each.name.facet != CALLS]
         for name, owner, _ in taken:
             held_at.append(len(batches))
             batches += changes.lease_ended(name, owner, keep_hold=keep_hold)
-            if wakes and guess is None and name.facet != CALLS:
+            if wakes and guess is None and line_of(name) in lines:
                 reads += state.reads_of_line(line_of(name), when=len(batches))
         if waiter := place and place.waiter:
             batches.append(Batch([changes.is_unchanged(waiter)], changes.removed(waiter)))
         batches += _marking(marker) if marker else []
-        lines = [line_of(each.name) for each in taken if each.name.facet != CALLS]
         if guess is None:
             stamps, view = self._link.ask(batches, reads)
             lines = [line for line in lines if line in view]

@@ -155,4 +155,4 @@ class Listener:
 
 
 def _is_first(waiter: Waiter, view: state.View) -> bool:
-    return any(row.id == waiter.id for line in waiter.lines for row in view[line].front(1, 0))
+    return any(view[line].is_first(waiter.id) for line in waiter.lines)

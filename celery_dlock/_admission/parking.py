@@ -53,7 +53,7 @@ def moves_if_first(waiter: Waiter, view: View, lead: float) -> list[Move]:
     """
     moves, passes = list[Move](), list[Name]()
     groups = [need.line for need in waiter.stages if need.kind == "group"]
-    for line in groups if groups and rules.is_urgent(waiter, view) else ():
+    for line in groups if groups and rules.may_be_urgent(waiter, view) else ():
         if line not in waiter.lines:
             break
         passes.append(line)

@@ -166,15 +166,23 @@ class Plan:
         if leaves and not (is_sure and self.view.is_fresh):
             return None  # No guard can say that it lacks something, so a guess must cost no place.
         # Behind another of its group, it has no place yet among the groups that take turns.
-        joined = UNSTAMPED if rules.foremost(waiter, lacks).need.kind == "group" else stored.joined
+        need, guards = rules.foremost(waiter, lacks).need, self._so_far(stored, leaves)
+        joined = UNSTAMPED if need.kind == "group" else stored.joined
+        if leaves and need.kind == "group":  # Unless all before it have been woken meanwhile.
+            ahead = self.view[need.line].before(waiter.place_at(need))
+            guards += [Has(need.line, row.id) for row in ahead[-1:]]
         placed = changes.renewed(stored, lines=lines, joined=joined, moved=stored.moved or leaves)
-        return transitions.change(stored, placed, *self._so_far(stored, leaves))
+        return transitions.change(stored, placed, *guards)
 
     def _so_far(self, waiter: Waiter, leaves: bool) -> list[Guard]:
         """That the moves were applied on which its own relies, since that has no other guard.
 
-        To join a line, it only has to have come to the front of those that it stands in.
+        To join a line, it only has to have come to the front of those that it stands in. For groups
+        a guard can say so, whoever has woken those before it.
         """
+        if not leaves and all(map(is_group, waiter.lines)):
+            firsts = (x for x in waiter.lines if self.view[x].is_first(waiter.id))
+            return [First(line, waiter.id) for line in firsts]
         lines = set(waiter.lines)
         moved = (move.before for move in self.moves if move.before)
         ids = {each.id for each in moved if leaves or lines.intersection(each.lines)}
@@ -191,7 +199,9 @@ class Plan:
         awaited = (x for x in self._urgent if not (x in waiter.lines or self.stops.get(x)))
         if any(self._urgent[line] < waiter.tier for line in awaited):
             return None
-        guards += self._succession(waiter)
+        if (succession := self._succession(waiter)) is None:
+            return None
+        guards += succession
         turn = transitions.turn_of(waiter)
         # An ordered call is woken again if its turn ends. Then any copy must be able to use it.
         handed = reach == "here" and not (waiter.is_ordered and waiter.misses)
@@ -213,19 +223,25 @@ class Plan:
             guards.append(Load(state.latest_of(waiter), 0, waiter.order))
         return Move(Batch(guards, done), waiter, woken, sends=not waiter.listener)
 
-    def _succession(self, waiter: Waiter) -> list[Guard]:
+    def _succession(self, waiter: Waiter) -> list[Guard] | None:
         """That the next of its group is known, and so joins the lines in the step that wakes it.
 
         Otherwise a less urgent waiter would be first there for a moment, and could be woken.
         """
         groups = [x.line for x in waiter.stages if x.kind == "group" and x.line in waiter.lines]
-        if not (groups and rules.is_urgent(waiter, self.view)):
+        are_read = all(self.view[line].is_read for line in groups)
+        is_urgent = rules.may_be_urgent if are_read else rules.is_urgent
+        if not (groups and is_urgent(waiter, self.view)):
             return []
         guards: list[Guard] = []
         for line in groups:
             self._urgent[line], self.stops[line] = waiter.tier, None
-            after = next((row.id for row in self.view[line].rows if row.id != waiter.id), "")
-            guards += [First(line, after, 1)] if after or not self.view[line].has_more else []
+            if after := next((row for row in self.view[line].rows if row.id != waiter.id), None):
+                guards += [First(line, after.id, 1), Has(line, after.id, after.owner)]
+            elif self.view[line].has_more:
+                return None
+            else:
+                guards.append(First(line, "", 1))
         return guards
 
 

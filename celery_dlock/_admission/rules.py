@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from celery_dlock._admission import limits, quiet, rates, state
 from celery_dlock._admission.state import START, WAKE, View
-from celery_dlock._admission.waiter import Waiter, waiter_in
+from celery_dlock._admission.waiter import ORDINARY, Waiter, waiter_in
 from celery_dlock._core.needs import PAUSE, PAUSED, UNLIMITED, UNTIL, Need
 from celery_dlock.backends import Name
 from celery_dlock.backends import _leases as leases
@@ -56,7 +56,7 @@ class Standing(NamedTuple):
     rate_rows: tuple[str, ...] = (WAKE, START)
 
 
-#: The waiters before it in a line, with ``None`` for any that were not read.
+#: The waiters before it in a line, with ``None`` for any that were not read or can't be passed.
 _Ahead = list[Row | None]
 _Checked = tuple[Lack | None, list[Guard]]
 
@@ -90,6 +90,11 @@ def is_superseded(waiter: Waiter, view: View) -> bool:
 def is_urgent(waiter: Waiter, view: View) -> bool:
     """Whether a less urgent waiter stands in the line of one of its needs."""
     return any(row.tier > waiter.tier for need in waiter.needs for row in view[need.line].rows)
+
+
+def may_be_urgent(waiter: Waiter, view: View) -> bool:
+    """Whether one may be about to. That is worth a guard, but not a request."""
+    return waiter.tier != ORDINARY or is_urgent(waiter, view)
 
 
 def lines_for(waiter: Waiter, lacks: list[Lack]) -> tuple[Name, ...]:
@@ -149,9 +154,15 @@ def _ahead(
     for row in seen.rows:
         if row.id == waiter.id or (row.tier, row.at, row.id) > place:
             return ahead, [First(line, row.id, len(ahead))]
-        ahead.append(row)
+        ahead.append(None if _outranks(row, waiter) else row)
     last = First(line, waiter.id if line in waiter.lines else "", len(ahead))
     return ([*ahead, None] if seen.has_more else ahead), [last]
+
+
+def _outranks(row: Row, waiter: Waiter) -> bool:
+    """Even with room for both, it goes first. The next of its group may need that room."""
+    other = waiter_in(row) if row.tier < waiter.tier else None
+    return bool(other and other.needs == waiter.needs and not other.not_before)
 
 
 def _cost(row: Row | None, need: Need) -> int:

@@ -171,6 +171,12 @@ class Seen:
     def front(self, count: int, skip: int) -> Sequence[Row]:
         return self.rows[skip : skip + count]
 
+    def is_first(self, id: str) -> bool:
+        return bool(self.rows) and self.rows[0].id == id
+
+    def before(self, place: tuple[int, int, str]) -> list[Row]:
+        return [row for row in self.rows if _place(row) < place]
+
     def put(self, row: Row) -> None:
         self.delete(row.id)
         self.load += row.weight

@@ -14,13 +14,16 @@ _EVERYDAY_KINDS = ("skip", "raise", "retry", "queue", "coalesce", "lock")
 _OVERRIDES = {"db": (0, 1, 4), "gpu": (0, 2, 7), "api": (0, 5, 50), "tokens": (0, 3, 12)}
 
 
-def play(stage, seed, tracer=None, kinds=()):
+def play(stage, seed, tracer=None, kinds=(), alter=None):
+    """``alter`` is given the case and the dice, and may change the case."""
     dice = random.Random(seed)
     faults = dice.choice([0, 0, 1, 3, 6])
     if seed % 25 == 24 and not kinds:
         case, faults, steps = _everyday(dice), 10, 7
     else:
         case, steps = _crowded(dice, seed, kinds, is_faulty=faults > 0), 10
+    if alter:
+        alter(case, dice)
     numbers = {dice.randint(1, steps * len(case.calls)) for _ in range(faults)}
     # Faults that come close together strike the recovery from each other.
     numbers |= {number + dice.randint(1, 30) for number in sorted(numbers) if dice.random() < 0.3}

@@ -12,7 +12,7 @@ from celery_dlock._core.needs import Need
 from celery_dlock.backends import Claim
 from celery_dlock.backends._renewing import is_between_renewals
 from celery_dlock.backends._step import Batch, Delete, Put, Read, Step
-from tests.simulation import small
+from tests.simulation import seeds, small
 from tests.simulation.celery_side import Broker
 from tests.simulation.checks import check
 from tests.simulation.faults import Fault
@@ -346,3 +346,17 @@ def test_an_urgent_call_is_next_if_those_ahead_of_it_are_woken_as_it_parks(stage
     for at in range(145, 175):
         calls = [*backlog, Call(kind, at / 100, "x", priority=9)]
         small.play(stage, Case(calls, pauses, slots=3, distance=0.05), {})
+
+
+_AMONG_TENANTS = ("key-rate", "key-slow-rate", "key-quota")
+_AMONG_TENANTS += ("fair-key", "fair-slots", "fair-rate", "fair-slots-rate")
+
+
+def test_priorities_hold_among_tenants_while_workers_race_at_a_distance(stage):
+    def alter(case, dice):
+        for call in case.calls:
+            call.priority = dice.choice([0, 0, 3, 9])
+        case.distance, case.slots = dice.choice([0.05, 0.02, 0.002]), 3
+
+    for seed in *range(100), 188, 880, 1532, 1564, 2034, 2139, 2482, 2909, 3000, 3086:
+        seeds.play(stage, seed, kinds=[_AMONG_TENANTS[seed % 7]], alter=alter)
