@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest.mock import MagicMock, Mock
@@ -23,7 +24,7 @@ from kombu.asynchronous.semaphore import LaxBoundedSemaphore
 from kombu.common import Broadcast, QoS
 
 from celery_dlock._celery import internals
-from celery_dlock._celery.internals import events, pools, tracer
+from celery_dlock._celery.internals import events, pools, subscriptions, tracer
 from celery_dlock._celery.internals.revocations import Revocations
 from celery_dlock._celery.results import NotStarted, SentAway
 from tests.unit.helpers import define
@@ -284,3 +285,16 @@ def test_the_tracer_describes_an_ignored_call_through_a_name_of_its_module(
     task = define(app, body, base=Task)
     described = build_tracer(task.name, task, app=app)("id", (), {}).retval
     assert bool(pickle.loads(pickle.dumps(described)).traceback) == has_traceback
+
+
+def test_a_result_can_be_collected_while_another_is_subscribed_to():
+    """As under redis-py 5.3, whose mutex is not re-entrant."""
+    app = Celery(backend="redis://", set_as_current=False)
+    consumer, got_the_mutex = app.backend.result_consumer, []
+    consumer._pubsub = pubsub = SimpleNamespace(_lock=threading.Lock(), subscribe=lambda _: None)
+    pubsub.unsubscribe = lambda _: got_the_mutex.append(pubsub._lock.acquire(blocking=False))
+    consumer.consume_from("old")
+    subscriptions.allow_nested_unsubscribing(SimpleNamespace(backend=app.backend))
+    with pubsub._lock:
+        consumer.cancel_for("old")
+    assert got_the_mutex == [True]

@@ -1,11 +1,9 @@
 """What `celery_dlock._celery.internals.workflows` relies on in Celery."""
 
-import threading
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
-from celery import Celery
 from celery.exceptions import Ignore
 from kombu import Message, serialization
 
@@ -64,16 +62,3 @@ def test_a_replacement_is_marked_and_is_sent_from_inside_replace(app, double, mo
 def test_celerys_own_tasks_have_these_names(app):
     assert workflows.CHORD_POLLER in app.tasks
     assert app.tasks[workflows.PASS_ON]([1, 2], index=0) == [1, 2]
-
-
-def test_a_result_can_be_collected_while_another_is_subscribed_to():
-    """As under redis-py 5.3, whose mutex is not re-entrant."""
-    app = Celery(backend="redis://", set_as_current=False)
-    consumer, got_the_mutex = app.backend.result_consumer, []
-    consumer._pubsub = pubsub = SimpleNamespace(_lock=threading.Lock(), subscribe=lambda _: None)
-    pubsub.unsubscribe = lambda _: got_the_mutex.append(pubsub._lock.acquire(blocking=False))
-    consumer.consume_from("old")
-    workflows.allow_nested_unsubscribing()
-    with pubsub._lock:
-        consumer.cancel_for("old")
-    assert got_the_mutex == [True]

@@ -196,3 +196,14 @@ def test_a_call_that_a_cold_shutdown_cancels_runs_again_first(redis_lab, name, p
     # While it shuts down, a worker may still fetch the woken call, and start it once more.
     starts = [x["label"] for x in lab.history(name, "start") if x["pid"] == successor.process.pid]
     assert starts == ["holder", "later"]
+
+
+def test_a_call_ends_if_a_result_is_collected_as_it_sends_its_errback(redis_lab, name):
+    """Under redis-py 5.3, the child would wait for a mutex that it holds."""
+    lab = redis_lab(imports=["tests.support.late_garbage"])
+    lab.start(slots=1)
+    for count in 1, 2, 3:
+        errback = lab.t.note.s(name=name)
+        result = lab.t.skip.apply_async((name,), {"how": "fail"}, link_error=errback)
+        lab.logged(result, "raised unexpected")
+        lab.seen(name, "note", count)

@@ -22,6 +22,7 @@ from celery_dlock._celery.calls import arrival, restoring, sending
 from celery_dlock._celery.calls.collecting import Collection
 from celery_dlock._celery.calls.common import Execution
 from celery_dlock._celery.calls.waiting import Waiting
+from celery_dlock._celery.internals.subscriptions import allow_nested_unsubscribing
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.results import Dropped, NotStarted, SentAway
 from celery_dlock._celery.types import TaskRequest
@@ -89,6 +90,7 @@ class Delivery(Execution):
 
     def run(self, body: Body, args: Args, kwargs: Kwargs) -> object:
         try:
+            allow_nested_unsubscribing(self.task)
             self.find_needs(args, kwargs)
             while True:
                 decision, busy = self._consult()

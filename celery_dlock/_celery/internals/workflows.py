@@ -5,9 +5,8 @@
 
 import inspect
 import sys
-import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -78,25 +77,6 @@ def run_traced(
     body.cell_contents = partial(around, body.cell_contents)
     result, failed, runtime, described = tracer(request["id"], args, kwargs, request)
     return (1, result, runtime) if failed else (0, described, runtime)
-
-
-@cache
-def allow_nested_unsubscribing() -> None:
-    """Celery subscribes to a group's results, and unsubscribes when one is garbage-collected.
-
-    If that happens during a command, some releases of redis-py wait for their own mutex. The step
-    would then hold its key for ever. Later releases use a re-entrant one.
-    """
-    from celery.backends.redis import ResultConsumer  # Importing redis-py takes a while.
-
-    theirs = ResultConsumer.cancel_for
-
-    def cancel_for(consumer: Any, task_id: str) -> None:
-        if (mutex := getattr(consumer._pubsub, "_lock", None)) and not hasattr(mutex, "_is_owned"):
-            consumer._pubsub._lock = threading.RLock()
-        theirs(consumer, task_id)
-
-    ResultConsumer.cancel_for = cancel_for
 
 
 def is_extending_the_canvas() -> bool:

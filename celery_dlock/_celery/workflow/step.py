@@ -14,6 +14,7 @@ from celery.exceptions import Reject
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.internals import workflows as internals
+from celery_dlock._celery.internals.subscriptions import allow_nested_unsubscribing
 from celery_dlock._celery.locking import is_locked, locking_of
 from celery_dlock._celery.results import NotStarted, Skipped, unix_time
 from celery_dlock._celery.types import TaskRequest
@@ -75,7 +76,7 @@ class Step:
     @contextmanager
     def running(self) -> Iterator[None]:
         follow_publishing()
-        internals.allow_nested_unsubscribing()
+        allow_nested_unsubscribing(self._task)
         outer = _current.set(self)
         try:
             yield
