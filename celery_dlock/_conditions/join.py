@@ -122,10 +122,18 @@ class Join(Condition):
         if not self.results.store_shared(_result_id(held.owner), result, failed=failed):
             return
         lifetime = self.results.marker_lifetime + call.options.min_hold
-        with suppress(BackendUnavailable):  # Then the first joiner runs.
-            old, info = _pointer(call, store), call.caller.info(failed=failed)
-            claim = Claim(held.owner, lifetime, info, replacing=old.owner if old else "")
-            store.backend.acquire(Name(call.key, POINTER), claim)
+        claim = Claim(held.owner, lifetime, call.caller.info(failed=failed))
+        for _ in range(2):  # The store may have stalled only briefly.
+            with suppress(BackendUnavailable):  # If it stays away, the first joiner runs.
+                _replace_pointer(call, store, claim)
+                return
+
+
+def _replace_pointer(call: Call, store: Store, claim: Claim) -> None:
+    old = _pointer(call, store)
+    if not (old and old.owner == claim.owner):  # Otherwise only a reply was lost.
+        claim = claim._replace(replacing=old.owner if old else "")
+        store.backend.acquire(Name(call.key, POINTER), claim)
 
 
 def _timer(key: str) -> Need:

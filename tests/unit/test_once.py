@@ -10,7 +10,7 @@ from celery.exceptions import Ignore
 from celery_dlock import ConfigurationError, LockTimeout
 from celery_dlock._celery.config.checks import check_app
 from celery_dlock._celery.locking import locking_of
-from celery_dlock._conditions.join import Join
+from celery_dlock._conditions.join import POINTER, Join
 from celery_dlock.testing import dlock  # noqa: F401
 from tests.unit.helpers import define
 
@@ -98,6 +98,29 @@ def test_a_hold_shares_the_value_until_it_ends(app, dlock):  # noqa: F811
     assert task(3) == 1
     dlock.advance(2)  # The calls that joined have not extended it.
     assert task(4) == 4
+
+
+@pytest.mark.parametrize("fault", ["inspect", "acquire", "reply"])
+def test_a_result_is_shared_if_one_request_for_its_pointer_fails(app, dlock, monkeypatch, fault):  # noqa: F811
+    method = "inspect" if fault == "inspect" else "acquire"
+
+    def body(a):
+        backend = locking_of(task).store.backend
+        real = getattr(backend, method)
+
+        def fail_once(name, *args):
+            if name.facet != POINTER:
+                return real(name, *args)
+            monkeypatch.setattr(backend, method, real)
+            if fault == "reply":
+                real(name, *args)
+            raise backend.unavailable("it timed out")
+
+        monkeypatch.setattr(backend, method, fail_once)
+        return a
+
+    task = define(app, body, **JOIN, unique_on=[], lock_min_hold=60, lock_max_wait=1)
+    assert (task(1), task(2)) == (1, 1)
 
 
 def test_a_call_of_another_policy_runs_and_serves_joiners(app, dlock):  # noqa: F811
