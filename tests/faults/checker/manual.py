@@ -8,7 +8,7 @@ class Allowance(Enum):
     ACKNOWLEDGED_EARLY = "loss", "A killed worker can lose a message, as in plain Celery."
     POPPED = (
         "loss",
-        "a Redis broker loses a message if the worker dies in the instant of fetching it",
+        "a Redis broker loses a message if it or the worker dies just as that is fetched",
     )
     FAILED_AT_SHUTDOWN = "failure", "Every call runs, or ends in a state that says why it did not."
     HIDDEN_STATE = "wrong state", "It then stores RETRY, perhaps after another copy has ended."
