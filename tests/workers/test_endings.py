@@ -180,10 +180,13 @@ def test_a_cold_shutdown_frees_the_key(redis_lab, name, pool):
     assert lab.t.skip_long.holders(name) == []
 
 
-@pytest.mark.parametrize("pool", ["gevent", "eventlet"])
-def test_a_call_that_a_cold_shutdown_cancels_runs_again_first(redis_lab, name, pool):
+@pytest.mark.parametrize(
+    ("pool", "arguments"),
+    [("gevent", ()), ("eventlet", ()), ("eventlet", ("-I", "tests.support.quick_kills"))],
+)
+def test_a_call_that_a_cold_shutdown_cancels_runs_again_first(redis_lab, name, pool, arguments):
     lab = redis_lab(redeliver=True)
-    worker = lab.start(pool=pool, slots=2)
+    worker = lab.start(*arguments, pool=pool, slots=2)
     holder = lab.hold(lab.t.ordered_late, name)
     later = lab.t.ordered_late.delay(name, "later")
     unordered = lab.hold(lab.t.queue_brief, other := f"{name}2")

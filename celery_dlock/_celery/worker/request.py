@@ -101,9 +101,10 @@ class LockingRequest(Request):
         self._dlock_greenlet_cancelled = bool(pool.is_green and self.time_start)
         try:
             super().cancel(pool, *args, **kwargs)
-        except AssertionError:
-            # A signal may land in eventlet's hub, which can't wait for the killed greenlet to
-            # release its keys. The error would leave the other requests running.
+        except (AssertionError, RuntimeError):
+            # A signal may land in eventlet's hub, which can wait neither for the killed greenlet to
+            # release its keys, nor for the result backend. The error would leave the other requests
+            # running.
             if not self._dlock_greenlet_cancelled:
                 raise
 
