@@ -18,6 +18,7 @@ from tests.simulation.checks import check
 from tests.simulation.faults import Fault
 from tests.simulation.history import Call, Case, Pause
 from tests.simulation.store import Tables
+from tests.simulation.tasks import TTL
 
 #: The case, and what strikes it.
 RACES = {
@@ -360,3 +361,20 @@ def test_priorities_hold_among_tenants_while_workers_race_at_a_distance(stage):
 
     for seed in *range(100), 188, 880, 1532, 1564, 2034, 2139, 2482, 2909, 3000, 3086:
         seeds.play(stage, seed, kinds=[_AMONG_TENANTS[seed % 7]], alter=alter)
+
+
+def test_a_copy_is_dropped_if_the_release_of_its_call_had_to_be_repeated(stage):
+    """The copy meets the run, and then waits for a `Lock` for longer than a first marker lasts."""
+    case = Case([Call("skip", seconds=0.05), Call("lock", 0.01, seconds=2 * TTL)])
+
+    def with_one_more(plan, fault):
+        steps = enumerate(small.play(stage, case, plan), 1)
+        later = (n for n, some in steps if n > max(plan, default=0) and fault in some)
+        return [{**plan, n: fault} for n in later]
+
+    firsts = with_one_more({}, Fault.DUPLICATE)[:2]
+    plans = [plan for first in firsts for plan in with_one_more(first, Fault.LOST_REQUEST)]
+    assert plans
+    for plan in plans:
+        small.play(stage, case, plan)
+        assert len(stage.world.case.calls[0].runs) == 1, plan

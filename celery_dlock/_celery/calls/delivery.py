@@ -318,7 +318,8 @@ class Delivery(Execution):
             place = Place(view=place.view)
         ended = self.store.locker.end(lease, place, marker if finished else None)
         place.waiter = None
-        has_marked = ended.has_marked if isinstance(ended, Ended) else always
+        # A release that has failed is repeated, and may then find that a copy has met this call.
+        has_marked = not isinstance(ended, Ended) or ended.has_marked
         self._ending = finished and has_marked and self.task.acks_late
 
     def _wait(self, wait: Wait, busy: Busy) -> None:
