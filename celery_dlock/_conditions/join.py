@@ -10,7 +10,9 @@ While the holder retries, a timer keeps them waiting.
 
 from contextlib import suppress
 from functools import partial
+from math import inf
 
+from celery_dlock._admission.asking import ask_twice
 from celery_dlock._admission.couriers import BrokerUnavailable
 from celery_dlock._admission.describing import JOINERS
 from celery_dlock._admission.waiter import peers_of
@@ -123,10 +125,8 @@ class Join(Condition):
             return
         lifetime = self.results.marker_lifetime + call.options.min_hold
         claim = Claim(held.owner, lifetime, call.caller.info(failed=failed))
-        for _ in range(2):  # The store may have stalled only briefly.
-            with suppress(BackendUnavailable):  # If it stays away, the first joiner runs.
-                _replace_pointer(call, store, claim)
-                return
+        with suppress(BackendUnavailable):  # If the store stays away, the first joiner runs.
+            ask_twice(store.clock, inf, _replace_pointer, call, store, claim)
 
 
 def _replace_pointer(call: Call, store: Store, claim: Claim) -> None:
