@@ -99,6 +99,12 @@ RACES = {
 }
 
 
+def with_one_more(stage, case, plan, fault):
+    """Each plan that adds this fault at a later step."""
+    steps = enumerate(small.play(stage, case, plan), 1)
+    return [{**plan, n: fault} for n, some in steps if n > max(plan, default=0) and fault in some]
+
+
 @pytest.mark.parametrize("name", RACES)
 def test_a_race_breaks_no_promise(stage, name):
     case, fault = RACES[name]
@@ -177,13 +183,8 @@ def test_a_call_that_each_delivery_dates_anew_does_not_supersede_itself(stage, k
     """Its sender can't read the store's clock, in the first step. A slow reply skews a date."""
     holders = [Call("lock", 0.001, seconds=0.6)] * (fault is Fault.DUPLICATE)
     case = Case([Call(kind), *holders], transit=(0.01, 0.01))
-
-    def with_one_more(plan, fault):
-        steps = enumerate(small.play(stage, case, plan), 1)
-        return [{**plan, n: fault} for n, some in steps if n > max(plan) and fault in some][:6]
-
-    firsts = with_one_more({1: Fault.LOST_REQUEST}, fault)
-    plans = [plan for first in firsts for plan in with_one_more(first, Fault.SLOW_REPLY)]
+    firsts = with_one_more(stage, case, {1: Fault.LOST_REQUEST}, fault)[:6]
+    plans = [x for first in firsts for x in with_one_more(stage, case, first, Fault.SLOW_REPLY)[:6]]
     assert plans
     for plan in plans:
         small.play(stage, case, plan)
@@ -366,14 +367,8 @@ def test_priorities_hold_among_tenants_while_workers_race_at_a_distance(stage):
 def test_a_copy_is_dropped_if_the_release_of_its_call_had_to_be_repeated(stage):
     """The copy meets the run, and then waits for a `Lock` for longer than a first marker lasts."""
     case = Case([Call("skip", seconds=0.05), Call("lock", 0.01, seconds=2 * TTL)])
-
-    def with_one_more(plan, fault):
-        steps = enumerate(small.play(stage, case, plan), 1)
-        later = (n for n, some in steps if n > max(plan, default=0) and fault in some)
-        return [{**plan, n: fault} for n in later]
-
-    firsts = with_one_more({}, Fault.DUPLICATE)[:2]
-    plans = [plan for first in firsts for plan in with_one_more(first, Fault.LOST_REQUEST)]
+    firsts = with_one_more(stage, case, {}, Fault.DUPLICATE)[:2]
+    plans = [x for first in firsts for x in with_one_more(stage, case, first, Fault.LOST_REQUEST)]
     assert plans
     for plan in plans:
         small.play(stage, case, plan)
