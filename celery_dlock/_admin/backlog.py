@@ -32,14 +32,19 @@ def read(store: Store) -> list[Row]:
     if not store.capabilities.waitlist:
         return []
     parts = names_of(store, state.BACKLOG)
-    view = read_all(store, [Read(name, count=1) for name in (state.DUE, *parts)])
+    reads = [Read(name, count=1) for name in (state.DUE, *parts)]
+    view, left = read_all(store, reads), set[Waiter]()
+    is_unswept = any(row.at < view.now - _UNSWEPT for row in view[state.DUE].rows)
+    if is_unswept and (left := set(_left_by_dead_workers(store))):
+        # A call that was counted may have run meanwhile. So count anew, between two such looks.
+        view = read_all(store, reads)
+        left &= set(_left_by_dead_workers(store))
     found: list[tuple[Any, ...]] = [
         (*json.loads(name.key)[:2], seen.load, seen.rows[0].at / 1e6)
         for name in parts
         if (seen := view[name]).rows
     ]
-    if any(row.at < view.now - _UNSWEPT for row in view[state.DUE].rows):
-        found += [(x.queue, x.task_name, 1, x.since) for x in _left_by_dead_workers(store)]
+    found += [(x.queue, x.task_name, 1, x.since) for x in left]
     waiting, oldest = Counter[tuple[str, str]](), dict[tuple[str, str], float]()
     for queue, task, count, since in found:
         waiting[queue, task] += count

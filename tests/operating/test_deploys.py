@@ -88,6 +88,24 @@ def test_the_backlog_reads_no_key_and_no_waiter(desk, monkeypatch):
     assert {(x.name.facet, x.count) for x in step.reads} == {("@backlog", 1), ("@due", 1)}
 
 
+@pytest.mark.parametrize("after", range(1, 5))
+def test_a_call_that_runs_between_two_requests_of_the_backlog_counts_once(desk, monkeypatch, after):
+    desk.t.ordered_long.delay("a")
+    (waiter,) = lines.stored(desk.backend)
+    desk.backend.apply(Step([Batch((), [changes.due(waiter, -10)])]))  # The sweep is behind.
+    reads, read_all = [], backlog.read_all
+
+    def overtaken(*args):
+        reads.append(read_all(*args))
+        if len(reads) == after:
+            desk.work()
+        return reads[-1]
+
+    monkeypatch.setattr(backlog, "read_all", overtaken)
+    assert counts(desk) in ([], [(desk.queue, "ordered_long", 1)])
+    assert len(desk.labels("a")) == 1
+
+
 def test_a_call_that_died_with_the_last_worker_is_in_the_backlog(desk):
     desk.t.ordered_long.delay("a")
     (waiter,) = lines.stored(desk.backend)
