@@ -190,12 +190,28 @@ def _has_an_excuse(call):
 def repeats(record):
     """An attempt runs again only for a delivery that the broker repeated, or after a stall."""
     for call in record.calls:
-        for attempt, count in Counter(run.attempt for run in call.runs).items():
+        counts = Counter(run.attempt for run in call.runs)
+        for attempt, count in counts.items():
             if count > 1:
                 visits = [visit for visit in call.visits if visit.attempt <= attempt]
                 allowed = sum(_may_come_again(record, visit) for visit in visits)
-                if count > 1 + allowed + sum(fault not in _CRASHES for fault in call.faults):
+                is_sent_twice = counts[attempt - 1] > 1  # Each run sends a retry of its own.
+                if is_sent_twice or not all(map(_knew_of_a_copy, _before_the_last(call, attempt))):
+                    allowed += sum(fault not in _CRASHES for fault in call.faults)
+                if count > 1 + allowed:
                     yield f"attempt {attempt} of {call} ran {count} times"
+
+
+def _before_the_last(call, attempt):
+    return sorted((x for x in call.runs if x.attempt == attempt), key=lambda x: x.start)[:-1]
+
+
+def _knew_of_a_copy(run):
+    """Then it leaves a done marker, unless it dies before it can repeat a release that failed."""
+    if run.missed_the_store and run.process.died < run.left + TTL:
+        return False
+    copies = (x for x in run.call.visits if x is not run and x.attempt == run.attempt)
+    return any(run.start <= x.arrived and x.left <= run.end and not x.was_troubled for x in copies)
 
 
 def _may_come_again(record, visit):
