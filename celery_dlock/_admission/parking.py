@@ -47,13 +47,12 @@ def batches_for(
 
 
 def moves_if_first(waiter: Waiter, view: View, lead: float) -> list[Move]:
-    """For an urgent call that parks behind others of its group, which may have been woken since.
+    """For a call that parks behind others of its group, which may have been woken since.
 
     Then it joins the next line in the same step, or a less urgent call could be woken before it.
     """
     moves, passes = list[Move](), list[Name]()
-    groups = [need.line for need in waiter.stages if need.kind == "group"]
-    for line in groups if groups and rules.may_be_urgent(waiter, view) else ():
+    for line in (need.line for need in waiter.stages if need.kind == "group"):
         if line not in waiter.lines:
             break
         passes.append(line)

@@ -230,9 +230,8 @@ class Plan:
         """
         groups = [x.line for x in waiter.stages if x.kind == "group" and x.line in waiter.lines]
         are_read = all(self.view[line].is_read for line in groups)
-        is_urgent = rules.may_be_urgent if are_read else rules.is_urgent
-        if not (groups and is_urgent(waiter, self.view)):
-            return []
+        if not (are_read or rules.is_urgent(waiter, self.view)):
+            return []  # A call that may be about to come is worth a guard, but not a request.
         guards: list[Guard] = []
         for line in groups:
             self._urgent[line], self.stops[line] = waiter.tier, None

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from celery_dlock._admission import limits, quiet, rates, state
 from celery_dlock._admission.state import START, WAKE, View
-from celery_dlock._admission.waiter import ORDINARY, Waiter, waiter_in
+from celery_dlock._admission.waiter import Waiter, waiter_in
 from celery_dlock._core.needs import PAUSE, PAUSED, UNLIMITED, UNTIL, Need
 from celery_dlock.backends import Name
 from celery_dlock.backends import _leases as leases
@@ -90,11 +90,6 @@ def is_superseded(waiter: Waiter, view: View) -> bool:
 def is_urgent(waiter: Waiter, view: View) -> bool:
     """Whether a less urgent waiter stands in the line of one of its needs."""
     return any(row.tier > waiter.tier for need in waiter.needs for row in view[need.line].rows)
-
-
-def may_be_urgent(waiter: Waiter, view: View) -> bool:
-    """Whether one may be about to. That is worth a guard, but not a request."""
-    return waiter.tier != ORDINARY or is_urgent(waiter, view)
 
 
 def lines_for(waiter: Waiter, lacks: list[Lack]) -> tuple[Name, ...]:

@@ -12,6 +12,8 @@ from tests.simulation.tasks import KINDS, MOST_ITEMS, TTL
 _EVERYDAY_KINDS = ("skip", "raise", "retry", "queue", "coalesce", "lock")
 #: By key: the numbers that an operator may give it.
 _OVERRIDES = {"db": (0, 1, 4), "gpu": (0, 2, 7), "api": (0, 5, 50), "tokens": (0, 3, 12)}
+#: Urgencies. A call with no priority is the least urgent on RabbitMQ, and the most on Redis.
+AS_RABBITMQ, AS_REDIS = (0, 0, 3, 9), (-9, -9, -6, 0)
 
 
 def play(stage, seed, tracer=None, kinds=(), alter=None):
@@ -51,8 +53,7 @@ def _crowded(dice, seed, kinds, is_faulty):
         now += dice.expovariate(1 / gap)
         calls.append(_call(dice, dice.choice(kinds), now, keys))
     if dice.random() < 0.2:
-        for call in calls:
-            call.priority = 0 if call.kind.is_local else dice.choice([0, 0, 3, 9])
+        give_priorities(calls, dice, AS_REDIS if seed % 2 else AS_RABBITMQ)
     used = [key for key in _OVERRIDES if any(key in call.needs for call in calls)]
     changed = [dice.choice(used)] if used and dice.random() < 0.3 else []
     is_slow = dice.random() < 0.03
@@ -71,6 +72,11 @@ def _crowded(dice, seed, kinds, is_faulty):
         wake_ups=dice.random() < 0.8,
         transit=(0.0, 2.5 * TTL if is_slow else dice.choice([0.001, 0.001, 0.05])),
     )
+
+
+def give_priorities(calls, dice, among):
+    for call in calls:
+        call.priority = 0 if call.kind.is_local else dice.choice(among)
 
 
 def _kinds(dice, seed):

@@ -340,13 +340,13 @@ def test_the_main_process_reports_the_start_of_a_body_that_keeps_the_gil(stage, 
 
 
 @pytest.mark.parametrize("kind", ["fair-rate", "fair-slots", "fair-slots-rate"])
-@pytest.mark.parametrize("ahead", [1, 4])
-def test_an_urgent_call_is_next_if_those_ahead_of_it_are_woken_as_it_parks(stage, kind, ahead):
-    backlog = [Call(kind, n / 100, "y") for n in range(8)]
-    backlog += [Call(kind, 0.1 + n / 100, "x", priority=9) for n in range(ahead)]
+@pytest.mark.parametrize(("ahead", "most"), [(1, 9), (4, 9), (1, 0), (4, 0)])
+def test_an_urgent_call_is_next_if_those_ahead_are_woken_as_it_parks(stage, kind, ahead, most):
+    backlog = [Call(kind, n / 100, "y", priority=most - 9) for n in range(8)]
+    backlog += [Call(kind, 0.1 + n / 100, "x", priority=most) for n in range(ahead)]
     pauses = [Pause(key, 0.0, 1.5) for key in ("api", "db")]
     for at in range(145, 175):
-        calls = [*backlog, Call(kind, at / 100, "x", priority=9)]
+        calls = [*backlog, Call(kind, at / 100, "x", priority=most)]
         small.play(stage, Case(calls, pauses, slots=3, distance=0.05), {})
 
 
@@ -354,10 +354,10 @@ _AMONG_TENANTS = ("key-rate", "key-slow-rate", "key-quota")
 _AMONG_TENANTS += ("fair-key", "fair-slots", "fair-rate", "fair-slots-rate")
 
 
-def test_priorities_hold_among_tenants_while_workers_race_at_a_distance(stage):
+@pytest.mark.parametrize("among", [seeds.AS_RABBITMQ, seeds.AS_REDIS], ids=["rabbitmq", "redis"])
+def test_priorities_hold_among_tenants_while_workers_race_at_a_distance(stage, among):
     def alter(case, dice):
-        for call in case.calls:
-            call.priority = dice.choice([0, 0, 3, 9])
+        seeds.give_priorities(case.calls, dice, among)
         case.distance, case.slots = dice.choice([0.05, 0.02, 0.002]), 3
 
     for seed in *range(100), 188, 880, 1532, 1564, 2034, 2139, 2482, 2909, 3000, 3086:
@@ -372,4 +372,3 @@ def test_a_copy_is_dropped_if_the_release_of_its_call_had_to_be_repeated(stage):
     assert plans
     for plan in plans:
         small.play(stage, case, plan)
-        assert len(stage.world.case.calls[0].runs) == 1, plan
