@@ -131,7 +131,8 @@ def cycle() -> None:
 
 def stores() -> None:
     logging.getLogger("celery_dlock.kazoo").disabled = True  # It outlives its server.
-    table("store", "ms", "ratio to redis-py's `Lock`", "to two bare statements")
+    on_sql = "to two bare statements", "our two requests alone, to those"
+    table("store", "ms", "ratio to redis-py's `Lock`", *on_sql)
     peer = timed(partial(redis_py, sites.redis().client), 40)
     kinds = Sentinel, Cluster, Redlock, "SQLite", PostgreSQL, MariaDB, MySQL, ZooKeeper, Consul
     for kind in kinds:
@@ -147,8 +148,9 @@ def stores() -> None:
                 server.await_voting(5)
             if kind in (PostgreSQL, MariaDB, MySQL):
                 trials["bare"] = timed(stack.enter_context(two_statements(server.connect())), 40)
+                trials["alone"] = timed(partial(two_requests, backend, "cycle"), 40)
             trials["ours"] = timed(partial(ours, backend, ttl=5), 40)
             times = interleaved(trials, 11)
-        own = times.pop("ours")
-        ratios = [f"{ratio(own, each):.2f}" for each in times.values()]
-        row(getattr(kind, "__name__", kind), ms(sorted(own)[5]), *[*ratios, ""][:2])
+        pairs = ("ours", "peer"), ("ours", "bare"), ("alone", "bare")
+        ratios = (f"{ratio(times[x], times[y]):.2f}" if y in times else "" for x, y in pairs)
+        row(getattr(kind, "__name__", kind), ms(sorted(times["ours"])[5]), *ratios)
