@@ -27,7 +27,11 @@ from celery_dlock.errors import TaskSkipped
 _VISIBILITY = 3600.0
 
 
-class NotStarted(Ignore):
+class Expected(Ignore):
+    """No one reads its traceback, so Celery is spared the work of formatting that."""
+
+
+class NotStarted(Expected):
     """The body did not run. Its argument is the reason."""
 
     #: For the worker's log.

@@ -23,7 +23,7 @@ from celery_dlock._celery.config.options import (
 from celery_dlock._celery.internals import headers, tracer
 from celery_dlock._celery.internals.autoretry import as_in_the_body
 from celery_dlock._celery.locking import Locking
-from celery_dlock._celery.results import NotStarted, Skipped
+from celery_dlock._celery.results import Expected, Skipped
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._celery.worker.request import request_class
 from celery_dlock._celery.worker.steps import Step
@@ -62,7 +62,7 @@ class SingletonTask(Defaults, Task):
         cls.throws = tuple(dict.fromkeys((*cls.throws, DuplicateTask, TaskSkipped)))
         app.steps["worker"].add(Step)
         tracelog.install()
-        tracer.omit_traceback_of(NotStarted)
+        tracer.omit_traceback_of(Expected)
         direct.install(app)
         return bound
 

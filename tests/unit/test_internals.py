@@ -26,7 +26,7 @@ from kombu.common import Broadcast, QoS
 from celery_dlock._celery import internals
 from celery_dlock._celery.internals import events, pools, subscriptions, tracer
 from celery_dlock._celery.internals.revocations import Revocations
-from celery_dlock._celery.results import NotStarted, SentAway
+from celery_dlock._celery.results import Expected, SentAway
 from tests.unit.helpers import define
 
 
@@ -281,7 +281,7 @@ def test_the_tracer_describes_an_ignored_call_through_a_name_of_its_module(
     def body():
         raise error
 
-    tracer.omit_traceback_of(NotStarted)
+    tracer.omit_traceback_of(Expected)
     task = define(app, body, base=Task)
     described = build_tracer(task.name, task, app=app)("id", (), {}).retval
     assert bool(pickle.loads(pickle.dumps(described)).traceback) == has_traceback

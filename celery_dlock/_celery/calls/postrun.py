@@ -11,7 +11,7 @@ from celery_dlock._celery.broker.messages import RECEIVED
 from celery_dlock._celery.calls import arrival, unreadable
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.locking import is_locked, locking_of
-from celery_dlock._celery.results import NotStarted
+from celery_dlock._celery.results import Expected
 from celery_dlock._celery.types import TaskRequest
 from celery_dlock._core.events import logger
 from celery_dlock._core.header import HEADER
@@ -20,7 +20,7 @@ from celery_dlock._process.runtime import runtime
 
 
 def on_postrun(task: Task, state: str | None = None, retval: object = None, **_: object) -> None:
-    if isinstance(retval, NotStarted):
+    if isinstance(retval, Expected):
         # It is in a cycle with Celery's frame, which keeps some 400 KB until a full collection.
         retval.__traceback__ = None
     execution = runtime.calls.pop(id(task.request), None)

@@ -1,7 +1,7 @@
 """The task that acquires a workflow's key as any locked task does, and hands it to the workflow."""
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, TypedDict, cast
 
@@ -15,9 +15,11 @@ from celery_dlock._celery.app import runtime_of
 from celery_dlock._celery.broker.messages import RECEIVED
 from celery_dlock._celery.calls.common import Execution, execution_of
 from celery_dlock._celery.config.checks import check_app
+from celery_dlock._celery.internals import tracer
 from celery_dlock._celery.internals import workflows as internals
 from celery_dlock._celery.internals.canvas import Node
 from celery_dlock._celery.locking import Locking
+from celery_dlock._celery.results import Expected
 from celery_dlock._celery.task import SingletonTask
 from celery_dlock._celery.workflow import canvas
 from celery_dlock._celery.workflow.header import ENTRY, Workflow
@@ -125,10 +127,10 @@ def _send(task: Entry, workflow: Signature, step: Step) -> object:
     ends_in_group = isinstance(canvas.last_of(workflow), group)
     if ends_in_group and isinstance(task.backend, DisabledBackend) and not is_awaited:
         step.send(workflow)  # No one can ask for the result, and gathering it needs a backend.
-        raise Ignore("Replaced by its workflow")
-    workflow = canvas.with_one_end(workflow, task.app)
-    canvas.last_of(workflow).options.pop("task_id", None)  # It inherits the entry's.
-    try:
-        return task.replace(workflow)
-    except Ignore as error:  # Celery would format and pickle each frame of its own.
-        raise error.with_traceback(None) from None
+    else:
+        workflow = canvas.with_one_end(workflow, task.app)
+        canvas.last_of(workflow).options.pop("task_id", None)  # It inherits the entry's.
+        with suppress(Ignore):
+            return task.replace(workflow)
+    tracer.omit_traceback_of(Expected)  # The app may have no locked task of its own.
+    raise Expected("Replaced by its workflow")
