@@ -81,11 +81,11 @@ class _Locking(ForeignLocking):
         return read_expiry(f"task {self.task.name}: lock_expiry", self.setting("lock_expiry"))
 
     def acquire(self, key: str, task_id: str, expiry: float | None) -> Holder | None:
-        overridden = _overrides(self.task, "get_existing_task_id")
-        read = self.task.get_existing_task_id if overridden else self.task.singleton_backend.get
         for _ in range(3):  # The lock may come free between the two requests.
             if self.task.aquire_lock(key, task_id):
                 break
+            overridden = _overrides(self.task, "get_existing_task_id")
+            read = self.task.get_existing_task_id if overridden else self.task.singleton_backend.get
             if existing := read(key):
                 return their_holder(existing.decode() if isinstance(existing, bytes) else existing)
         return None
