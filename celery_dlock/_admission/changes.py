@@ -26,6 +26,11 @@ def is_absent(waiter: Waiter) -> Guard:
     return Lacks(state.roster_of(waiter), waiter.id)
 
 
+def own_leases(waiter: Waiter) -> list[Has]:
+    """Those that any delivery of its message would have."""
+    return [Has(need.name, waiter.tag) for need in waiter.needs if need.is_lease and waiter.tag]
+
+
 def renewed(waiter: Waiter, **fields: object) -> Waiter:
     """The waiter's next version."""
     return waiter._replace(**{"version": token(), **fields})  # type: ignore[arg-type]

@@ -100,6 +100,7 @@ class Lines:
         for index, move in enumerate(plan.moves, len(before) + 1):
             if move.sends and move.after:
                 wanted.append(Read(state.messages_of(move.after), move.after.id, when=index))
+                wanted += [Read(x.name, x.id, when=-index) for x in changes.own_leases(move.after)]
         asked, batches = self.link.clock.now(), [*before, *(move.batch for move in plan.moves)]
         stamps, view = self.link.ask(batches + plan.settling, list(dict.fromkeys(wanted)))
         stamps = stamps[: len(batches)]

@@ -196,6 +196,11 @@ class Plan:
     def _waking(self, waiter: Waiter, guards: list[Guard]) -> Move | Stop | None:
         if not (reach := self.reach(waiter)):
             return Stop(waiter, is_foreign=True)
+        tagged = changes.own_leases(waiter)
+        if held := next((x for x in tagged if self.view[x.name].get(x.id)), None):
+            # A copy of its message has that lease. A worker can wait for it outside the line.
+            may_leave = not (waiter.listener or waiter.is_ordered)
+            return transitions.dismissal(waiter, "due", held) if may_leave else Stop(waiter)
         awaited = (x for x in self._urgent if not (x in waiter.lines or self.stops.get(x)))
         if any(self._urgent[line] < waiter.tier for line in awaited):
             return None
@@ -215,7 +220,7 @@ class Plan:
             rates.booking(x, WAKE, waiter, self.view) for x in rules.rates_of(waiter, self.view)
         ]
         guards.append(changes.is_unchanged(waiter))
-        guards += [Lacks(x.name, waiter.tag) for x in waiter.needs if x.is_lease and waiter.tag]
+        guards += [Lacks(x.name, x.id) for x in tagged]
         if waiter.listener:
             guards.append(Load(state.sign_of_life(waiter.listener), 1, ANY))
             done.append(Notify(waiter.id))

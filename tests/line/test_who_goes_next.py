@@ -6,8 +6,12 @@ from itertools import accumulate, pairwise
 import pytest
 
 from celery_dlock import ConfigurationError, Lock, pause, resume, set_limit
+from celery_dlock.backends import Name
+from celery_dlock.backends._leases import put, tagged
+from celery_dlock.backends._step import Batch, Step
 from tests.line.conftest import await_waiters, line_lab, start
 from tests.support.lab import outcome, value
+from tests.support.lines import parked
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.server
@@ -166,6 +170,26 @@ def test_waiters_follow_a_raised_limit(lab, name, before):
     lab.open(name)
     assert all(outcome(each)[0] == "SUCCESS" for each in results)
     assert lab.most_at_once(name) == 3
+
+
+@pytest.mark.parametrize("others", [0, 8])
+def test_a_waiter_whose_copy_has_a_slot_holds_up_no_one(lab, name, others):
+    set_number(lab, name, 10)
+    pause(key := f"slots:{name}", 600)
+    first = lab.n.slots_by_file.delay(name, "first")
+    await_waiters(lab, key, 1)
+    (waiter,) = parked(lab.backend, key)
+    second = lab.n.slots_by_file.delay(name, "second")
+    await_waiters(lab, key, 2)
+    # Its lease ends last, so a look at the first few holders does not show it.
+    owners = [*map(str, range(others)), tagged(waiter.tag, "copy.1")]
+    leases = [x for n, owner in enumerate(owners) for x in put(Name(key), owner, "", 600 + n)]
+    lab.backend.apply(Step([Batch((), leases)]))
+    resume(key)
+    assert value(second) == "second"
+    assert lab.labels(name) == ["second"]
+    lab.backend.release(Name(key), owners[-1])
+    assert value(first) == "first"
 
 
 def test_waiters_follow_a_lowered_limit(lab, name):
