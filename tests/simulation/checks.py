@@ -211,7 +211,7 @@ def _knew_of_a_copy(run):
     if run.missed_the_store and run.process.died < run.left + TTL:
         return False
     copies = (x for x in run.call.visits if x is not run and x.attempt == run.attempt)
-    return any(run.start <= x.arrived and x.left <= run.end and not x.was_troubled for x in copies)
+    return any(run.start <= x.arrived and x.left < run.end and not x.was_troubled for x in copies)
 
 
 def _may_come_again(record, visit):
