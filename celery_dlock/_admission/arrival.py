@@ -194,6 +194,8 @@ class Attempt:
             guards.append(changes.is_unchanged(self._stored))
         if waiter.order and not self._has_turn:
             guards.append(Load(state.latest_of(waiter), 0, waiter.order))
+        if inherits_deadline(request, waiter, self._view):
+            guards.append(Load(state.last_run_of(waiter), 0, waiter.first - 1))
         return guards
 
     def _changes(self) -> list[Change]:
@@ -207,7 +209,7 @@ class Attempt:
             lasts = micros(need.seconds + (standing.lead if self.rates else 0))
             done.append(Spend(need.name, need.cost, lasts, max(micros(need.seconds) // _GRAINS, 1)))
         if waiter.order and not self._has_turn:
-            done.append(as_latest(waiter))
+            done += [as_latest(waiter), *changes.debounce_ended(waiter, view.now)]
         return done + self._leaving_the_line() if self._stored else done
 
     def _leaving_the_line(self) -> list[Change]:
@@ -246,9 +248,15 @@ def placed(request: Request, view: View) -> Waiter:
     peers = [waiter._replace(first=view.now)]
     peers += filter(None, map(waiter_in, view[waiter.peer_line].rows))
     rank, joined = min(x.rank for x in peers), min(x.joined for x in peers)
-    first, (quiet, most) = min(x.first or view.now for x in peers), request.debounce
+    ran, (quiet, most) = view[state.last_run_of(waiter)].load, request.debounce
+    first = min(x.first if x.first > ran else view.now for x in peers)
     not_before = min(view.now + micros(quiet), first + micros(most)) if quiet else 0
     return waiter._replace(rank=rank, joined=joined, first=first, not_before=not_before)
+
+
+def inherits_deadline(request: Request, waiter: Waiter, view: View) -> bool:
+    """Its debounce counts from an earlier call. That is right only until one of them is let go."""
+    return bool(request.debounce[0]) and not request.place.waiter and waiter.first < view.now
 
 
 def contested(home: Name) -> Name:

@@ -105,6 +105,12 @@ def turn_given(waiter: Waiter) -> list[Change]:
     return leases_put(needs, Claim(waiter.turn, turn_seconds(waiter), info))
 
 
+def debounce_ended(waiter: Waiter, now: int) -> list[Change]:
+    """From now on, no call takes over the deadline of one that has waited before."""
+    ran = Put(state.last_run_of(waiter), "run", "", "", micros(waiter.ttl), weight=now)
+    return [ran] if waiter.order and waiter.not_before else []
+
+
 def turn_ended(waiter: Waiter) -> list[Change]:
     """For a turn that was not used."""
     changes: list[Change] = []

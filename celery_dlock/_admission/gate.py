@@ -131,6 +131,7 @@ class Gate:
             plan = self.lines.plan(
                 view, lines if waiter.is_ordered or waiter.order or before else ()
             )
+            plan.moves[:0] = parking.moves_if_late(request, waiter, view)
             plan.moves += parking.moves_if_first(waiter, view, self._link.lead)
             reads = state.reads_of_waiter(waiter) + place.read(waiter)
             stamps, view = self.lines.carry_out(plan, batches, reads)

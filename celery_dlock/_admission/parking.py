@@ -46,6 +46,16 @@ def batches_for(
     return waiter, batches
 
 
+def moves_if_late(request: Request, waiter: Waiter, view: View) -> list[Move]:
+    """For a debounced call whose peer may have been woken since. Then its debounce begins anew."""
+    if not arrival.inherits_deadline(request, waiter, view):
+        return []
+    ends = view.now + micros(min(request.debounce))
+    anew = changes.renewed(waiter, first=view.now, not_before=ends)
+    has_run = Load(state.last_run_of(waiter), waiter.first, rules.ANY)
+    return [transitions.change(waiter, anew, has_run)]
+
+
 def moves_if_first(waiter: Waiter, view: View, lead: float) -> list[Move]:
     """For a call that parks behind others of its group, which may have been woken since.
 

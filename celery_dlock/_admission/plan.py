@@ -215,7 +215,7 @@ class Plan:
         )
         done = [*changes.restated(waiter, woken), *changes.turn_given(woken)]
         done.append(changes.due(woken, changes.turn_seconds(woken)))
-        done = [changes.put_off(change) for change in done]
+        done = [*map(changes.put_off, done), *changes.debounce_ended(waiter, self.view.now)]
         done += [
             rates.booking(x, WAKE, waiter, self.view) for x in rules.rates_of(waiter, self.view)
         ]

@@ -5,7 +5,7 @@
 ``rate.next``        a rate's two times: when the next call may be woken, and when it may start
 ``quota``            what has been spent of a quota, and the turns of woken waiters
 ``limit``            the number that each task last asked for, and an operator's override
-``latest.*``         when the latest of a task's calls that replace each other was sent
+``latest.*``         when the latest of the calls that replace each other was sent, or let go
 ``quiet.*``          the time until which a task's collected calls wait for one more
 ``memory``           the run that has succeeded, under ``lock_remember``
 ``@items.*``         a task's debounced, collected calls, each with the weight of its items
@@ -67,6 +67,11 @@ def latest_among(key: str, peers: str) -> Name:
     return Name(key, f"latest.{peers}")
 
 
+def last_run_of(waiter: Waiter) -> Name:
+    """Its load is the store's time at which a debounced peer was last let go."""
+    return latest_among(waiter.home.key, f"{waiter.peers}.run")
+
+
 def items_of(waiter: Waiter) -> Name:
     return Name(waiter.home.key, f"@items.{digest(waiter.task_name)}")
 
@@ -123,6 +128,7 @@ def reads_of_waiter(waiter: Waiter, depth: int = DEPTH, when: int = 0) -> list[R
     reads = [read for need in waiter.stages for read in reads_of_line(need.line, depth, when)]
     if waiter.order:
         reads.append(Read(latest_of(waiter), count=1, when=when))
+        reads.append(Read(last_run_of(waiter), when=when))
         reads.append(Read(waiter.peer_line, "", depth, 0, when))
     if waiter.quiet:
         reads += [Read(name(waiter), count=1, when=when) for name in (items_of, quiet_of)]

@@ -1,5 +1,7 @@
 """Races that the simulation has found. Each case has one fault, or one pre-emption, anywhere."""
 
+import random
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -15,10 +17,10 @@ from celery_dlock.backends._step import Batch, Delete, Put, Read, Step
 from tests.simulation import seeds, small
 from tests.simulation.celery_side import Broker
 from tests.simulation.checks import check
-from tests.simulation.faults import Fault
-from tests.simulation.history import Call, Case, Pause
+from tests.simulation.faults import Fault, Seeded
+from tests.simulation.history import Call, Case, Pause, stream
 from tests.simulation.store import Tables
-from tests.simulation.tasks import TTL
+from tests.simulation.tasks import DEBOUNCE, TTL
 
 #: The case, and what strikes it.
 RACES = {
@@ -372,3 +374,13 @@ def test_a_copy_is_dropped_if_the_release_of_its_call_had_to_be_repeated(stage):
     assert plans
     for plan in plans:
         small.play(stage, case, plan)
+
+
+@pytest.mark.parametrize("distance", [0.002, 0.02, 0.05])
+def test_a_call_that_parks_as_its_peer_is_woken_is_debounced_anew(stage, distance):
+    for seed in range(4):
+        case = Case(stream("debounce-max", 150, 0.013), workers=4, slots=8, distance=distance)
+        check(stage.play(case, Seeded(random.Random(seed), set(), jitter=0.1), seed))
+        starts = sorted(run.start for call in case.calls for run in call.runs)
+        assert len(starts) > 5
+        assert min(b - a for a, b in pairwise(starts)) > DEBOUNCE
