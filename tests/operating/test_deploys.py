@@ -7,6 +7,7 @@ import sys
 
 import click
 import pytest
+from celery.exceptions import WorkerShutdown
 
 from celery_dlock import Lock
 from celery_dlock._admin import backlog, facts
@@ -114,6 +115,16 @@ def test_a_call_that_died_with_the_last_worker_is_in_the_backlog(desk):
     assert counts(desk) == []
     desk.backend.release(Name("res:a"), waiter.turn)
     assert counts(desk) == [(desk.queue, "ordered_long", 1)]
+
+
+def test_a_call_that_runs_while_its_worker_shuts_down_leaves_the_store(desk):
+    """A solo worker that is told to stop still runs the messages that RabbitMQ has sent it."""
+    results = [desk.t.ordered_long.delay("a", n) for n in range(2)]
+    try:
+        raise WorkerShutdown(0)
+    except WorkerShutdown:
+        assert desk.work() == ids(results)
+    assert not lines.stored(desk.backend)
 
 
 def test_a_queue_that_no_worker_reads_is_named_and_its_calls_are_moved_in_order(desk, monkeypatch):

@@ -77,6 +77,8 @@ class Delivery(Execution):
 
     def __init__(self, locking: Locking, request: TaskRequest) -> None:
         self.received, self._pid = ReceivedMessage.of(request.properties), os.getpid()
+        #: A solo worker may still run calls while it handles the `SystemExit` of its shutdown.
+        self._outer_error = sys.exc_info()[1]
         header = Header.read(self.received.headers, request.id)
         super().__init__(locking, request, header, request.args, request.kwargs)
         self.call = arrival.as_delivered(self.call, request, self.received)
@@ -110,7 +112,7 @@ class Delivery(Execution):
         """Once Celery has stored the result, or has failed to."""
         if self._pid != os.getpid():
             return
-        error = sys.exc_info()[1]
+        error = None if sys.exc_info()[1] is self._outer_error else sys.exc_info()[1]
         is_exiting = _is_exit(error)  # Then the main process knows whether the call will run again.
         if self._lease and self._retried and not (self.call.is_ordered or is_exiting):
             self._release(self._lease, finished=True)
