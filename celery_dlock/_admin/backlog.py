@@ -10,7 +10,7 @@ from celery_dlock._admin.lists import names_of, read_all
 from celery_dlock._admission import state
 from celery_dlock._admission.waiter import Waiter, waiter_in
 from celery_dlock._process.store import Store
-from celery_dlock.backends import Name
+from celery_dlock.backends import Name, _step
 from celery_dlock.backends._step import Read
 
 #: A worker's sweep is never this far behind, in microseconds.
@@ -34,8 +34,7 @@ def read(store: Store) -> list[Row]:
     parts = names_of(store, state.BACKLOG)
     reads = [Read(name, count=1) for name in (state.DUE, *parts)]
     view, left = read_all(store, reads), set[Waiter]()
-    is_unswept = any(row.at < view.now - _UNSWEPT for row in view[state.DUE].rows)
-    if is_unswept and (left := set(_left_by_dead_workers(store))):
+    if _unswept(view) and (left := set(_left_by_dead_workers(store))):
         # A call that was counted may have run meanwhile. So count anew, between two such looks.
         view = read_all(store, reads)
         left &= set(_left_by_dead_workers(store))
@@ -53,12 +52,16 @@ def read(store: Store) -> list[Row]:
     return sorted(rows, key=lambda row: (-row.waiting, row.queue, row.task))
 
 
+def _unswept(view: state.View) -> list[_step.Row]:
+    return [row for row in view[state.DUE].rows if row.at < view.now - _UNSWEPT]
+
+
 def _left_by_dead_workers(store: Store) -> Iterator[Waiter]:
     """Calls that had started and must run again. Only a worker would count them anew, and if the
     last one has died, an autoscaler would see no reason to start another.
     """
     due = read_all(store, [Read(state.DUE, count=_MOST_UNSWEPT)])
-    places = (json.loads(row.data) for row in due[state.DUE].rows if row.at < due.now)
+    places = (json.loads(row.data) for row in _unswept(due))
     view = read_all(store, [Read(Name(key, state.WAITERS), id) for id, key, *_ in places])
     stored = (waiter_in(row) for seen in view.values() for row in seen.rows)
     waiters = [waiter for waiter in stored if waiter and waiter.tag and not waiter.listener]

@@ -15,7 +15,7 @@ from celery_dlock._admission import changes, state
 from celery_dlock._celery.app import runtime_of
 from celery_dlock._cli import job
 from celery_dlock.backends import Name
-from celery_dlock.backends._step import Batch, Delete, Step
+from celery_dlock.backends._step import Batch, Delete, Step, micros
 from celery_dlock.web import create_app
 from tests.operating.desk import invoke
 from tests.support import lines
@@ -114,6 +114,18 @@ def test_a_call_that_died_with_the_last_worker_is_in_the_backlog(desk):
     desk.backend.apply(Step([Batch((), begun)]))
     assert counts(desk) == []
     desk.backend.release(Name("res:a"), waiter.turn)
+    assert counts(desk) == [(desk.queue, "ordered_long", 1)]
+
+
+def test_a_call_that_has_only_just_fallen_due_is_left_to_the_sweep(desk, monkeypatch):
+    """Its worker may be storing its result, while the sweep is busy with an earlier call."""
+    monkeypatch.setattr(backlog, "_UNSWEPT", micros(600))
+    for key in "ab":
+        desk.t.ordered_long.delay(key)
+    for waiter, due in zip(lines.stored(desk.backend), (-1000, -1), strict=True):
+        begun = [Delete(state.backlog_of(waiter), waiter.id), changes.due(waiter, due)]
+        desk.backend.apply(Step([Batch((), begun)]))
+        desk.backend.release(waiter.home, waiter.turn)
     assert counts(desk) == [(desk.queue, "ordered_long", 1)]
 
 
