@@ -253,6 +253,27 @@ def test_a_put_off_request_that_keeps_losing_races_holds_up_no_renewal(backend, 
     until(lambda: outcomes)
 
 
+def test_a_release_waits_for_no_other_step_of_its_process(backend, monkeypatch):
+    def commit(writes):
+        if not is_held_up.is_set():
+            is_held_up.set()
+            goes_on.wait()
+        return original(writes)
+
+    assert backend.acquire(KEY, Claim("holder", LONG)).fence
+    original, is_held_up, goes_on = backend._nodes.commit, threading.Event(), threading.Event()
+    monkeypatch.setattr(backend._nodes, "commit", commit)
+    monkeypatch.setattr(backend, "timeout", LONG)
+    with ThreadPoolExecutor(2) as threads:
+        try:
+            threads.submit(change, backend, entry("a"))
+            until(is_held_up.is_set)
+            until(threads.submit(backend.release, KEY, "holder").done)
+        finally:
+            goes_on.set()
+    assert (backend.inspect(KEY), ids(backend, LINE)) == ([], ["a"])
+
+
 def test_a_distant_client_gets_through_beside_a_near_one_that_never_rests(server, backend):
     def keep_changing():
         while not done.is_set():

@@ -9,7 +9,7 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from celery_dlock.backends._connections import sharer
-from celery_dlock.backends._contract import Name
+from celery_dlock.backends._contract import LOCK, Name
 from celery_dlock.backends._damage import UnreadableRecord
 from celery_dlock.backends._nodes.attempt import Attempt
 from celery_dlock.backends._nodes.commit import TooLarge, commit
@@ -20,7 +20,7 @@ from celery_dlock.backends._nodes.turns import Turn, Unfinished
 from celery_dlock.backends._record import load_name
 from celery_dlock.backends._renewing import is_between_renewals
 from celery_dlock.backends._rows import carry_out, is_wanted, notified
-from celery_dlock.backends._step import Notify, Read, Reply, Row, Step, is_index, is_list
+from celery_dlock.backends._step import Delete, Notify, Read, Reply, Row, Step, is_index, is_list
 from celery_dlock.backends._stepping import StepBackend
 from celery_dlock.backends._swap import digest
 from celery_dlock.backends._version1 import OldRecord
@@ -43,7 +43,7 @@ class NodeBackend(StepBackend):
         """A subclass calls this once it has its client."""
         self._nodes = nodes
         self._pages: dict[str, bytes] = {}
-        self._in_use = WeakValueDictionary[tuple[object, str], threading.Semaphore]()
+        self._in_use = WeakValueDictionary[tuple[object, str, bool], threading.Semaphore]()
         self._last_stamp = 0
         self._wake_ups = WakeUps(nodes.subscribe)
         self._purge = Purge(nodes, self._damage, self._tidy)
@@ -76,9 +76,11 @@ class NodeBackend(StepBackend):
         if len(keys) <= self._nodes.most_writes // 3 or not is_divisible:
             with suppress(TooLarge), ExitStack() as stack:
                 may_wait = step.batches and not (urgent or is_between_renewals())
+                releases = _releases(step)
                 for key in keys if may_wait else ():
-                    self._wait_for_other_threads(key, stack)
-                return self._repeat(partial(self._try, step), keys, urgent=urgent)
+                    self._wait_for_other_threads(key, releases, stack)
+                turn = Turn(self, self._nodes, keys, urgent=urgent, releases=releases)
+                return turn.repeat(partial(self._try, step))
         if not is_divisible:
             raise ConfigurationError(
                 f"one transaction of {self!r} can't hold this change of {len(keys)} keys "
@@ -111,14 +113,11 @@ class NodeBackend(StepBackend):
             if node and (old := record_in(self._nodes, self._damage, node, now, name)):
                 raise old
 
-    def _wait_for_other_threads(self, key: str, stack: ExitStack) -> None:
-        """The threads of a process would only make each other try again."""
-        mutex = self._in_use.setdefault((sharer(), key), threading.Semaphore())
+    def _wait_for_other_threads(self, key: str, releases: bool, stack: ExitStack) -> None:
+        """They would only make each other try again. A release waits only for other releases."""
+        mutex = self._in_use.setdefault((sharer(), key, releases), threading.Semaphore())
         if mutex.acquire(timeout=self.timeout):
             stack.callback(mutex.release)
-
-    def _repeat(self, once: Callable[[Turn], T], keys: Sequence[str], *, urgent: bool = False) -> T:
-        return Turn(self, self._nodes, keys, urgent).repeat(once)
 
     def _try(self, step: Step, turn: Turn) -> Reply:
         parts = [each for batch in step.batches for each in (*batch.guards, *batch.changes)]
@@ -172,7 +171,7 @@ class NodeBackend(StepBackend):
             commit(self._nodes, attempt.writes(keys))
 
         try:
-            self._repeat(once, keys)
+            Turn(self, self._nodes, keys).repeat(once)
         except (UnreadableRecord, TooLarge) as error:
             if len(keys) > 1:
                 for half in _halves(keys):
@@ -194,7 +193,7 @@ class NodeBackend(StepBackend):
             replaced = self._nodes.old_replaced(name, node, REFUSED if rows else None)
             commit(self._nodes, [*replaced, *attempt.writes(replaced=name)])
 
-        self._repeat(once, [name.key])
+        Turn(self, self._nodes, [name.key]).repeat(once)
 
     def _loads(self, names: Sequence[Name]) -> list[int | None]:
         return [each and each.load for each in self.apply(Step((), list(map(Read, names)))).found]
@@ -205,6 +204,11 @@ class NodeBackend(StepBackend):
         except ValueError as error:
             self._damage.log(self._damage.error("a key", f"{error} ({path})"))
             return None
+
+
+def _releases(step: Step) -> bool:
+    changes = (change for batch in step.batches for change in batch.changes)
+    return any(isinstance(x, Delete) and x.name.facet == LOCK for x in changes)
 
 
 def _topic_of(id: str) -> str:

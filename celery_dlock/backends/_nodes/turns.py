@@ -24,6 +24,8 @@ CLAIMS = "v2/claims"
 _PATIENCE = 15
 #: A step claims after this many seconds, since others' steps get slower by it.
 _CLAIM_AFTER = 0.75
+#: A release counts as this much older than it is, since its lease is no longer renewed.
+_HEAD_START = 2.0
 #: A claim lasts for this many tries, but for at most this many seconds.
 _CLAIMED_TRIES, _LONGEST_CLAIM = 4, 2.0
 #: The longest pause, in units of the time that the last try took.
@@ -41,7 +43,16 @@ class _StandBack(Exception):
 class Turn:
     """The tries of one step. An urgent one claims sooner, and ranks before all others."""
 
-    def __init__(self, backend: Backend, nodes: Nodes, keys: Sequence[str], urgent: bool) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        nodes: Nodes,
+        keys: Sequence[str],
+        *,
+        urgent: bool = False,
+        releases: bool = False,
+    ) -> None:
+        self._head_start = _HEAD_START if releases else 0.0
         self._backend, self._nodes, self._keys, self._urgent = backend, nodes, keys, urgent
         self.paths = [f"{CLAIMS}/{digest(key)}" for key in keys]
         #: The store's time at its first try, and at its latest.
@@ -63,7 +74,8 @@ class Turn:
                     cause = f"other clients kept changing the keys {self._keys[:3]}"
                     raise self._backend.unavailable(cause) from None
                 failures += 1
-                is_late = failures > 1 and (self._urgent or ended > began + _CLAIM_AFTER)
+                age = ended - began + self._head_start
+                is_late = failures > 1 and (self._urgent or age > _CLAIM_AFTER)
                 if is_late and isinstance(error, Conflict):
                     self._claim(ended - started)
                 elif not self._urgent:
@@ -75,7 +87,8 @@ class Turn:
 
     def heed(self, claims: Sequence[Node | None], now: int, *, writes: bool) -> None:
         """``claims`` are the nodes at `paths`. Raises if an earlier step is to go first."""
-        self._now, self._since = now, self._since or (1 if self._urgent else now)
+        self._now = now
+        self._since = self._since or (1 if self._urgent else now - micros(self._head_start))
         for node in filter(None, claims if writes else ()):
             with suppress(ValueError, TypeError):
                 since, until = unpack(node.value)
