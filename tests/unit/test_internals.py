@@ -298,3 +298,25 @@ def test_a_result_can_be_collected_while_another_is_subscribed_to():
     with pubsub._lock:
         consumer.cancel_for("old")
     assert got_the_mutex == [True]
+
+
+RECONNECTING = """
+import celery
+celery.maybe_patch_concurrency(["worker", "-P", "gevent"])
+import gevent
+from kombu.utils.functional import retry_over_time
+from celery_dlock._celery.internals import pools
+
+def connect():
+    if not body.ready():
+        raise ConnectionError
+
+pools.keep_greenlets_running()
+body = gevent.spawn(lambda: None)
+retry_over_time(connect, ConnectionError, max_retries=1, interval_start=0.1)
+"""
+
+
+@pytest.mark.slow
+def test_greenlets_run_while_kombu_waits_to_reconnect():
+    subprocess.run([sys.executable, "-c", RECONNECTING], check=True, timeout=60)

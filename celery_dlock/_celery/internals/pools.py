@@ -1,7 +1,8 @@
-"""The moment at which each of Celery's pools gives a free slot to its next request."""
+"""Celery's pools, and the moment at which each gives a free slot to its next request."""
 
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -12,6 +13,7 @@ from celery.concurrency.base import BasePool
 from celery.worker import WorkController, state
 from kombu.asynchronous import Hub
 from kombu.asynchronous.semaphore import LaxBoundedSemaphore
+from kombu.utils import functional
 
 #: May hand one request to the pool, which then gets the free slot. Returns whether it did.
 Offer = Callable[[], bool]
@@ -26,6 +28,14 @@ def kind_of(pool: BasePool) -> str:
 def slots_of(pool: BasePool) -> int:
     """In older releases, gevent's ``num_processes`` counts only the busy greenlets."""
     return pool.limit if pool.is_green else pool.num_processes
+
+
+def keep_greenlets_running() -> None:
+    """While the worker waits to reconnect to its broker. Else no body could end or be interrupted.
+
+    Under ``-P gevent``, kombu has imported `time.sleep` before that is patched.
+    """
+    vars(functional)["sleep"] = time.sleep
 
 
 def after_each_event(hub: Hub, callback: Callable[[], object]) -> None:

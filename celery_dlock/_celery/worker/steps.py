@@ -19,6 +19,7 @@ from celery_dlock._celery.broker.messages import RECEIVED
 from celery_dlock._celery.calls import postrun, replacing, unreadable
 from celery_dlock._celery.calls.delivery import Delivery
 from celery_dlock._celery.config import checks
+from celery_dlock._celery.internals import pools
 from celery_dlock._celery.locking import locked_tasks, locking_of
 from celery_dlock._celery.types import ConnectedConsumer, TaskRequest, Worker
 from celery_dlock._celery.worker import children, stopping, strategies
@@ -27,6 +28,7 @@ from celery_dlock._celery.worker.loop import Loop
 from celery_dlock._celery.worker.timers import ChildTimers
 from celery_dlock._core.events import Event, logger
 from celery_dlock._process.runtime import runtime
+from celery_dlock.backends._connections import is_green
 from celery_dlock.errors import BackendUnavailable, ConfigurationError
 
 _UPKEEP_INTERVAL = 60.0
@@ -50,6 +52,8 @@ class Step(bootsteps.StartStopStep):
         stopping.check_pool(worker)
         checks.refuse_forgetful(worker.app, self._store)
         internals.watch_soft_shutdown(worker)
+        if is_green():
+            pools.keep_greenlets_running()
         # Before the pool forks.
         if self._store.capabilities.waitlist:
             with suppress(BackendUnavailable):  # Otherwise it would count towards a time limit.
