@@ -741,3 +741,14 @@ class TestBacklog:
         story.note("backlog", 10, began=9.9, waiting={"charge": 1})
         story.note("backlog", 30, began=29, waiting={})
         assert story.judge() == verdict
+
+    @pytest.mark.parametrize(("since", "verdict"), [(8.9, CLEAN), (9.1, broken(7))])
+    def test_or_if_it_was_cut_off_from_its_release(self, story, since, verdict):
+        story.send("a")
+        story.park("a", 1)
+        story.run("a", 5, 9, tag="woken")
+        story.note("start_reported", 5.1, "w1", id="a", attempt=0)
+        story.fault("cut", "w1", since, 14)
+        story.note("backlog", 13, began=12.9, waiting={"charge": 1})
+        story.note("backlog", 30, began=29, waiting={})
+        assert story.judge() == verdict

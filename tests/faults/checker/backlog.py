@@ -9,6 +9,7 @@ from math import inf
 
 from tests.faults.checker.causes import cut_off, death, partings
 from tests.faults.checker.findings import Breach
+from tests.faults.checker.repeats import unrecorded
 from tests.faults.terms import TTL
 
 
@@ -41,8 +42,9 @@ def _gone(history, task):
     """When the store has heard that its last delivery has started, or has ended."""
     ends = []
     for x in (x for x in task.handlers if x.began < inf):
-        # A call whose lease has ended under it waits again.
-        kept_lease = not (death(history, x, x.done) or cut_off(history, x, x.done))
+        # A call waits again if its lease has ended under it, or before it could be released.
+        is_lost = death(history, x, x.done) or cut_off(history, x, x.done)
+        kept_lease = not (is_lost or unrecorded(history, x))
         reported = x.run.reported if x.task is task and x.run and kept_lease else inf
         ends.append(reported if reported < inf else _settled(history, x))
     return max(ends, default=inf)
