@@ -53,8 +53,8 @@ def run(crew, faults, dice):
     crew.start_clocks()
     for index in range(faults):
         strike(crew, (signal.SIGKILL, signal.SIGSTOP)[index % 2], dice)
-    # The slowest beat has had its say on every minute but the last.
-    last = int(crew.clock // 60) + 1
+    # The slowest beat has had its say on every minute but the last, so there must be two.
+    last = max(int(crew.clock // 60) + 1, START // 60 + 2)
     crew.until(lambda: crew.clock > 60 * last + 20)
     end, struck = time.monotonic(), crew.lines("fault")
     minutes = range(START // 60 + 1, last)
