@@ -468,6 +468,17 @@ class TestRepeats:
         story.run("a", 5, 6, "w2")
         assert story.judge() == broken(3)
 
+    @pytest.mark.parametrize(
+        ("frozen", "verdict"), [("w1", excused("restart_broker")), ("w2", broken(3))]
+    )
+    def test_a_frozen_worker_learns_late_of_the_brokers_restart(self, story, frozen, verdict):
+        story.send("a")
+        story.fault("long_freeze", frozen, 1, 9)
+        story.fault("restart_broker", None, 2, 3)
+        story.run("a", 9.1, 9.2, "w1", unacked=True)
+        story.run("a", 10, 11, "w1")
+        assert story.judge() == verdict
+
     def test_one_kill_explains_one_repeat(self, story):
         story.send("a")
         story.run("a", 1, 2, "w1", killed=True)

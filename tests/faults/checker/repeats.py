@@ -98,7 +98,11 @@ def _why_redelivered(history, delivery, copy):
     found = history.faults_on(delivery.worker, {"warm_shutdown"}, delivery.fetched - TTL, until)
     if history.broker == "rabbitmq":  # It confirms no acknowledgement, and a crash can lose one.
         until = copy.fetched
-    found += history.faults_on(None, {"restart_broker"}, delivery.fetched - TTL, until)
+    # A frozen worker reads what the broker has sent it, and learns of a restart, once it is thawed.
+    since = delivery.fetched - TTL
+    freezes = history.faults_on(delivery.worker, {"long_freeze"}, since, delivery.fetched)
+    since = min([since, *(freeze.since for freeze in freezes)])
+    found += history.faults_on(None, {"restart_broker"}, since, until)
     if (
         not found
         and history.broker == "redis"
