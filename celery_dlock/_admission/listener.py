@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from celery_dlock._admission import state, transitions
@@ -25,6 +26,7 @@ from celery_dlock._core.ids import token
 from celery_dlock.backends import Claim
 from celery_dlock.backends._connections import going_first
 from celery_dlock.backends._step import Batch, Put, micros
+from celery_dlock.errors import BackendUnavailable
 
 #: How long its process's sign of life lasts, and its turn.
 TTL = 3.0
@@ -119,7 +121,7 @@ class Listener:
         return has_waited and any(each and len(each.needs) > 1 for each in fronts)
 
     def show_life(self) -> bool:
-        """Returns whether it was time to. There may be no worker to sweep, so then it does that."""
+        """Returns whether it was time to. There may be no worker to sweep, so it starts a sweep."""
         presence, now = self._presence, self._link.clock.now()
         was_waiting, is_due = now - presence.shown < TTL, now - presence.asked >= LONGEST_SLEEP
         # While the last sign lasts, one waiter is enough to renew it.
@@ -133,8 +135,8 @@ class Listener:
         presence.shown = max(presence.shown, now)
         if was_waiting:
             presence.sweep = presence.sweep or Sweep(self._gate.lines)
-            with suppress(BrokerUnavailable):
-                presence.sweep.run()
+            # A sweep can outlast the sign, and the waiter's patience.
+            self._link.env.run_apart(presence.id, partial(_run, presence.sweep))
         return True
 
     def leave(self) -> None:
@@ -152,6 +154,11 @@ class Listener:
         self._gate.park(request, "", LONGEST_STAY, always=True)
         if parked := self._place.waiter:
             self.waiter = self.waiter._replace(rank=parked.rank, joined=parked.joined)
+
+
+def _run(sweep: Sweep) -> None:
+    with suppress(BackendUnavailable, BrokerUnavailable):
+        sweep.run()
 
 
 def _is_first(waiter: Waiter, view: state.View) -> bool:

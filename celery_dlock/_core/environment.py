@@ -17,3 +17,5 @@ class Environment(NamedTuple):
     events: Events
     #: Without timers, a timed wait lasts until the next sweep.
     set_timer: SetTimer = lambda *_: None
+    #: For slow work, which must hold up neither its caller nor a timer. It takes a name too.
+    run_apart: Callable[[Hashable, Callable[[], object]], object] = lambda _, work: work()

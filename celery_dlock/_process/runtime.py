@@ -69,7 +69,13 @@ class Runtime:
 
     def store_on(self, backend: Backend, find: FindCourier, trusted: bool = True) -> Store:
         renewer = self._renewers.setdefault(backend, Renewer(self.clock))
-        env = Environment(backend, self.clock, self.events, lambda *timer: self.timers.set(*timer))
+        env = Environment(
+            backend,
+            self.clock,
+            self.events,
+            set_timer=lambda *timer: self.timers.set(*timer),
+            run_apart=lambda name, work: self._slow_work.set(name, 0, work),
+        )
         return Store(env, renewer, find, trusted)
 
     def store_given(self, backend: Backend, find: FindCourier) -> Store:
@@ -93,6 +99,10 @@ class Runtime:
 
     @cached_property
     def timers(self) -> Timers:
+        return Timers(self.clock)
+
+    @cached_property
+    def _slow_work(self) -> Timers:
         return Timers(self.clock)
 
     @cached_property
@@ -124,7 +134,7 @@ class Runtime:
 
     def after_fork(self) -> None:
         """The parent's threads are gone, and its leases and queued events are its own."""
-        for threads in "timers", "helpers":
+        for threads in "timers", "_slow_work", "helpers":
             vars(self).pop(threads, None)
         self._per_process = {}
         for renewer in self.renewers():

@@ -36,7 +36,7 @@ class Process:
         self.visits = {}
         self._timers = {}
         backend = Connection(self, world.store, world.case.wake_ups)
-        env = Environment(backend, self.scheduler, runtime.events, self._set_timer)
+        env = Environment(backend, self.scheduler, runtime.events, self._set_timer, self._run_apart)
         self.store = Store(env, _Renewer(self), lambda _: world.courier)
 
     def enter(self):
@@ -114,6 +114,9 @@ class Process:
             process.frozen_until = self.scheduler.time + STALL
         self.scheduler.sleep(STALL)
         self.main.thaw()
+
+    def _run_apart(self, name, work):
+        self.scheduler.start(self, work)
 
     def _set_timer(self, name, seconds, function):
         """Of two timers with the same name, the earlier one stays."""

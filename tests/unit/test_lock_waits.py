@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from celery_dlock import AsyncLock, BackendUnavailable, Lock
+from celery_dlock._admission.sweep import Sweep
 from celery_dlock._celery.locking import locking_of
 from celery_dlock.backends import Name, open_backend
 from celery_dlock.backends._step import Put
@@ -98,6 +99,20 @@ def test_followers_learn_of_an_outage(wait):
         store.is_away = True
         assert {type(error) for error in ended.result(60)} == {BackendUnavailable}
         store.is_away = False
+
+
+@pytest.mark.parametrize("wait", [in_coroutines, in_threads])
+def test_a_long_sweep_costs_a_waiter_neither_its_place_nor_its_turn(wait, monkeypatch):
+    store, sweeping, may_end = Counted(), threading.Event(), threading.Event()
+    monkeypatch.setattr(Sweep, "run", lambda _: (sweeping.set(), may_end.wait()))
+    with ThreadPoolExecutor(1) as other, ExitStack() as afterwards:
+        afterwards.callback(may_end.set)
+        with held_elsewhere("k", backend=store.backend):
+            ended = other.submit(wait, 1, backend=store.backend)
+            until(sweeping.is_set)
+            began = len(store.steps)
+            until(lambda: store.signs_of_life(began), what=lambda: "a sign of life")
+        assert ended.result(60) == [None]
 
 
 def test_waiting_readers_of_one_process_hold_the_key_together():
