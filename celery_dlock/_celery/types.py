@@ -39,5 +39,6 @@ class ConnectedConsumer(Consumer):
 class Worker(WorkController):
     app: Celery
     pool_cls: type
+    beat: object
     time_limit: float | None
     soft_time_limit: float | None

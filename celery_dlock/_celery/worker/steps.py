@@ -1,11 +1,14 @@
 """A worker's start, its background work and its end."""
 
 import atexit
+import gc
 import os
 from collections import deque
 from contextlib import suppress
 from functools import partial
 
+from billiard.process import current_process
+from billiard.util import register_after_fork
 from celery import Task, bootsteps, signals
 from celery.concurrency.prefork import TaskPool as Prefork
 
@@ -177,6 +180,16 @@ class _Refusal(bootsteps.Step):
 @signals.worker_init.connect
 def refuse_unlocked_tasks(sender: Worker, **_: object) -> None:
     sender.app.steps["worker"].add(_Refusal)
+
+
+@signals.worker_init.connect
+def _protect_an_embedded_beat(sender: Worker, **_: object) -> None:
+    """It closes the files that it inherits, and then opens its own under the same numbers.
+
+    Garbage that still has such a number, as an unused broker connection does, would close the
+    beat's file whenever it is collected. So it is collected first.
+    """
+    register_after_fork(sender, lambda worker: current_process() is worker.beat and gc.collect())
 
 
 @signals.worker_process_shutdown.connect
