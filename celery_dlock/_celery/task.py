@@ -22,6 +22,7 @@ from celery_dlock._celery.config.options import (
 )
 from celery_dlock._celery.internals import headers, tracer
 from celery_dlock._celery.internals.autoretry import as_in_the_body
+from celery_dlock._celery.internals.subscriptions import allow_nested_unsubscribing
 from celery_dlock._celery.locking import Locking
 from celery_dlock._celery.results import Expected, Skipped
 from celery_dlock._celery.types import TaskRequest
@@ -95,6 +96,7 @@ class SingletonTask(Defaults, Task):
     ) -> Any:
         """As Celery's. ``on_conflict`` overrides the task's policy for this call."""
         refuse_in_call(self, options)
+        allow_nested_unsubscribing(self)
         publish = partial(super().apply_async, args, kwargs, shadow=shadow)
         options.update(producer=producer, link=link, link_error=link_error)
         call = sending.OutgoingCall(

@@ -1,4 +1,4 @@
-"""A worker that imports this collects garbage only in the middle of a subscription."""
+"""A process that imports this collects garbage only in the middle of a subscription."""
 
 import gc
 

@@ -11,7 +11,7 @@ from celery import Task
 
 
 def allow_nested_unsubscribing(task: Task) -> None:
-    """Celery subscribes to a group's results, and unsubscribes when one is garbage-collected.
+    """Celery subscribes to a result as it sends, and unsubscribes when that is garbage-collected.
 
     If that happens during a command, redis-py 5.3 waits for its own mutex, and the call never
     ends. Celery sends errbacks as a group too. Later releases use a re-entrant mutex.
