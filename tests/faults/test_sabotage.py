@@ -11,7 +11,8 @@ pytestmark = pytest.mark.server
 LOADS = {
     "wake-up": "--tasks=100 --rate=1000 --faults=0",
     "woken-message": "--tasks=100 --rate=1000 --faults=0",
-    "renewal": "--tasks=240 --rate=30 --faults=0",
+    # Only under this load is a rival sure to come between a lease's expiry and its body's end.
+    "renewal": "--load=slow --tasks=120 --rate=10 --faults=0",
     "owner-check": "--tasks=200 --rate=30 --faults=2 --only=long_freeze",
     "conditions": "--load=metered --tasks=500 --rate=1000 --faults=0",
     "duplicates": "--load=duplicates --tasks=150 --rate=15 --faults=0",
