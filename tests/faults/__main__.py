@@ -28,7 +28,8 @@ def parse(arguments):
     add("--store", choices=STORES, default="redis")
     add("--broker", choices=BROKERS, default="redis")
     add("--pool", choices=POOLS, nargs="+", default=["prefork"], help="the workers take turns")
-    add("--load", choices=("mixed", "ordered", "metered", "duplicates", "slow"), default="mixed")
+    loads = "mixed", "ordered", "metered", "duplicates", "slow", "writer"
+    add("--load", choices=loads, default="mixed")
     add("--seed", type=int, default=1)
     add("--tasks", type=int, default=1000, help="the least number of calls")
     add("--faults", type=int, default=14)

@@ -113,8 +113,8 @@ def load(name, parking, pools):
         return {sort: kind.weight for sort, kind in kinds.items() if kind.ordered and kind.shared}
     if name == "duplicates":
         return {(x,): KINDS[x].weight for x in _DUPLICATES if (x,) in kinds}
-    if name == "slow":
-        return {("slow",): 1}
+    if name in ("slow", "writer"):  # Every call wants the same key.
+        return {(name,): 1}
     others = {CHAIN: CHAIN_WEIGHT, (): PAUSE_WEIGHT * parking}  # A pause has no links.
     mixed = {sort: kind.weight for sort, kind in kinds.items()} | others
     return mixed | {("metered",): sum(mixed.values())} if name == "metered" else mixed

@@ -8,8 +8,10 @@ from tests.faults.commands import run_at_once
 
 pytestmark = pytest.mark.server
 
+#: Under the mixed load, a line may never have more than one waiter.
+ONE_LINE = "--load=writer --tasks=100 --rate=1000 --faults=0"
 LOADS = {
-    "wake-up": "--tasks=100 --rate=1000 --faults=0",
+    "wake-up": ONE_LINE,
     "woken-message": "--tasks=100 --rate=1000 --faults=0",
     # Only under this load is a rival sure to come between a lease's expiry and its body's end.
     "renewal": "--load=slow --tasks=120 --rate=10 --faults=0",
@@ -25,6 +27,7 @@ def runs(tmp_path_factory):
     # Only under this load are ordered calls sure to wait behind each other.
     options["order"] = "--sabotage=conditions --load=ordered --tasks=150 --rate=1000 --faults=0"
     options["order"] += " --mark-lifetime=2"
+    options["line"] = f"--sabotage=conditions --mark-lifetime=2 {ONE_LINE}"
     return run_at_once(tmp_path_factory.mktemp("sabotage"), options)
 
 
@@ -39,7 +42,7 @@ def runs(tmp_path_factory):
         ("conditions", 7, "was 0, not [1-9]"),
         ("conditions", 3, "no rival ran"),
         ("order", 5, "started after the later"),
-        ("conditions", 5, "was passed in line"),
+        ("line", 5, "was passed in line"),
         ("conditions", 6, "starts at the rate"),
         ("conditions", 6, "before its debounce"),
         ("duplicates", 3, "ran on after a later call"),
