@@ -14,7 +14,7 @@ def allow_nested_unsubscribing(task: Task) -> None:
     """Celery subscribes to a result as it sends, and unsubscribes when that is garbage-collected.
 
     If that happens during a command, redis-py 5.3 waits for its own mutex, and the call never
-    ends. Celery sends errbacks as a group too. Later releases use a re-entrant mutex.
+    ends. That can also strike a worker as it sends errbacks. Later releases use a re-entrant mutex.
     """
     consumer: object = getattr(task.backend, "result_consumer", None)
     if hasattr(type(consumer), "_pubsub"):
