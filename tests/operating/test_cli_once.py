@@ -88,10 +88,11 @@ def test_several_workflows_on_a_key_each_name_their_step(lab):
     steps = (lab.t.plain.si(x).set(task_id=x) | lab.t.echo.si(1) for x in ("one", "two"))
     one, two = (exclusive(each, "etl", limit=2).delay() for each in steps)
     show = partial(invoke, lab.app, "show", "etl")
+    # At first, the two running tasks are the workflows' entries.
+    until(lambda: f"Running in {one.id}: plain[one]" in show(), what=show)
+    until(lambda: f"Running in {two.id}: plain[two]" in show(), what=show)
     expected = "2 exclusive workflows hold the key. Their tasks: 2 running, 0 queued"
     until(lambda: expected in show(), what=show)
-    assert f"Running in {one.id}: plain[one]" in show()
-    assert f"Running in {two.id}: plain[two]" in show()
 
 
 def test_a_remembered_success_is_shown_by_its_key_and_forgotten_by_break(desk):

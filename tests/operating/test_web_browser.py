@@ -349,7 +349,9 @@ def test_a_workflow_and_a_dead_worker_are_told_apart_from_a_running_call(
         steps = t.plain.si("one").set(task_id="step-1") | t.echo.si(1)
         last = exclusive(steps, "res:etl").delay()
         show = partial(invoke, lab.app, "show", "res:etl")
-        until(lambda: "1 running, 0 queued" in show(), what=lambda: show() + lab.logs())
+        # At first, the running task is the workflow's entry.
+        expected = "1 running, 0 queued", "Running: plain[step-1]"
+        until(lambda: all(x in show() for x in expected), what=lambda: show() + lab.logs())
         waiter = lab.park(t.queue, "etl")
         said = answer(page, lab.app, last.id)
         assert "stands for a whole exclusive workflow" in said
