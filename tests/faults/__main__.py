@@ -16,6 +16,7 @@ from tests.faults.checker.history import History
 from tests.faults.checker.manual import Allowance
 from tests.faults.run import Run
 from tests.faults.stores import STORES
+from tests.faults.terms import ONE_KEY_LOADS
 
 POOLS = ("prefork", "threads", "gevent", "solo")
 _SHOWN = 5
@@ -28,7 +29,7 @@ def parse(arguments):
     add("--store", choices=STORES, default="redis")
     add("--broker", choices=BROKERS, default="redis")
     add("--pool", choices=POOLS, nargs="+", default=["prefork"], help="the workers take turns")
-    loads = "mixed", "ordered", "metered", "duplicates", "slow", "writer"
+    loads = "mixed", "ordered", "metered", "duplicates", *ONE_KEY_LOADS
     add("--load", choices=loads, default="mixed")
     add("--seed", type=int, default=1)
     add("--tasks", type=int, default=1000, help="the least number of calls")

@@ -24,7 +24,7 @@ def draw(dice):
     links = []
     for name in names:
         kind = KINDS[name]
-        seconds = kind.seconds * (1 if name == "slow" else dice.uniform(0.1, 1))
+        seconds = kind.seconds * (1 if name in ("slow", settings["load"]) else dice.uniform(0.1, 1))
         spread = ORDERED_KEYS if settings["load"] == "ordered" else kind.spread
         links.append((name, (dice.randrange(spread), dice.randrange(spread), seconds)))
     return links

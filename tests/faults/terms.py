@@ -101,6 +101,8 @@ KINDS = {
     "impatient": Kind("retry", 1, 1, ("slow",), max_wait=0.5),
 }
 _DUPLICATES = "cancel", "collected", "remembered", "coalesce", "debounced", "join"
+#: Each has only the kind of its name, whose bodies all take their longest time.
+ONE_KEY_LOADS = "slow", "writer", "cancel"
 CHAIN, CHAIN_WEIGHT = ("charge", "skip_flaky", "retry"), 5
 
 
@@ -113,7 +115,7 @@ def load(name, parking, pools):
         return {sort: kind.weight for sort, kind in kinds.items() if kind.ordered and kind.shared}
     if name == "duplicates":
         return {(x,): KINDS[x].weight for x in _DUPLICATES if (x,) in kinds}
-    if name in ("slow", "writer"):  # Every call wants the same key.
+    if name in ONE_KEY_LOADS:
         return {(name,): 1}
     others = {CHAIN: CHAIN_WEIGHT, (): PAUSE_WEIGHT * parking}  # A pause has no links.
     mixed = {sort: kind.weight for sort, kind in kinds.items()} | others

@@ -8,34 +8,36 @@ from tests.faults.commands import run_at_once
 
 pytestmark = pytest.mark.server
 
-#: Under the mixed load, a line may never have more than one waiter.
-ONE_LINE = "--load=writer --tasks=100 --rate=1000 --faults=0"
-LOADS = {
-    "wake-up": ONE_LINE,
-    "woken-message": "--tasks=100 --rate=1000 --faults=0",
-    # Only under this load is a rival sure to come between a lease's expiry and its body's end.
-    "renewal": "--load=slow --tasks=120 --rate=10 --faults=0",
-    "owner-check": "--tasks=200 --rate=30 --faults=2 --only=long_freeze",
-    "conditions": "--load=metered --tasks=500 --rate=1000 --faults=0",
-    "duplicates": "--load=duplicates --tasks=150 --rate=15 --faults=0",
+#: Each run's build and load. A load on one key makes sure of what a mixed one leaves to chance:
+#: a rival while a body runs, or a line of several waiters.
+RUNS = {
+    "renewal": ("renewal", "--load=slow --tasks=120 --rate=10"),
+    "owner": ("owner-check", "--load=slow --tasks=100 --rate=10 --faults=2 --only=long_freeze"),
+    "wake-up": ("wake-up", "--load=writer --tasks=100 --rate=1000"),
+    "woken-message": ("woken-message", "--tasks=100 --rate=1000"),
+    "conditions": ("conditions", "--load=metered --tasks=500 --rate=1000"),
+    "order": ("conditions", "--load=ordered --tasks=150 --rate=1000"),
+    # Only a call that arrives after a waiter has parked can pass it, so these come over time.
+    "line": ("conditions", "--load=writer --tasks=150 --rate=15"),
+    "duplicates": ("duplicates", "--load=duplicates --tasks=150 --rate=15"),
+    "cancel": ("duplicates", "--load=cancel --tasks=40 --rate=4"),
 }
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    options = {x: f"--sabotage={x} --mark-lifetime=2 {load}" for x, load in LOADS.items()}
-    # Only under this load are ordered calls sure to wait behind each other.
-    options["order"] = "--sabotage=conditions --load=ordered --tasks=150 --rate=1000 --faults=0"
-    options["order"] += " --mark-lifetime=2"
-    options["line"] = f"--sabotage=conditions --mark-lifetime=2 {ONE_LINE}"
+    options = {
+        name: f"--sabotage={build} --mark-lifetime=2 --faults=0 {load}"
+        for name, (build, load) in RUNS.items()
+    }
     return run_at_once(tmp_path_factory.mktemp("sabotage"), options)
 
 
 @pytest.mark.parametrize(
-    ("build", "rule", "breach"),
+    ("run", "rule", "breach"),
     [
         ("renewal", 1, "slow had at once"),
-        ("owner-check", 1, "slow had at once"),
+        ("owner", 1, "slow had at once"),
         ("wake-up", 4, "stayed"),
         ("woken-message", 3, "is left as RETRY"),
         ("woken-message", 7, "the backlog in the end"),
@@ -45,12 +47,12 @@ def runs(tmp_path_factory):
         ("line", 5, "was passed in line"),
         ("conditions", 6, "starts at the rate"),
         ("conditions", 6, "before its debounce"),
-        ("duplicates", 3, "ran on after a later call"),
+        ("cancel", 3, "ran on after a later call"),
         ("duplicates", 3, "had the item of"),
         ("duplicates", 3, "followed the success of"),
     ],
 )
-def test_a_broken_build_is_caught(runs, build, rule, breach):
-    code, report = runs[build]
+def test_a_broken_build_is_caught(runs, run, rule, breach):
+    code, report = runs[run]
     assert re.search(rf"rule {rule}: BROKEN.*\n(  .*\n)*  .*{breach}", report), report
     assert code == 1
