@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import celery
 import psutil
 import pytest
 
@@ -199,6 +200,19 @@ def test_a_call_that_a_cold_shutdown_cancels_runs_again_first(redis_lab, name, p
     # While it shuts down, a worker may still fetch the woken call, and start it once more.
     starts = [x["label"] for x in lab.history(name, "start") if x["pid"] == successor.process.pid]
     assert starts == ["holder", "later"]
+
+
+@pytest.mark.skipif(celery.VERSION < (5, 5), reason="a cold shutdown cancels no request")
+@pytest.mark.parametrize("task", ["queue", "queue_late"])
+def test_a_call_that_has_just_failed_keeps_its_error_in_a_cold_shutdown(redis_lab, name, task):
+    lab = redis_lab(imports=["tests.support.lingering"])
+    worker = lab.start(slots=1)
+    result = getattr(lab.t, task).delay(name, how="fail")
+    lab.logged(result, "raised unexpected")
+    worker.process.send_signal(signal.SIGQUIT)
+    worker.process.wait(60)
+    stored = result.backend.get_task_meta(result.id, cache=False)
+    assert (stored["status"], repr(stored["result"])) == ("FAILURE", repr(ValueError(name)))
 
 
 def test_a_call_ends_if_a_result_is_collected_as_it_sends_its_errback(redis_lab, name):

@@ -174,6 +174,24 @@ def acknowledge_at_once(request: Request, message: Message) -> None:
     request._on_ack, request._on_reject = message.ack_log_error, message.reject_log_error
 
 
+def keep_error(request: Any, has_error: Callable[[], bool]) -> None:
+    """Celery stores RETRY for a request that it cancels, even over an error that is just stored.
+
+    ``has_error`` is asked once the pool has been told to stop the call, which then stores no more.
+    """
+    announce = request._announce_cancelled
+
+    def announce_cancelled(**options: bool) -> None:
+        if options.get("emit_retry", True) and has_error():
+            request._already_cancelled = True
+            state.task_ready(request)
+            request.send_event("task-cancelled")
+        else:
+            announce(**options)
+
+    request._announce_cancelled = announce_cancelled
+
+
 def rate_limit_allows(consumer: Consumer, task_name: str) -> bool:
     """Whether the task's next message would go straight to the pool."""
     bucket = None if consumer.disable_rate_limits else consumer.task_buckets[task_name]
