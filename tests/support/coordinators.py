@@ -81,7 +81,8 @@ class Consul(Server):
             "ports": {"http": self.port, **self.ports, "serf_wan": -1, "dns": -1, "grpc": -1},
             "cert_file": self.certificate,
             "key_file": "key.pem",
-            "acl": {"enabled": True, "default_policy": "deny", "tokens": tokens},
+            # With ACLs, a client agent of Consul 1.7 may crash as it starts. Its server has them.
+            "acl": {"enabled": not joining, "default_policy": "deny", "tokens": tokens},
             "performance": {"raft_multiplier": 1},
             "limits": {"http_max_conns_per_client": 1000},
             "disable_update_check": True,

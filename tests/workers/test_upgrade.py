@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -56,7 +57,7 @@ def hold(lab, release, *keys):
 def end_leases(lab, *keys):
     for key in keys:
         (lease,) = lab.backend.inspect(Name(key))
-        assert lease.remaining > 500
+        assert time.time() + lease.remaining > lease.since + 599
         assert runtime_of(lab.app).store().locker.drop(Name(key), lease.owner)
 
 
@@ -99,6 +100,7 @@ def fill_as_0_2_0_can(lab, release):
     )
     release.run(lab, f"pause('res:paused', 600)\n{beat}")
     ordered = send(lab, release, *(f"ordered.delay('ordered', {n})" for n in range(5)))
+    sent = time.monotonic()
     for result in send(lab, release, *(f"hourly.delay('{x}', other='{x}')" for x in "xy")):
         value(result)
     both, slot, paused, replaced, debounced, _, *joiners = park(
@@ -121,7 +123,7 @@ def fill_as_0_2_0_can(lab, release):
             now, _, (found,) = lab.backend.apply(
                 Step(reads=[Read(Name(key, "rate.next"), "start")])
             )
-            assert 3400 < (found.rows[0].at - now) / 1e6 < 3601
+            assert 3599 - (time.monotonic() - sent) < (found.rows[0].at - now) / 1e6 < 3601
         newer, last = lab.t.coalesce.delay("replaced", "new"), lab.t.ordered.delay("ordered", 5)
         assert type(outcome(replaced)[1]) is TaskSkipped
         assert not any(map(lab.history, ("ordered", "a", "slots", "join", "paused")))
