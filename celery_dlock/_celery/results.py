@@ -84,6 +84,11 @@ class Results:
         _, result = self._read(task_id)
         return isinstance(result, WorkerLostError) and self.ended_at(task_id) >= since
 
+    def has_failed(self, task_id: str, since: float) -> bool:
+        """Whether an error or a skip has been stored since then. An older one is another run's."""
+        since = math.floor(since)  # A result backend in SQL may keep whole seconds.
+        return self.state(task_id) in states.PROPAGATE_STATES and self.ended_at(task_id) >= since
+
     def _read(self, task_id: str) -> tuple[str, object]:
         backend = self._task.backend
         try:

@@ -215,6 +215,20 @@ def test_a_call_that_has_just_failed_keeps_its_error_in_a_cold_shutdown(redis_la
     assert (stored["status"], repr(stored["result"])) == ("FAILURE", repr(ValueError(name)))
 
 
+@pytest.mark.skipif(celery.VERSION < (5, 5), reason="a cold shutdown cancels no request")
+def test_a_cancelled_call_does_not_keep_the_error_of_an_earlier_run_of_its_id(redis_lab, name):
+    lab = redis_lab()
+    worker = lab.start(slots=1)
+    earlier = lab.t.queue.delay(f"{name}2", how="fail")
+    assert outcome(earlier)[0] == "FAILURE"
+    until(lambda: time.time() > earlier.date_done.timestamp() + 1.1)
+    lab.t.queue.apply_async((name,), {"gate": name}, task_id=earlier.id)
+    lab.seen(name)
+    worker.process.send_signal(signal.SIGQUIT)
+    worker.process.wait(60)
+    assert earlier.backend.get_task_meta(earlier.id, cache=False)["status"] == "RETRY"
+
+
 def test_a_call_ends_if_a_result_is_collected_as_it_sends_its_errback(redis_lab, name):
     """Under redis-py 5.3, the child would wait for a mutex that it holds."""
     lab = redis_lab(imports=["tests.support.late_garbage"])

@@ -177,7 +177,8 @@ def acknowledge_at_once(request: Request, message: Message) -> None:
 def keep_error(request: Any, has_error: Callable[[], bool]) -> None:
     """Celery stores RETRY for a request that it cancels, even over an error that is just stored.
 
-    ``has_error`` is asked once the pool has been told to stop the call, which then stores no more.
+    ``has_error`` is asked once the pool has been told to stop the call. Only a body that goes on
+    after that signal can still store an error between the question and RETRY.
     """
     announce = request._announce_cancelled
 

@@ -6,7 +6,6 @@ from typing import Any
 from uuid import UUID
 
 from billiard.einfo import ExceptionInfo
-from celery import states
 from celery.concurrency.base import BasePool
 from celery.exceptions import InvalidTaskError
 from celery.worker.consumer import Consumer
@@ -100,7 +99,7 @@ class LockingRequest(Request):
     def cancel(self, pool: BasePool, *args: Any, **kwargs: Any) -> None:
         monitor_of(self.task.app).keep_watching(self)
         results = locking_of(self.task).results
-        internals.keep_error(self, lambda: results.state(self.id) in states.PROPAGATE_STATES)
+        internals.keep_error(self, lambda: results.has_failed(self.id, self.time_start or 0))
         self._dlock_greenlet_cancelled = bool(pool.is_green and self.time_start)
         try:
             super().cancel(pool, *args, **kwargs)
