@@ -54,10 +54,10 @@ def hold(lab, release, *keys):
     return int(release.run(lab, script)[0])
 
 
-def end_leases(lab, *keys):
+def end_leases(lab, *keys, held_after):
     for key in keys:
         (lease,) = lab.backend.inspect(Name(key))
-        assert time.time() + lease.remaining > lease.since + 599
+        assert lease.remaining > 599 - (time.monotonic() - held_after)
         assert runtime_of(lab.app).store().locker.drop(Name(key), lease.owner)
 
 
@@ -70,6 +70,7 @@ def migrate_and_die(lab):
 def fill_as_any_release_can(lab, release):
     """Returns a function that checks what comes of it."""
     keys = ["res:queue", "res:two", *lab.t.coalesce.keys_for("coalesce")]
+    began = time.monotonic()
     fence = hold(lab, release, *keys)
     queued = park(lab, release, *(f"queue.delay('queue', {n})" for n in range(60)))
     (latest,) = park(lab, release, "coalesce.delay('coalesce', 'old')")
@@ -80,7 +81,7 @@ def fill_as_any_release_can(lab, release):
         assert outcome(lab.t.skip_shared.delay("two"))[0] == "REVOKED"
         later = lab.park(lab.t.queue, "queue", 60)
         assert not lab.history("queue") + lab.history("coalesce")
-        end_leases(lab, *keys)
+        end_leases(lab, *keys, held_after=began)
         assert [value(x) for x in (*queued, later)] == lab.labels("queue") == list(range(61))
         assert lab.seen("queue")["fences"]["res:queue"] > fence
         assert (value(latest), lab.labels("coalesce")) == ("old", ["old"])
@@ -91,6 +92,7 @@ def fill_as_any_release_can(lab, release):
 def fill_as_0_2_0_can(lab, release):
     keys = ["res:ordered", "res:b", "db:slots", *lab.t.join.keys_for("join")]
     keys += lab.t.coalesce.keys_for("replaced")
+    began = time.monotonic()
     hold(lab, release, *keys)
     beat = (
         "from celery_dlock._celery.app import runtime_of\n"
@@ -127,7 +129,7 @@ def fill_as_0_2_0_can(lab, release):
         newer, last = lab.t.coalesce.delay("replaced", "new"), lab.t.ordered.delay("ordered", 5)
         assert type(outcome(replaced)[1]) is TaskSkipped
         assert not any(map(lab.history, ("ordered", "a", "slots", "join", "paused")))
-        end_leases(lab, *keys)
+        end_leases(lab, *keys, held_after=began)
         assert [value(x) for x in (*ordered, last)] == lab.labels("ordered") == list(range(6))
         assert [value(x) for x in (both, slot, newer)] == ["both", "slot", "new"]
         assert ([value(x) for x in joiners], lab.labels("join")) == ([0, 0, 0], [0])
