@@ -1,8 +1,20 @@
+import gc
+
 import pytest
 
 from tests.support.servers import Redis
 
 pytest.register_assert_rewrite("celery_dlock.backends.suite")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Keep what earlier files have left out of this one's garbage collections.
+
+    A collection of all that stops every thread for longer than a store's timeout.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

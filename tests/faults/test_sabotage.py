@@ -6,7 +6,7 @@ import pytest
 
 from tests.faults.commands import run_at_once
 
-pytestmark = pytest.mark.server
+pytestmark = [pytest.mark.server, pytest.mark.alone]
 
 #: Each run's build and load. A load on one key makes sure of what a mixed one leaves to chance:
 #: a rival while a body runs, or a line of several waiters.

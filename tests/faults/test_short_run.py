@@ -22,6 +22,7 @@ def runs(tmp_path_factory):
 
 
 @pytest.mark.server
+@pytest.mark.alone
 def test_the_promises_are_kept_under_every_fault(runs):
     code, report = runs["mixed"]
     assert code == 0, report
@@ -29,6 +30,7 @@ def test_the_promises_are_kept_under_every_fault(runs):
 
 
 @pytest.mark.server
+@pytest.mark.alone
 def test_1000_ordered_calls_on_10_keys_keep_their_order_through_retries_and_kills(runs):
     code, report = runs["ordered"]
     assert code == 0, report
