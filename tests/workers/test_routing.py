@@ -310,6 +310,21 @@ class TestQuorumQueues:
             assert value(lab.t.echo.delay("free")) == "free"
         assert [value(result) for result in results] == sorted(lab.labels(name))
 
+    @on("quorum")
+    def test_a_pause_ends_in_a_queue_that_does_not_know_its_ttl_yet(self, lab, name, monkeypatch):
+        """As a queue does for an instant, while another process is creating it."""
+        early = "celery_dlock_delayed_101ms"
+        monkeypatch.setattr(routing, "_DELAYS_MS", (101,))
+        monkeypatch.setattr(routing.internals, "declared_on", lambda _: {early})
+        arguments = {"x-queue-type": "quorum", "x-dead-letter-exchange": ""}
+        message = StoredMessage(b"[]", "application/json", "utf-8", {}, {}, "", "", name, name)
+        with (
+            declared(lab, Queue(early, Exchange(early, "fanout"), queue_arguments=arguments)),
+            declared(lab, Queue(name)) as own,
+        ):
+            publisher.Publisher(lab.app).publish_later(message, 0.1)
+            assert "expiration" not in until(own.get).properties
+
 
 @pytest.mark.skipif(celery.VERSION < (5, 6), reason="Celery has no worker_eta_task_limit")
 def test_waiters_over_the_eta_limit_leave_room_for_others(redis_lab, name):

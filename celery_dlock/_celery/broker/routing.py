@@ -55,6 +55,9 @@ def publish_later(connection: Connection, message: StoredMessage, seconds: float
     if name not in (declared := internals.declared_on(connection)):
         Queue(name, Exchange(name, "fanout"), queue_arguments=arguments).declare(channel=channel)
         declared.add(name)
+    # A queue that another process is creating takes messages before it knows its TTL. One with no
+    # TTL of its own would stay at the head for good, and hold up all later ones.
+    message = message._replace(properties={**message.properties, "expiration": str(delay)})
     _send(channel, _for_dead_letters(connection, message), name, message.queue)
 
 
