@@ -108,6 +108,17 @@ def watch_soft_shutdown(worker: Any) -> None:
     _in_soft_shutdown.clear()
 
 
+def once_stopped(worker: Any, callback: Callable[[], None]) -> None:
+    """Call back when the worker has stopped all of its parts, the pool too."""
+    theirs = worker.blueprint.on_stopped
+
+    def on_stopped() -> None:
+        theirs()
+        callback()
+
+    worker.blueprint.on_stopped = on_stopped
+
+
 def is_stopping() -> bool:
     """True from the signal on. Celery keeps the exit code there, which may be 0."""
     return _in_soft_shutdown.is_set() or any(

@@ -21,6 +21,7 @@ class Loop:
 
     def stop(self) -> None:
         self._stopped = True
+        self._woken.set()
 
     def _run(self, tick: Callable[[], float | None], interval: float) -> None:
         while not self._stopped:

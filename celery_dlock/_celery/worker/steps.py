@@ -98,14 +98,23 @@ class Step(bootsteps.StartStopStep):
             self._revoked.append((sender, request, terminated))
             self._loops[0].tick_now()
 
+    def terminate(self, worker: Worker) -> None:
+        """A cold shutdown sends no signal, but the process may live on, as in a user's tests."""
+        internals.once_stopped(worker, self._stop_background_work)
+
     def _on_shutdown(self, **_: object) -> None:
+        direct_start_of(self._app).give_back()
+        self._stop_background_work()
+        self._give_up_revoked()
+        self._children.tick()
+
+    def _stop_background_work(self) -> None:
+        """It waits for no store and no broker."""
         signals.task_revoked.disconnect(self._on_revoked)
         direct_start_of(self._app).close(self._app)
         self._of_app.pinned = self._of_app.time_limit = None
         for loop in self._loops:
             loop.stop()
-        self._give_up_revoked()
-        self._children.tick()
 
     def _give_up_revoked(self) -> None:
         while self._revoked:

@@ -55,6 +55,10 @@ class DirectStart:
         if self._starter:
             self._starter.pause()
 
+    def give_back(self) -> None:
+        if self._starter:
+            self._starter.give_back()
+
     def close(self, app: Celery) -> None:
         runtime_of(app).direct = None
         if self._reader:

@@ -23,7 +23,7 @@ _SHORT_INTERVAL = 0.005
 
 
 class Starter:
-    """Any thread may call it. Only `close` and its own thread wait for the broker."""
+    """Any thread may call it. Only `give_back` and its own thread wait for the broker."""
 
     def __init__(
         self, consumer: ConnectedConsumer, inbox: Inbox, endings: Endings, schedule: Schedule
@@ -51,12 +51,15 @@ class Starter:
         self._inbox.open_for(())
         self._loop.tick_now()
 
-    def close(self) -> None:
-        """Once the pool has stopped."""
-        self._loop.stop()
-        self.pause()
+    def give_back(self) -> None:
+        """Once the pool has stopped, the broker gets the messages that have not ended."""
+        self.close()
         self._requeue_forgotten(may_start=False)
         self._tick()
+
+    def close(self) -> None:
+        self._loop.stop()
+        self.pause()
 
     def wants_slot(self) -> bool:
         with self._lock:
