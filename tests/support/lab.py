@@ -98,6 +98,7 @@ class Lab:
             # command, which deadlocks redis-py, or after the server has stopped.
             consumer.cancel_for = lambda task_id: None
         (folder / "history").touch()
+        (folder / "accepted").touch()
 
     def __enter__(self):
         return self
@@ -149,7 +150,16 @@ class Lab:
         before = len(self.history(name, "start"))
         result = task.delay(name, "holder", gate=name, **arguments)
         self.seen(name, count=before + 1)
+        self.accepted(result)
         return result
+
+    def accepted(self, result, count=1):
+        """Wait until a worker's main process has heard that the call has started.
+
+        Until then Celery takes it for one that has not, and would send it again at a shutdown.
+        """
+        noted = self.folder / "accepted"
+        until(lambda: noted.read_text().count(result.id) >= count, what=self.logs)
 
     def open(self, gate):
         (self.folder / f"gate-{gate}").touch()

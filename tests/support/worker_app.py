@@ -5,6 +5,8 @@ import os
 import signal
 from pathlib import Path
 
+from celery.worker.request import Request
+
 from celery_dlock._admission.gate import Gate
 from celery_dlock._celery.broker.publisher import Publisher
 from tests.support import redelivery
@@ -15,6 +17,15 @@ app = make_app(**settings)
 redelivery.look_every_second()
 if os.environ.get("LAB_WAKES_BY_BROKER"):  # As a worker does that reads other queues.
     app.conf.dlock_direct_start = False
+
+
+def note_acceptance(request, *args, original=Request.on_accepted, **options):
+    original(request, *args, **options)
+    with (Path(settings["folder"]) / "accepted").open("a") as accepted:
+        accepted.write(f"{request.id}\n")
+
+
+Request.on_accepted = note_acceptance
 
 
 def set_trap(owner, method, point):

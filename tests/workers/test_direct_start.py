@@ -93,6 +93,7 @@ def park_with_no_free_slot(lab, name, labels):
     results += [lab.park(lab.t.queue, name, label) for label in labels]
     lab.backend.release(Name(f"res:{name}"), "test")
     lab.seen(name)
+    lab.accepted(results[0], count=2)  # The first time, it was parked.
     return results
 
 

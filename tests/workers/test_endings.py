@@ -224,6 +224,7 @@ def test_a_cancelled_call_does_not_keep_the_error_of_an_earlier_run_of_its_id(re
     until(lambda: time.time() > earlier.date_done.timestamp() + 1.1)
     lab.t.queue.apply_async((name,), {"gate": name}, task_id=earlier.id)
     lab.seen(name)
+    lab.accepted(earlier, count=2)
     worker.process.send_signal(signal.SIGQUIT)
     worker.process.wait(60)
     assert earlier.backend.get_task_meta(earlier.id, cache=False)["status"] == "RETRY"
