@@ -81,7 +81,7 @@ def test_a_lease_whose_reply_was_lost_is_found_again(servers, proxies):
         proxy.requests, proxy.replies_to_drop = [], 1000
     with pytest.raises(BackendUnavailable):
         backend.acquire(KEY, CLAIM)
-    assert any(b"lease:lock:job" in chunk for proxy in proxies for chunk in proxy.requests)
+    assert any(b"lease:lock:job" in chunk for proxy in proxies for _, chunk in proxy.requests)
     heal(proxies)
     answer = answered(lambda: backend.acquire(KEY, CLAIM))
     assert answer.fence

@@ -23,7 +23,7 @@ class Proxy:
         self.replies_to_drop = 0
         #: How many replies each new connection gets before it falls silent.
         self.replies_to_pass = math.inf
-        #: What the clients sent, one chunk an item, once this is set to a list.
+        #: What the clients sent, as pairs of a client's port and a chunk, once this is set to a list.
         self.requests = None
         self._sockets = set()
         self._listener = socket.create_server(("127.0.0.1", self.port))
@@ -70,11 +70,12 @@ class Proxy:
     def _pump(self, source, sink, requests=False):
         with suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            _, port = source.getpeername()
             broken = False  # A stream with a hole in it stays silent, as TCP's would.
             allowed = math.inf if requests else self.replies_to_pass
             while chunk := source.recv(1 << 16):
                 if requests and self.requests is not None:
-                    self.requests.append(chunk)
+                    self.requests.append((port, chunk))
                 if not (requests or broken) and self.replies_to_drop > 0:
                     self.replies_to_drop -= 1
                     broken = True

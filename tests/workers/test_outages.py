@@ -87,6 +87,8 @@ def test_an_uncontended_task_costs_two_round_trips_and_no_thread(redis_lab, prox
     for task in lab.t.skip_long, lab.t.queue:
         for n in range(10):
             value(task.delay(f"{name}{n}"))
-    assert len([chunk for chunk in proxy.requests if b"SRANDMEMBER" not in chunk]) == 40
+    ports = {x.laddr.port for x in child.net_connections()}
+    # The main process sweeps every second, with or without tasks, but asks for no key.
+    assert sum(port in ports or b":lock:" in chunk for port, chunk in proxy.requests) == 40
     assert {thread.id for thread in child.threads()} == threads
     assert len(threads) == 2
