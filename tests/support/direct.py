@@ -7,6 +7,7 @@ from pathlib import Path
 
 from celery import signals
 
+from celery_dlock._celery.worker.direct import schedule
 from celery_dlock._celery.worker.direct.message import DirectMessage
 from celery_dlock._celery.worker.direct.sender import Sender
 from celery_dlock._celery.worker.direct.starter import Starter
@@ -31,6 +32,8 @@ def on_run(signal, task_id, **_):
     record(signal.name, task_id)
 
 
+if os.environ.get("LAB_EXPECTS_BACKLOG"):  # Which a worker that has stalled has yet to fetch.
+    schedule._PATIENCE = schedule._PATIENCE_WITH_BACKLOG
 if os.environ.get("LAB_DIRECT_TRAPS"):
     set_trap(Sender, "send", "passing")
     set_trap(Starter, "_message", "receiving")

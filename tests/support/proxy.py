@@ -23,7 +23,7 @@ class Proxy:
         self.replies_to_drop = 0
         #: How many replies each new connection gets before it falls silent.
         self.replies_to_pass = math.inf
-        #: What the clients sent, as pairs of a client's port and a chunk, once this is set to a list.
+        #: Once this is set to a list, it gets (client's port, chunk) for all that clients send.
         self.requests = None
         self._sockets = set()
         self._listener = socket.create_server(("127.0.0.1", self.port))

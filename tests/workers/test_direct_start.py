@@ -156,7 +156,7 @@ def test_a_pool_with_no_event_loop_starts_waiters_too(tmp_path, name):
     with Redis() as redis, ExitStack() as stack:
         config = {"broker_transport_options": options, "dlock_backend_url": redis.url}
         lab = stack.enter_context(Lab(tmp_path, "filesystem://", redis.url, **config, **RECORDING))
-        lab.start("--prefetch-multiplier=16", slots=2)
+        lab.start("--prefetch-multiplier=16", slots=2, environment={"LAB_EXPECTS_BACKLOG": "1"})
         lab.hold(lab.t.queue, name)
         waiters = [lab.park(lab.t.queue, name, "waiter") for _ in range(3)]
         others = backlog(lab, name, 20, seconds=0.1)
