@@ -16,6 +16,7 @@ from celery_dlock._admission import arrival, changes, migration, pacing, parking
 from celery_dlock._admission.arrival import Attempt, Place, Request
 from celery_dlock._admission.asking import ask_twice
 from celery_dlock._admission.lines import Lines
+from celery_dlock._admission.plan import unattended_groups
 from celery_dlock._admission.rules import Lack
 from celery_dlock._admission.state import View
 from celery_dlock._admission.terms import Ended, Granted, Marker, Taken
@@ -201,7 +202,9 @@ class Gate:
             if place:
                 place.view = None
             _foresee(guess, taken, batches)
-            stamps, view = self.lines.carry_out(plan := self.lines.plan(guess, lines), batches)
+            # Groups first, or the next of this call's group could lose its turn to another's.
+            plan = self.lines.plan(guess, [*unattended_groups(guess), *lines])
+            stamps, view = self.lines.carry_out(plan, batches)
             lines = list(plan.stops)
         self.lines.try_to_advance(lines, view)
         return Ended([bool(stamps[x]) for x in held_at], bool(marker and stamps[len(batches) - 1]))

@@ -249,6 +249,19 @@ class Plan:
         return guards
 
 
+def unattended_groups(view: View) -> list[Name]:
+    """Those whose first waiter has yet to join the line of its next need.
+
+    The process that woke the one before it does that in a second request, which may be late.
+    """
+
+    def waits_last_in(line: Name) -> bool:
+        first = waiter_in(view[line].rows[0])
+        return bool(first and [x for x in first.lines if x != first.peer_line][-1:] == [line])
+
+    return [line for line in view if is_group(line) and view[line].rows and waits_last_in(line)]
+
+
 def _fills(move: Move, line: Name, view: View) -> bool:
     taken = move.after.needs if move.after and move.after.turn else ()
     need = next((x for x in taken if x.line == line and x.kind == "key"), None)

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 import pytest
 
 from celery_dlock import ConfigurationError, Lock, pause, resume, set_limit
+from celery_dlock._admission.lines import Lines
 from celery_dlock.backends import Name
 from celery_dlock.backends._leases import put, tagged
 from celery_dlock.backends._step import Batch, Step
@@ -55,7 +56,10 @@ def test_a_newcomer_starts_within_one_round(lab, name, task, shared):
         assert order[: 3 * len(TENANTS) + 1 + slack].count(tenant) >= 2, order
 
 
-def test_a_groups_own_calls_go_in_order(lab, name):
+@pytest.mark.parametrize("waker_stalls", [False, True])
+def test_a_groups_own_calls_go_in_order(lab, name, monkeypatch, waker_stalls):
+    if waker_stalls:  # After it has woken the first call, and before the next has joined the line.
+        monkeypatch.setattr(Lines, "try_to_advance", lambda *_: None)
     with Lock(key := f"slots:{name}"):
         results = []
         for n in range(8):
