@@ -18,8 +18,10 @@ from celery_dlock.backends._contract import UNLIMITED
 from celery_dlock.backends._nodes import pages
 from celery_dlock.backends._nodes.key import root_path
 from celery_dlock.backends._nodes.store import Write
+from celery_dlock.backends._nodes.turns import CLAIMS
 from celery_dlock.backends._record import Record
 from celery_dlock.backends._step import Batch, Delete, Lacks, Load, Put, Read, Step, micros
+from celery_dlock.backends._swap import digest
 from celery_dlock.backends.suite import StepSuite
 from celery_dlock.backends.suite._random_steps import compare_random_steps
 from celery_dlock.errors import BackendUnavailable, ConfigurationError
@@ -293,17 +295,59 @@ def test_a_distant_client_gets_through_beside_a_near_one_that_never_rests(server
     assert "distant" in ids(backend, LINE)
 
 
+def counted_requests(backend, monkeypatch):
+    client = backend._nodes._client
+    method = "_send" if "zookeeper" in repr(backend) else "_request"
+    monkeypatch.setattr(client, method, send := Mock(wraps=getattr(client, method)))
+    return send
+
+
 def test_a_free_key_takes_two_requests_to_acquire_and_two_to_release(backend, monkeypatch):
     def cycle():
         assert backend.acquire(KEY, Claim("a", LONG), also="mark").fence
         assert backend.release(KEY, "a").held
 
     cycle()
-    client = backend._nodes._client
-    method = "_send" if "zookeeper" in repr(backend) else "_request"
-    monkeypatch.setattr(client, method, send := Mock(wraps=getattr(client, method)))
+    send = counted_requests(backend, monkeypatch)
     cycle()
     assert send.call_count == 4
+
+
+def claims(backend):
+    return backend._nodes.children([CLAIMS])[0]
+
+
+def test_a_renewal_that_loses_a_race_claims_all_its_keys_in_one_request(
+    server, backend, monkeypatch
+):
+    leases = [(Name(str(number)), "holder", LONG) for number in range(10)]
+    for name, owner, ttl in leases:
+        assert backend.acquire(name, Claim(owner, ttl)).fence
+    rival, claimed, line = backend_on(server, prefix=backend.prefix), [], Name("3", "@line")
+
+    def lose_the_race():
+        change(rival, entry("a", name=line))
+        before_the_commit(backend, monkeypatch, lambda: claimed.extend(claims(rival)))
+
+    before_the_commit(backend, monkeypatch, lose_the_race)
+    send = counted_requests(backend, monkeypatch)
+    assert backend.renew(leases, LONG) == [True] * len(leases)
+    assert send.call_count == 6  # Two tries, the claims and their withdrawal.
+    assert (len(claimed), claims(rival)) == (len(leases), [])
+
+
+def test_a_step_withdraws_no_claim_that_another_has_made_since(server, backend, monkeypatch):
+    def lose_the_race():
+        change(rival, entry("a"))
+        before_the_commit(backend, monkeypatch, lambda: rival._nodes.put([taken], b"other"))
+
+    leases = [(name, "holder", LONG) for name in (KEY, Name("second"))]
+    for name, owner, ttl in leases:
+        assert backend.acquire(name, Claim(owner, ttl)).fence
+    rival, taken = backend_on(server, prefix=backend.prefix), f"{CLAIMS}/{digest(KEY.key)}"
+    before_the_commit(backend, monkeypatch, lose_the_race)
+    assert backend.renew(leases, LONG) == [True, True]
+    assert claims(rival) == [taken]
 
 
 def test_an_old_record_that_cannot_be_read_affects_only_its_key(backend, caplog):

@@ -53,6 +53,11 @@ class ConsulNodes(Nodes):
     def commit(self, writes: Sequence[Write]) -> bool:
         return self._client.commit(list(map(_step, writes))) is not None
 
+    def put(self, paths: Sequence[str], value: bytes) -> None:
+        steps = [_step(Write("set", path, value)) for path in paths]
+        for at in range(0, len(steps), self.most_writes):
+            self._client.commit(steps[at : at + self.most_writes])
+
     def children(self, folders: Sequence[str]) -> list[list[str]]:
         listed: dict[str, list[str]] = {folder: [] for folder in folders}
         for pair in self._read([f"{folder}:" for folder in folders]).pairs if folders else ():

@@ -66,6 +66,10 @@ class Nodes(ABC):
         """Make all of the writes, or none if a version differs."""
 
     @abstractmethod
+    def put(self, paths: Sequence[str], value: bytes) -> None:
+        """Set or create each of them, whatever is there. A few dozen take one round trip."""
+
+    @abstractmethod
     def children(self, folders: Sequence[str]) -> list[list[str]]:
         """The paths directly below each folder, in order."""
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from celery_dlock.backends._contract import Backend
 from celery_dlock.backends._nodes.store import Conflict, Node, Nodes, Write, pack, unpack
-from celery_dlock.backends._renewing import renew_if_due
+from celery_dlock.backends._renewing import is_between_renewals, renew_if_due
 from celery_dlock.backends._step import micros
 from celery_dlock.backends._swap import digest
 from celery_dlock.errors import BackendUnavailable
@@ -30,6 +30,8 @@ _HEAD_START = 2.0
 _CLAIMED_TRIES, _LONGEST_CLAIM = 4, 2.0
 #: The longest pause, in units of the time that the last try took.
 _LONGEST_PAUSE = 32
+#: And in seconds: in any thread, and in the one that renews leases.
+_LONGEST_SLEEP, _LONGEST_RENEWERS_SLEEP = 0.5, 0.1
 
 
 class Unfinished(Exception):
@@ -41,7 +43,7 @@ class _StandBack(Exception):
 
 
 class Turn:
-    """The tries of one step. An urgent one claims sooner, and ranks before all others."""
+    """The tries of one step. An urgent one claims at once, and ranks before all others."""
 
     def __init__(
         self,
@@ -57,10 +59,13 @@ class Turn:
         self.paths = [f"{CLAIMS}/{digest(key)}" for key in keys]
         #: The store's time at its first try, and at its latest.
         self._since = self._now = 0
-        self._has_claimed = False
+        #: Its latest claim, and the nodes at `paths` at its latest try.
+        self._claim_made = b""
+        self._claims: Sequence[Node | None] = ()
 
     def repeat(self, once: Callable[["Turn"], T]) -> T:
         patience = _PATIENCE * self._backend.timeout
+        longest = _LONGEST_RENEWERS_SLEEP if is_between_renewals() else _LONGEST_SLEEP
         began, failures = time.monotonic(), 0
         while True:
             renew_if_due()
@@ -75,19 +80,19 @@ class Turn:
                     raise self._backend.unavailable(cause) from None
                 failures += 1
                 age = ended - began + self._head_start
-                is_late = failures > 1 and (self._urgent or age > _CLAIM_AFTER)
+                is_late = self._urgent or (failures > 1 and age > _CLAIM_AFTER)
                 if is_late and isinstance(error, Conflict):
                     self._claim(ended - started)
                 elif not self._urgent:
                     pause = (ended - started) * min(2**failures, _LONGEST_PAUSE)
-                    time.sleep(random.uniform(0, min(pause, _LONGEST_CLAIM / 4)))
+                    time.sleep(random.uniform(0, min(pause, longest)))
             else:
                 self._withdraw()
                 return result
 
     def heed(self, claims: Sequence[Node | None], now: int, *, writes: bool) -> None:
         """``claims`` are the nodes at `paths`. Raises if an earlier step is to go first."""
-        self._now = now
+        self._now, self._claims = now, claims
         self._since = self._since or (1 if self._urgent else now - micros(self._head_start))
         for node in filter(None, claims if writes else ()):
             with suppress(ValueError, TypeError):
@@ -97,13 +102,17 @@ class Turn:
 
     def _claim(self, took: float) -> None:
         until = self._now + micros(took + min(took * _CLAIMED_TRIES, _LONGEST_CLAIM))
-        self._has_claimed = True
-        for path in self.paths:
-            claim = Write("set", path, pack([self._since, until]))
-            if not self._nodes.commit([claim]):
-                self._nodes.commit([claim._replace(verb="create")])
+        self._claim_made = pack([self._since, until])
+        self._nodes.put(self.paths, self._claim_made)
 
     def _withdraw(self) -> None:
-        if self._has_claimed:
-            with suppress(BackendUnavailable):  # The step was applied.
-                self._nodes.commit([Write("delete", path) for path in self.paths])
+        """Only its own claims. A renewal may have claimed a key since."""
+        own = [
+            Write("delete", path, version=node.version)
+            for path, node in zip(self.paths, self._claims, strict=True)
+            if node and node.stored == self._claim_made
+        ]
+        with suppress(BackendUnavailable):  # The step was applied.
+            if own and not self._nodes.commit(own) and len(own) > 1:
+                for write in own:
+                    self._nodes.commit([write])

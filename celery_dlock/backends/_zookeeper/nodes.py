@@ -85,6 +85,16 @@ class ZooKeeperNodes(Nodes):
             self._folders |= needed - often_pruned
         return not failure
 
+    def put(self, paths: Sequence[str], value: bytes) -> None:
+        def requests(some: Sequence[str], client: KazooClient) -> list[IAsyncResult]:
+            folders = self._creating(sorted({x for path in some for x in _above(path)}), client)
+            # ZooKeeper has no write that does both, so one of these two fails.
+            writes = client.set_async, client.create_async
+            return [*folders, *(write(x, value) for x in self._full(some) for write in writes)]
+
+        for at in range(0, len(paths), BATCH // 2):
+            self._client.ask(partial(requests, paths[at : at + BATCH // 2]))
+
     def children(self, folders: Sequence[str]) -> list[list[str]]:
         listed = self._client.read_each(KazooClient.get_children_async, self._full(folders))
         return [
