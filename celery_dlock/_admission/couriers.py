@@ -29,9 +29,8 @@ class Handover(NamedTuple):
     """A turn that its call can use as its lease. It never leaves the host."""
 
     fence: int
-    #: The monotonic times at which the request for it was sent, and was answered.
+    #: The monotonic time at which the request for it was sent.
     asked: float
-    answered: float
     #: The lines as they were then, from which its release can tell who is next.
     view: View | None
 

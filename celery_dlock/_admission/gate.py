@@ -42,7 +42,7 @@ from celery_dlock.errors import BackendUnavailable
 LONGEST_LINE = 50_000
 #: A try fails only if another step has come between it and the look that it relies on.
 _TRIES = 8
-#: For how long after it was given a turn serves as a lease. Later, the key may have been paused.
+#: For how long after it was asked for a turn serves as a lease. See `Gate.await_handovers`.
 _HANDOVER = 0.1
 _RELEASED, _ENDED = View(), Ended((True,))
 
@@ -254,6 +254,12 @@ class Gate:
                 return
             self.lines.try_to_advance([line for peer in peers for line in peer.lines])
 
+    def await_handovers(self, key: str) -> None:
+        """Returns once no call can start on a turn at this key that it has now, without asking."""
+        holders = self._link.backend.inspect(Name(key))
+        if any(info_of(each).get("handed") for each in holders):
+            self._clock.sleep(_HANDOVER)
+
     def now(self) -> int:
         """The store's time, in microseconds."""
         return self._link.now()
@@ -322,7 +328,7 @@ class Gate:
         )
         is_plain = all(need.is_lease for need in waiter.needs) and not stored.misses
         patience = min(_HANDOVER, claim.ttl / 4)
-        if not (is_the_same and is_plain and self._clock.now() - handover.answered < patience):
+        if not (is_the_same and is_plain and self._clock.now() - handover.asked < patience):
             return None
         place.view = handover.view
         fences = dict.fromkeys((need.name for need in waiter.needs), handover.fence)

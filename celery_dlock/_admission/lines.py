@@ -179,7 +179,7 @@ class Lines:
             is_useless = len(sends) > 1 or any(
                 view.is_served_by_others(x.name, x.weight) for x in leases
             )
-            handover = Handover(stamp, asked, view.received, None if is_useless else view)
+            handover = Handover(stamp, asked, None if is_useless else view)
             try:
                 if row and row.data == state.IN_THE_BROKER:
                     self.link.ask([transitions.removal(waiter).batch])

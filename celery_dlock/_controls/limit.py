@@ -38,6 +38,7 @@ def set_limit_in(store: Store, key: str, value: object, app: Celery | None = Non
         change = Batch((), [limits.overriding(key, number, per)])
     stamps, _ = store.gate.lines.link.ask([Batch([Has(name, state.OVERRIDE)]), change])
     store.gate.lines.reconsider(key)
+    store.gate.await_handovers(key)
     return bool(stamps[0])
 
 

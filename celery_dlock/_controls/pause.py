@@ -30,6 +30,7 @@ def pause_in(store: Store, key: str, seconds: object) -> None:
     if ttl:
         store.backend.acquire(name, Claim(PAUSE, ttl, Caller().info(), UNLIMITED, weight=PAUSED))
         store.gate.lines.reconsider(key)  # Its first waiter may be keeping another key idle.
+        store.gate.await_handovers(key)
 
 
 def resume_in(store: Store, key: str) -> bool:

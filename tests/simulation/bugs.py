@@ -26,7 +26,7 @@ from celery_dlock._leases.renewer import Renewer
 from celery_dlock._leases.scope import current_scope
 from celery_dlock.backends._step import Batch
 from tests.simulation.history import Call as Sent
-from tests.simulation.history import Case, stream
+from tests.simulation.history import Case, Override, Pause, stream
 from tests.simulation.tasks import TTL
 
 
@@ -137,6 +137,24 @@ BUGS = {
         "fences", _QUEUE, Gate, "_take_handover", _with_an_old_fence
     ),
     "a rate ignores its pause": Bug("pauses", _RATE, rules, "_unpaused", _returns((None, []))),
+    "a direct start passes a pause": Bug(
+        "pauses",
+        Case(stream("queue", 2, 0.001, seconds=0.01), [Pause("x", 0.015, 0.5)], direct=True),
+        Gate,
+        "await_handovers",
+        _returns(None),
+    ),
+    "a direct start passes a limit of 0": Bug(
+        "exclusion",
+        Case(
+            stream("heavy", 2, 0.001, seconds=0.01),
+            overrides=[Override("gpu", 0.015, 0, 0.5)],
+            direct=True,
+        ),
+        Gate,
+        "await_handovers",
+        _returns(None),
+    ),
     "a start is not counted": Bug("rates", _RATE, rates, "booking", _amended(micros=1)),
     "a late start is not booked again": Bug(
         "rates", Case(stream("slow-rate", 4, 0.001), slots=2), pacing, "_TOLERANCE", 100

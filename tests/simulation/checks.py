@@ -20,8 +20,6 @@ from tests.simulation.tasks import DEBOUNCE, HOLD, MOST_ITEMS, QUOTAS, RATES, RE
 _RATE_SLACK = 0.1
 #: How many later calls may start before the oldest call, on the keys and rates that it needs.
 _MOST_OVERTAKES = 8
-#: For how long after it was woken a call may start in the worker that woke it, without asking.
-_HANDOVER = 0.1
 #: How long after its start a call's process tells the store of that.
 _BEGINNING = 0.01
 #: How soon after a later call was sent a body is interrupted.
@@ -42,24 +40,12 @@ class Record:
         #: There was no fault, and no message took longer than a turn lasts.
         self.is_calm = not world.faults and self.case.transit[1] < TTL / 2
 
-    def admitted(self, run):
-        """The earliest time at which the store may have had its last word on this run."""
-        if run.trip and run.trip.direct and run.start - run.woken < _HANDOVER + self.way_back(run):
-            return min(run.asked, run.woken)
-        return run.asked
-
-    def way_back(self, run):
-        """The most time for a reply to the request that woke it, and for the step of its start."""
-        process = run.process.main
-        is_slow = any(0 <= run.woken - x < SLOW for p in process.family for x in p.mishaps)
-        return self.case.distance + JITTER + SLOW * is_slow
-
     def numbers(self, run, key, own):
         """Those that may have been in force as it was admitted."""
         for override in (each for each in self.case.overrides if each.key == key):
-            if override.since < self.admitted(run) and run.start < override.until:
+            if override.since < run.asked and run.start < override.until:
                 return {override.value}
-            if override.earliest <= run.start and self.admitted(run) <= override.latest:
+            if override.earliest <= run.start and run.asked <= override.latest:
                 return {override.value, own}
         return {own}
 
@@ -88,7 +74,7 @@ def fences(record):
 def pauses(record):
     for pause in record.case.pauses:
         for run in record.runs:
-            is_inside = pause.since < record.admitted(run) and run.start < pause.until
+            is_inside = pause.since < run.asked and run.start < pause.until
             if is_inside and pause.key in run.call.needs:
                 yield f"{run} started while {pause.key!r} was paused"
 
