@@ -155,7 +155,7 @@ class Plan:
 
     def _is_successor(self, waiter: Waiter) -> bool:
         """It is the next of an urgent group, and has yet to join the line of any need."""
-        lines = [line for line in waiter.lines if line != waiter.peer_line]
+        lines = waiter.need_lines
         return all(map(is_group, lines)) and any(line in self._urgent for line in lines)
 
     def _placing(self, stored: Waiter, waiter: Waiter, lacks: list[Lack]) -> Move | Stop | None:
@@ -257,7 +257,7 @@ def unattended_groups(view: View) -> list[Name]:
 
     def waits_last_in(line: Name) -> bool:
         first = waiter_in(view[line].rows[0])
-        return bool(first and [x for x in first.lines if x != first.peer_line][-1:] == [line])
+        return bool(first and first.need_lines[-1:] == [line])
 
     return [line for line in view if is_group(line) and view[line].rows and waits_last_in(line)]
 

@@ -97,6 +97,11 @@ class Waiter(NamedTuple):
         return peers_of(self.home.key, self.peers)
 
     @property
+    def need_lines(self) -> list[Name]:
+        """Its lines, but for that of its peers."""
+        return [line for line in self.lines if line != self.peer_line]
+
+    @property
     def fixed_lines(self) -> tuple[Name, ...]:
         """Those that it does not leave when it is woken."""
         return tuple(need.line for need in self.needs if need.stays)
