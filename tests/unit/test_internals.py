@@ -12,6 +12,7 @@ import pytest
 from celery import Celery, Task
 from celery.app.task import Context
 from celery.app.trace import build_tracer
+from celery.bootsteps import RUN
 from celery.concurrency import thread
 from celery.exceptions import Ignore
 from celery.result import allow_join_result
@@ -298,6 +299,17 @@ def test_a_result_can_be_collected_while_another_is_subscribed_to():
     with pubsub._lock:
         consumer.cancel_for("old")
     assert got_the_mutex == [True]
+
+
+def test_a_worker_calls_back_once_its_parts_have_stopped(app, monkeypatch):
+    with allow_join_result():
+        worker, calls = WorkController(app, pool_cls="solo", use_eventloop=False), []
+    monkeypatch.setattr(worker.blueprint, "restart", lambda *_, **__: calls.append("its parts"))
+    monkeypatch.setattr(worker.blueprint, "close", lambda *_: None)
+    worker.blueprint.state, worker.blueprint.started = RUN, len(worker.steps)
+    internals.once_stopped(worker, lambda: calls.append("ours"))
+    worker.blueprint.stop(worker)
+    assert calls == ["its parts", "ours"]
 
 
 RECONNECTING = """
