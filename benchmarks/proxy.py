@@ -17,6 +17,7 @@ def _pump(source: socket.socket, sink: socket.socket, least: float, most: float)
         while chunk := source.recv(1 << 18):
             time.sleep(random.uniform(least, most) / 2)
             sink.sendall(chunk)
+    with suppress(OSError):  # After a reset too, or a killed client's transaction stays open.
         sink.shutdown(socket.SHUT_RDWR)
 
 
