@@ -1,6 +1,7 @@
 """One use of each interface, beside its peer or plain Celery."""
 
 import asyncio
+import compileall
 import subprocess
 import sys
 import time
@@ -21,6 +22,7 @@ from benchmarks import cycle, runs, sites
 from benchmarks.measure import Trial, compare, interleaved, ratio, row, table, timed
 from benchmarks.sites import Site
 from celery_dlock import AsyncLock, exclusive
+from tests.support.servers import ROOT
 
 #: A call's data, a lock's key, and how many calls make a trial.
 SMALL = None, "k", 12
@@ -110,6 +112,7 @@ def interfaces() -> None:
     def importing(code: str) -> Trial:
         return timed(partial(subprocess.run, [sys.executable, "-c", code], check=True))
 
+    compileall.compile_dir(ROOT / "celery_dlock", quiet=1)  # As pip has done for the others.
     plain = "from celery import Celery, Task"
     programs = {"Celery": plain, "and celery-singleton": f"{plain}; import celery_singleton"}
     programs["and celery-dlock"] = f"{plain}; import celery_dlock"
