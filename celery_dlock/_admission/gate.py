@@ -197,7 +197,7 @@ class Gate:
         batches += _marking(marker) if marker else []
         if guess is None:
             stamps, view = self._link.ask(batches, reads)
-            lines = [line for line in lines if line in view]
+            lines = self.lines.after_release(taken, view) if wakes else []
         else:
             if place:
                 place.view = None

@@ -3,16 +3,17 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from celery_dlock._admission import changes, state, transitions
+from celery_dlock._admission import changes, rules, state, transitions
 from celery_dlock._admission.couriers import BrokerUnavailable, Courier, FindCourier, Handover
 from celery_dlock._admission.link import Link
 from celery_dlock._admission.plan import Plan, Reach, Stop
 from celery_dlock._admission.state import View
+from celery_dlock._admission.terms import Taken
 from celery_dlock._admission.transitions import Move
 from celery_dlock._admission.waiter import Waiter
 from celery_dlock._core.events import Event, logger
 from celery_dlock._core.ids import digest
-from celery_dlock._core.needs import UNLIMITED, Need
+from celery_dlock._core.needs import UNLIMITED, Need, line_of
 from celery_dlock.backends import Name
 from celery_dlock.backends._renewing import is_between_renewals
 from celery_dlock.backends._step import Batch, Load, Put, Read, micros
@@ -24,6 +25,8 @@ TIMER_HORIZON = 5.0
 ASIDE_RETRY = 15.0
 #: After this many requests a timer takes over, so that a holder's release is soon done.
 _ROUNDS = 4
+#: How long a line is left to another process, which may have died.
+_PATIENCE = 0.1
 _ALIAS_INTERVAL = 5.0
 
 Stops = dict[Name, Stop | None]
@@ -47,9 +50,8 @@ class Lines:
             if view.is_fresh and not plan.moves and None not in plan.stops.values():
                 self._set_timers(plan)
                 return stops
-            was_fresh, (stamps, view) = view.is_fresh, self.carry_out(plan)
-            served = _served_by_another(plan, stamps, view) if was_fresh else ()
-            stops |= dict.fromkeys(served)
+            stamps, view = self.carry_out(plan)
+            stops |= dict.fromkeys(served := plan.left_to_others(stamps, view))
             if not (lines := [line for line in plan.unsettled if line not in served]):
                 return stops
         self.advance_later(tuple(lines), 0, view)  # A fast rate has no time for another look.
@@ -62,6 +64,16 @@ class Lines:
                 self.advance(lines, view)
         except (BackendUnavailable, BrokerUnavailable) as error:
             self.report(lines[0], error)
+
+    def after_release(self, taken: Sequence[Taken], view: View) -> list[Name]:
+        """The lines to advance. If one had room already, an earlier release is about to do that."""
+        lines = []
+        for name, _, weight in (each for each in taken if line_of(each.name) in view):
+            if rules.had_room_already(name, weight, view):
+                self.advance_later((line_of(name),), _PATIENCE)
+            else:
+                lines.append(line_of(name))
+        return lines
 
     def reconsider(self, key: str) -> None:
         """Once a pause or an override has changed. What this process can't wake, the sweep does."""
@@ -225,26 +237,7 @@ class Lines:
                 self.advance_later((line,), lack.seconds + 0.001, view)
 
     def _on_timer(self, lines: tuple[Name, ...], view: View | None) -> None:
-        line = lines[0]
         try:
-            if view:
-                plan = self.plan(view.as_of(self.link.clock.now()), lines)
-                stamps, view = self.carry_out(plan)
-                if set(lines) <= set(_served_by_another(plan, stamps, view)):
-                    return
-            self.try_to_advance([*lines, *(plan.stops if view else ())], view)
-        except (BackendUnavailable, BrokerUnavailable) as error:
-            self.report(line, error)
+            self.try_to_advance(lines, view and view.as_of(self.link.clock.now()))
         except Exception:  # The timers of other lines must still run.
-            logger.exception("Waking the line of key %r failed", line.key)
-
-
-def _served_by_another(plan: Plan, stamps: Sequence[int], view: View) -> tuple[Name, ...]:
-    """The lines whose first waiter another process has woken, just before this one could.
-
-    That one has seen them last, and goes on. If all did, each start would cost a step for each.
-    """
-    first = next((move.before for move in plan.moves if move.sends), None)
-    if not first or any(stamps) or any(view[line].get(first.id) for line in first.lines):
-        return ()
-    return first.lines
+            logger.exception("Waking the line of key %r failed", lines[0].key)

@@ -1,6 +1,6 @@
 """Applies the rules to the waiters at the front of some lines. Nothing here asks the store."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Literal, NamedTuple
@@ -46,6 +46,8 @@ class Plan:
     #: Each line that it has looked at. ``None`` if the view does not show enough to say.
     stops: dict[Name, Stop | None] = field(default_factory=dict)
     judged: list[Waiter] = field(default_factory=list)
+    #: The lines that it was given. Its moves lead it to the others.
+    _given: set[Name] = field(default_factory=set)
     #: By group whose first it has woken: that tier. Less urgent waiters wait for the next of it.
     _urgent: dict[Name, int] = field(default_factory=dict)
     #: By waiter, since the last move. One may be first in several lines.
@@ -77,25 +79,42 @@ class Plan:
 
     @property
     def unsettled(self) -> list[Name]:
-        """The lines to look at again. With all groups, each request at a busy rate would grow."""
-        changed = self._changed
+        """The lines to look at again. With all, each request would be larger than the last."""
+        woken = (move.after for move in self.moves if move.after and move.after.turn)
+        touched = {*self._changed, *(need.line for waiter in woken for need in waiter.needs)}
 
         def is_settled(line: Name, stop: Stop | None) -> bool:
             is_known = self.view.is_fresh and stop and not (stop.lack and stop.lack.timed)
-            return bool(is_known) and is_group(line) and line not in changed
+            return bool(is_known) and line not in touched
 
         lines = (line for line, stop in self.stops.items() if not is_settled(line, stop))
         return sorted(lines, key=lambda line: line not in self._urgent)
 
     def advance(self, lines: Iterable[Name]) -> "Plan":
-        pending = dict.fromkeys(lines)
+        self._given.update(pending := dict.fromkeys(lines))
         while pending:
             del pending[line := next(iter(pending))]
             made = len(self.moves)
             self.stops[line] = self._run(line)
             for move in self.moves[made:]:
-                pending |= dict.fromkeys(sorted({*move.lines} - {line}))
+                self.stops |= {x: None for x in move.lines if x not in self.stops}
+                pending |= dict.fromkeys(sorted(_fronts_changed_by(move, self.view) - {line}))
         return self
+
+    def left_to_others(self, stamps: Sequence[int], view: View) -> list[Name]:
+        """After its request: the lines whose front it has not changed, and need not look at again.
+
+        Of two processes that wake the same waiter, the winner has seen the line last, and goes on.
+        If the loser did too, each holder that releases would slow down all the others.
+        """
+        won, lost = set[Name](), set[Name]()
+        for move, stamp in zip(self.moves, stamps, strict=True):
+            if stamp:
+                won |= _fronts_changed_by(move, view)
+            elif move.sends and (waiter := move.before):
+                is_gone = not any(view[line].get(waiter.id) for line in waiter.lines)
+                lost.update(waiter.lines if is_gone else ())
+        return [x for x in self._changed if x not in won and (x in lost or x not in self._given)]
 
     def review(self, waiter: Waiter) -> "Plan":
         """A new waiter may have taken itself for the first of its group, as another did too."""
@@ -260,6 +279,14 @@ def unattended_groups(view: View) -> list[Name]:
         return bool(first and first.need_lines[-1:] == [line])
 
     return [line for line in view if is_group(line) and view[line].rows and waits_last_in(line)]
+
+
+def _fronts_changed_by(move: Move, view: View) -> set[Name]:
+    """All of its lines, but for those that its waiter joins behind the rows that were read."""
+    before, after = (set(x.lines if x else ()) for x in (move.before, move.after))
+    return before | {
+        x for x in after if move.after and (view[x].get(move.after.id) or not view[x].has_more)
+    }
 
 
 def _fills(move: Move, line: Name, view: View) -> bool:

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from celery_dlock._admission import limits, quiet, rates, state
 from celery_dlock._admission.state import START, WAKE, View
 from celery_dlock._admission.waiter import Waiter, waiter_in
-from celery_dlock._core.needs import PAUSE, PAUSED, UNLIMITED, UNTIL, Need
+from celery_dlock._core.needs import PAUSE, PAUSED, UNLIMITED, UNTIL, Need, line_of
 from celery_dlock.backends import Name
 from celery_dlock.backends import _leases as leases
 from celery_dlock.backends._step import Batch, First, Guard, Has, Lacks, Load, Row
@@ -90,6 +90,17 @@ def is_superseded(waiter: Waiter, view: View) -> bool:
 def is_urgent(waiter: Waiter, view: View) -> bool:
     """Whether a less urgent waiter stands in the line of one of its needs."""
     return any(row.tier > waiter.tier for need in waiter.needs for row in view[need.line].rows)
+
+
+def had_room_already(name: Name, freed: int, view: View) -> bool:
+    """Whether all waiters that were read of a long line would fit without the units just freed."""
+    seen, load = view[line_of(name)], view[name].load + freed
+    for row in seen.rows if seen.has_more else ():
+        needs = limits.as_last_asked(waiter, view).needs if (waiter := waiter_in(row)) else ()
+        need = next((x for x in needs if x.name == name and x.kind == "key"), None)
+        if not need or (load := load + need.cost) > limits.in_force(need, view)[0].limit:
+            return False
+    return seen.has_more
 
 
 def lines_for(waiter: Waiter, lacks: list[Lack]) -> tuple[Name, ...]:

@@ -142,10 +142,25 @@ def test_the_sweep_looks_at_a_tenant_only_as_it_begins_to_wait(stage, kind, monk
     assert 0 < sum(looked) < 2 * 30
 
 
-def test_holders_that_release_together_leave_the_line_to_one_of_them(stage, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "key", "most"), [("light", "gpu", 3), ("fair-slots", "db", 5), ("slots", "db", 5)]
+)
+def test_holders_that_release_together_leave_the_line_to_one_of_them(
+    stage, monkeypatch, kind, key, most
+):
     moves = counting(monkeypatch, Lines, "carry_out", lambda _, plan, *__: len(plan.moves))
     dice = random.Random(0)
-    backlog = [Call("light", n / 10_000, seconds=dice.uniform(0.02, 0.1)) for n in range(300)]
-    wide = [Override("gpu", 0, 40, 100)]
+    backlog = [
+        Call(kind, n / 10_000, f"t{n % 150}", seconds=dice.uniform(0.02, 0.1)) for n in range(450)
+    ]
+    wide = [Override(key, 0, 40, 100)]
     play(stage, backlog, workers=6, slots=10, distance=0.02, direct=True, overrides=wide)
-    assert 0 < sum(moves) < 8 * len(backlog)
+    assert 0 < sum(moves) < most * len(backlog)
+
+
+def test_a_holder_that_has_left_the_line_to_another_takes_over_if_none_comes(stage, monkeypatch):
+    monkeypatch.setattr(Lines, "reconsider", lambda *_: None)  # Its process has died.
+    holders = [Call("light", seconds=seconds) for seconds in (0.5, 1.5, 1.5, 1.5)]
+    waiters = [Call("light", 0.1) for _ in range(8)]
+    play(stage, holders + waiters, slots=4, overrides=[Override("gpu", 0.3, 12, 100)])
+    assert all(0.5 < call.runs[0].start < 0.7 for call in waiters)

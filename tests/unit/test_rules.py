@@ -12,7 +12,7 @@ from celery_dlock._admission.rules import Lack, Standing
 from celery_dlock._admission.waiter import ORDINARY, Waiter
 from celery_dlock._core.needs import PAUSE, PAUSED, Need
 from celery_dlock.backends import Claim, Name
-from celery_dlock.backends._step import Delete, Put, micros
+from celery_dlock.backends._step import Delete, Found, Put, Read, micros
 
 NOW = micros(1000)
 K, L, READ = Need("k"), Need("l"), Need.shared("k")
@@ -172,6 +172,28 @@ WHO_GOES = {
 def test_who_goes_next(ending, staying, calls, woken):
     moves = plan_for(ending, staying, calls).moves
     assert "".join(move.after.id for move in moves if move.after and move.after.turn) == woken
+
+
+# What is still in use after one slot was released, the calls, and whether they fitted before.
+ROOM = {
+    "all that were read fitted": ([held(slots(9, 5))], [call(slots(9))] * 4, True),
+    "the last of them needs the freed slot": ([held(slots(9, 6))], [call(slots(9))] * 4, False),
+    "their costs count": ([held(slots(9, 3))], [call(slots(9, 2))] * 4, False),
+    "so does an override": ([limits.overriding("s", 3)], [call(slots(9))] * 4, False),
+    "and a pause": ([paused("s")], [call(slots(9))] * 4, False),
+    "a short line is always served": ([], [call(slots(9))] * 3, False),
+}
+
+
+@pytest.mark.parametrize(("rows", "calls", "fitted"), ROOM.values(), ids=ROOM)
+def test_whether_a_line_had_room_before_a_release(rows, calls, fitted):
+    need, full = calls[0].needs[0], held(slots(9, 9), "full")
+    view, _ = after_arrivals([*rows, full], calls)
+    view.apply([Delete(full.name, full.id)])
+    line = view.pop(need.line)
+    front = Found(line.load, line.rows[: state.DEPTH])
+    view[need.line].take(Read(need.line, count=state.DEPTH), front)
+    assert rules.had_room_already(need.name, 1, view) == fitted
 
 
 # What is in use, the calls, and the line in which each then stands.
