@@ -20,6 +20,7 @@ BENCHMARKS = {
     "backlog": "backlog",
     "rates": "limits",
     "tenants": "limits",
+    "slots": "limits",
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints Markdown tables.")

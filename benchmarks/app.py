@@ -23,7 +23,7 @@ from celery_dlock._core.ids import token
 from celery_dlock.backends import Name
 from celery_dlock.backends._step import Alone
 
-SHARED_SLOTS, SHARED_RATE = 10, 100
+SHARED_RATE = 100
 
 
 def create(site: Site, prefix: str = "") -> Celery:
@@ -41,7 +41,8 @@ def create(site: Site, prefix: str = "") -> Celery:
         ONCE={"backend": "celery_once.backends.Redis", "settings": {"url": site.broker}},
     )
     ours = {"base": SingletonTask}
-    shared = {"Slots": Slots("shared", SHARED_SLOTS), "Rate": Rate("shared", f"{SHARED_RATE}/s")}
+    shared: dict[str, Slots | Rate] = {f"{n} Slots": Slots("shared", n) for n in (10, 100)}
+    shared["Rate"] = Rate("shared", f"{SHARED_RATE}/s")
     tasks: dict[str, dict[str, Any]] = {
         "plain": {},
         "member": {"ignore_result": False},
