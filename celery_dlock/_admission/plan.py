@@ -182,14 +182,17 @@ class Plan:
             return Stop(waiter, rules.foremost(waiter, lacks))
         leaves = not set(waiter.lines) <= set(lines)
         is_sure = all(self.view[read.name].is_read for read in state.reads_of_waiter(waiter))
-        if leaves and not (is_sure and self.view.is_fresh):
-            return None  # No guard can say that it lacks something, so a guess must cost no place.
-        # Behind another of its group, it has no place yet among the groups that take turns.
         need, guards = rules.foremost(waiter, lacks).need, self._so_far(stored, leaves)
-        joined = UNSTAMPED if need.kind == "group" else stored.joined
-        if leaves and need.kind == "group":  # Unless all before it have been woken meanwhile.
-            ahead = self.view[need.line].before(waiter.place_at(need))
+        # A guess must cost no place. Only a waiter ahead, where just one fits, can prove a lack.
+        is_guess = not self.view.is_fresh
+        is_single = need.kind == "key" and limits.in_force(need, self.view)[0].limit == 1
+        ahead = self.view[need.line].before(waiter.place_at(need))
+        if leaves and (not is_sure or (is_guess and not (is_single and ahead))):
+            return None
+        if leaves and (is_guess or need.kind == "group"):  # Unless they have all been woken.
             guards += [Has(need.line, row.id) for row in ahead[-1:]]
+        # Behind another of its group, it has no place yet among the groups that take turns.
+        joined = UNSTAMPED if need.kind == "group" else stored.joined
         placed = changes.renewed(stored, lines=lines, joined=joined, moved=stored.moved or leaves)
         return transitions.change(stored, placed, *guards)
 
@@ -225,7 +228,7 @@ class Plan:
             return None
         if (succession := self._succession(waiter)) is None:
             return None
-        guards += succession
+        guards += [*succession, *self._joined_behind(waiter)]
         turn = transitions.turn_of(waiter)
         # An ordered call is woken again if its turn ends. Then any copy must be able to use it.
         handed = reach == "here" and not (waiter.is_ordered and waiter.misses)
@@ -246,6 +249,12 @@ class Plan:
         elif waiter.order:
             guards.append(Load(state.latest_of(waiter), 0, waiter.order))
         return Move(Batch(guards, done), waiter, woken, sends=not waiter.listener)
+
+    def _joined_behind(self, waiter: Waiter) -> list[Guard]:
+        """That those whom a guess has put in its lines are there, or they could lose their turn."""
+        moved = {x.after.id: x.after for x in self.moves if x.after and not self.view.is_fresh}
+        lines = [line for line in waiter.lines if not is_group(line)]
+        return [Has(line, x.id) for x in moved.values() for line in lines if line in x.lines]
 
     def _succession(self, waiter: Waiter) -> list[Guard] | None:
         """That the next of its group is known, and so joins the lines in the step that wakes it.

@@ -78,10 +78,7 @@ def test_a_backlog_of_calls_with_one_need_and_no_key_takes_turns_with_a_group(la
             results.append(each.delay(name, n, tenant))
             await_waiters(lab, key, n + 1)
     assert [value(each) for each in results] == list(range(15))
-    order = lab.labels(name)
-    # A call joins the line once its tenant's key is free, and by then two others can be there.
-    assert all(order.index(n) <= 3 * n for n in range(5)), order
-    assert [n for n in order if n >= 5] == list(range(5, 15))
+    assert lab.labels(name) == [0, 5, 1, 6, 2, 7, 3, 8, 4, *range(9, 15)]
 
 
 def test_calls_with_a_key_each_and_calls_with_none_go_in_order(lab, name):

@@ -18,7 +18,7 @@ from tests.simulation import seeds, small
 from tests.simulation.celery_side import Broker
 from tests.simulation.checks import check
 from tests.simulation.faults import Fault, Seeded
-from tests.simulation.history import Call, Case, Pause, stream
+from tests.simulation.history import Call, Case, Override, Pause, stream
 from tests.simulation.store import Tables
 from tests.simulation.tasks import DEBOUNCE, TTL
 
@@ -121,6 +121,18 @@ def test_a_timer_that_is_out_of_date_does_not_displace_the_next(stage):
     calls = [Call("slow-rate", n / 1000) for n in (0, 1, 2, 170, 171)]
     calls[1].revoked_at = 0.1
     small.play(stage, Case(calls, workers=1, slots=2), {})
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_a_tenant_with_its_own_key_loses_no_turn_if_its_release_is_slow(stage, direct):
+    for seed in range(20):
+        own = stream("slots", 5, 0.04, seconds=0.001)
+        calls = own + [Call("fair-slots", 0.3, "z", seconds=0.001) for _ in range(8)]
+        terms = {"slots": 3, "direct": direct, "sweeps": False}
+        case = Case(calls, [Pause("db", 0, 0.8)], [Override("db", 0, 1, 100)], **terms)
+        check(stage.play(case, Seeded(random.Random(seed), set(), jitter=0.1)))
+        order = sorted(calls, key=lambda call: call.runs[0].start)
+        assert max(b - a for a, b in pairwise(sorted(map(order.index, own)))) <= 2, seed
 
 
 def test_a_waiter_joins_no_line_if_the_one_before_it_in_its_group_was_not_woken():
