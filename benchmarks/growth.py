@@ -1,5 +1,6 @@
 """What a step costs when its key has many holders, many waiters, or many processes."""
 
+import logging
 import multiprocessing
 import statistics
 import time
@@ -24,7 +25,9 @@ from celery_dlock._core.needs import Need
 from celery_dlock._process.runtime import runtime
 from celery_dlock.backends import Claim, open_backend
 from celery_dlock.backends import _leases as leases
+from celery_dlock.backends._nodes.backend import NodeBackend
 from celery_dlock.backends._step import Batch, Step
+from tests.support.coordinators import Consul, ZooKeeper
 
 HOLDERS, WAITERS = (1, 10_000), (1, 50_000)
 PROCESSES, SECONDS = 32, 3
@@ -124,7 +127,8 @@ def _around(method: Any, wrapper: Any) -> Any:
     return lambda *args, **kwargs: wrapper(method, *args, **kwargs)
 
 
-def _contend(url: str) -> Counter[str]:
+def _contend(url: str, is_on_nodes: bool) -> Counter[str]:
+    """A store on nodes repeats a request by itself, so its own tries are counted."""
     counts = Counter[str]()
     ours(url, token())  # To connect.
 
@@ -137,8 +141,9 @@ def _contend(url: str) -> Counter[str]:
         counts.update(steps=1, tries=counts["requests"] - before)
         return answer
 
-    for name in "ask", "ask_alone":
-        setattr(Link, name, _around(getattr(Link, name), asking))
+    asker, names = (NodeBackend, ["_try"]) if is_on_nodes else (Link, ["ask", "ask_alone"])
+    for name in names:
+        setattr(asker, name, _around(getattr(asker, name), asking))
     for name in "acquire", "park", "release":
         setattr(Gate, name, _around(getattr(Gate, name), stepping))
     runs.body()
@@ -149,12 +154,20 @@ def _contend(url: str) -> Counter[str]:
     return counts
 
 
+def _contended(name: str, url: str, *, is_on_nodes: bool = False) -> None:
+    runs.clear()
+    ours(url)  # To import the driver before the forks.
+    with multiprocessing.get_context("fork").Pool(PROCESSES) as pool:
+        counts = sum(pool.starmap(_contend, [(url, is_on_nodes)] * PROCESSES, 1), Counter[str]())
+    row(name, f"{counts['tries'] / counts['steps']:.2f}", counts["cycles"] // SECONDS)
+
+
 def contention() -> None:
     Celery()  # Earlier benchmarks may have left several apps to choose from.
+    logging.getLogger("celery_dlock.kazoo").disabled = True  # It outlives its server.
     table(f"{PROCESSES} processes on one key", "tries for a step", "cycles a second")
     for site in sites.on_redis(), sites.on_postgresql():
-        runs.clear()
-        ours(site.store)  # To import the driver before the forks.
-        with multiprocessing.get_context("fork").Pool(PROCESSES) as pool:
-            counts = sum(pool.map(_contend, [site.store] * PROCESSES, 1), Counter[str]())
-        row(site.name, f"{counts['tries'] / counts['steps']:.2f}", counts["cycles"] // SECONDS)
+        _contended(site.name, site.store)
+    for kind in ZooKeeper, Consul:
+        with kind() as server:
+            _contended(kind.__name__, server.url, is_on_nodes=True)
