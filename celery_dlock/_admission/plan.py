@@ -84,8 +84,15 @@ class Plan:
         touched = {*self._changed, *(need.line for waiter in woken for need in waiter.needs)}
 
         def is_settled(line: Name, stop: Stop | None) -> bool:
-            is_known = self.view.is_fresh and stop and not (stop.lack and stop.lack.timed)
-            return bool(is_known) and line not in touched
+            if not (self.view.is_fresh and stop) or line in touched:
+                return False
+            if stop.lack and stop.lack.timed:
+                return False
+            if is_group(line) or not stop.waiter:
+                return True
+            # What a waiter lacks in another line may be due to a move that will fail.
+            is_held_up_here = stop.lack and stop.lack.need.line == line
+            return bool(is_held_up_here) and self.view[line].is_first(stop.waiter.id)
 
         lines = (line for line, stop in self.stops.items() if not is_settled(line, stop))
         return sorted(lines, key=lambda line: line not in self._urgent)

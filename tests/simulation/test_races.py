@@ -135,6 +135,13 @@ def test_a_tenant_with_its_own_key_loses_no_turn_if_its_release_is_slow(stage, d
         assert max(b - a for a, b in pairwise(sorted(map(order.index, own)))) <= 2, seed
 
 
+def test_a_line_moves_on_if_the_turn_that_seemed_to_hold_it_up_was_not_given(stage):
+    """The release has not read the line of z. So the last call seems to be first there."""
+    keys = "xy", "yz", "xz"
+    calls = [Call("ordered-transfer", n / 100, *each, seconds=0.1) for n, each in enumerate(keys)]
+    small.play(stage, Case(calls, direct=True), {})
+
+
 def test_a_waiter_joins_no_line_if_the_one_before_it_in_its_group_was_not_woken():
     store, db = Tables(lambda: 1000.0), Need("db", declared=True)
     waiter = Waiter("", db.name, (db,), 2, tenant="acme", version="1")
