@@ -120,7 +120,10 @@ class Attempt:
         if not (lacks or markers or is_superseded):
             return None
         lack = _most_telling(lacks) if lacks else Lack(self.waiter.needs[0])
-        return busy_for(lack, view)._replace(markers=markers, is_superseded=is_superseded)
+        busy, turn = busy_for(lack, view), self._turn_rows().get(lack.need.name)
+        # Its own turn has its tag, and would be taken for a duplicate delivery.
+        holders = [each for each in busy.holders if not (turn and each.owner == turn.owner)]
+        return busy._replace(holders=holders, markers=markers, is_superseded=is_superseded)
 
     def batches(self) -> list[Batch]:
         """If the last of them is applied, the call has its needs."""

@@ -17,7 +17,7 @@ from celery_dlock.backends._step import Batch, Delete, Put, Read, Step
 from tests.simulation import seeds, small
 from tests.simulation.celery_side import Broker
 from tests.simulation.checks import check
-from tests.simulation.faults import Fault, Seeded
+from tests.simulation.faults import Fault, Planned, Seeded
 from tests.simulation.history import Call, Case, Override, Pause, stream
 from tests.simulation.store import Tables
 from tests.simulation.tasks import DEBOUNCE, TTL
@@ -140,6 +140,16 @@ def test_a_line_moves_on_if_the_turn_that_seemed_to_hold_it_up_was_not_given(sta
     keys = "xy", "yz", "xz"
     calls = [Call("ordered-transfer", n / 100, *each, seconds=0.1) for n, each in enumerate(keys)]
     small.play(stage, Case(calls, direct=True), {})
+
+
+@pytest.mark.parametrize("kind", ["queue", "ordered", "transfer", "fair-key"])
+def test_a_woken_call_that_meets_a_pause_keeps_its_place(stage, kind):
+    calls = stream(kind, 3, 0.01, seconds=0.3)
+    pause = Pause("desk" if kind == "fair-key" else "x", 0.45, 5, resumed_after=0.1)
+    case = Case(calls, [pause], transit=(0.1, 0.1), sweeps=False)
+    check(stage.play(case, Planned({})))
+    assert calls[1].woken < pause.at < calls[1].visits[-2].arrived
+    assert calls[1].runs[0].start < min(calls[2].runs[0].start, pause.until + 0.25)
 
 
 def test_a_waiter_joins_no_line_if_the_one_before_it_in_its_group_was_not_woken():
