@@ -1,6 +1,7 @@
 """Races that the simulation has found. Each case has one fault, or one pre-emption, anywhere."""
 
 import random
+from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -21,6 +22,7 @@ from tests.simulation.faults import Fault, Planned, Seeded
 from tests.simulation.history import Call, Case, Override, Pause, stream
 from tests.simulation.store import Tables
 from tests.simulation.tasks import DEBOUNCE, TTL
+from tests.simulation.worker import Worker
 
 #: The case, and what strikes it.
 RACES = {
@@ -150,6 +152,33 @@ def test_a_woken_call_that_meets_a_pause_keeps_its_place(stage, kind):
     check(stage.play(case, Planned({})))
     assert calls[1].woken < pause.at < calls[1].visits[-2].arrived
     assert calls[1].runs[0].start < min(calls[2].runs[0].start, pause.until + 0.25)
+
+
+@pytest.mark.parametrize("reported_after", [0.01, 0.5])
+def test_a_woken_call_that_celery_cancels_before_its_start_comes_again(
+    stage, monkeypatch, reported_after
+):
+    """As in a cold shutdown. Celery reports the child's end before the monitor looks, or after."""
+
+    def report(worker, request):
+        worker._monitor.release_if_dead(request)
+        worker._monitor.on_failure_stored(request)
+
+    def cancel(worker, _):
+        request = worker.running.pop()
+        worker._monitor.keep_watching(request)
+        worker._free.append(worker._new_slot())
+        worker.scheduler.start(worker, partial(report, worker, request), reported_after)
+
+    def play(chooser):
+        stage.play(Case([call := Call("ordered-early-ack")], workers=1, prefork=True), chooser)
+        return call
+
+    monkeypatch.setattr(Worker, "on_death_of", cancel)
+    play(calm := Planned({}))
+    first = next(n for n, some in enumerate(calm.choices, 1) if Fault.CHILD_CRASH in some)
+    call = play(Planned({first: Fault.CHILD_CRASH}))
+    assert [visit.start is not None for visit in call.visits] == [False, True]
 
 
 def test_a_waiter_joins_no_line_if_the_one_before_it_in_its_group_was_not_woken():

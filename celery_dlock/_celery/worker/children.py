@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from functools import cached_property
 from typing import Protocol, cast
+from weakref import WeakSet
 
 from celery import Celery
 from celery.worker.request import Request
@@ -128,6 +129,8 @@ class ChildMonitor:
         #: Only under prefork is a request's "pid" a child process.
         self.enabled = False
         self._children: dict[Request, _Child] = {}
+        #: Celery may report a child's end after its `_Child` is gone. That is no failure for good.
+        self._given_up = WeakSet[Request]()
         #: Oldest first.
         self._watched: dict[Watched, None] = {}
 
@@ -138,7 +141,8 @@ class ChildMonitor:
     def keep_watching(self, request: Request) -> None:
         """Celery is about to forget the request, but its child may run on."""
         if self.enabled and request.worker_pid:
-            self._watch(request).given_up = True
+            self._given_up.add(request)
+            self._watch(request)
 
     def release_if_dead(self, request: Request) -> None:
         if self.enabled and request.worker_pid and not is_alive(request):
@@ -167,6 +171,8 @@ class ChildMonitor:
 
     def _watch(self, request: Request) -> _Child:
         child = self._children.get(request) or self._children.setdefault(request, _Child(request))
+        if request in self._given_up:
+            child.given_up = True
         self.add(child)
         return child
 
