@@ -197,7 +197,7 @@ class Gate:
         batches += _marking(marker) if marker else []
         if guess is None:
             stamps, view = self._link.ask(batches, reads)
-            lines = self.lines.after_release(taken, view) if wakes else []
+            lines = self.lines.after_release(taken, view)
         else:
             if place:
                 place.view = None

@@ -10,7 +10,7 @@ from celery_dlock._admission.rules import ANY, Lack, Standing
 from celery_dlock._admission.state import WAKE, View
 from celery_dlock._admission.transitions import Move
 from celery_dlock._admission.waiter import UNSTAMPED, Waiter, waiter_in
-from celery_dlock._core.needs import is_group
+from celery_dlock._core.needs import Need, is_group
 from celery_dlock.backends import Name
 from celery_dlock.backends._step import Batch, First, Guard, Has, Lacks, Load, Notify, Row
 
@@ -188,20 +188,28 @@ class Plan:
         if (lines := rules.lines_for(waiter, lacks)) == waiter.lines:
             return Stop(waiter, rules.foremost(waiter, lacks))
         leaves = not set(waiter.lines) <= set(lines)
-        is_sure = all(self.view[read.name].is_read for read in state.reads_of_waiter(waiter))
         need, guards = rules.foremost(waiter, lacks).need, self._so_far(stored, leaves)
-        # A guess must cost no place. Only a waiter ahead, where just one fits, can prove a lack.
-        is_guess = not self.view.is_fresh
-        is_single = need.kind == "key" and limits.in_force(need, self.view)[0].limit == 1
-        ahead = self.view[need.line].before(waiter.place_at(need))
-        if leaves and (not is_sure or (is_guess and not (is_single and ahead))):
-            return None
-        if leaves and (is_guess or need.kind == "group"):  # Unless they have all been woken.
-            guards += [Has(need.line, row.id) for row in ahead[-1:]]
+        if leaves:
+            if (proof := self._proof_of_lack(waiter, need)) is None:
+                return None
+            guards += proof
         # Behind another of its group, it has no place yet among the groups that take turns.
         joined = UNSTAMPED if need.kind == "group" else stored.joined
         placed = changes.renewed(stored, lines=lines, joined=joined, moved=stored.moved or leaves)
         return transitions.change(stored, placed, *guards)
+
+    def _proof_of_lack(self, waiter: Waiter, need: Need) -> list[Guard] | None:
+        """For a waiter that is to leave a line. A guess must cost it no place."""
+        view = self.view
+        if not all(view[read.name].is_read for read in state.reads_of_waiter(waiter)):
+            return None
+        ahead = view[need.line].before(waiter.place_at(need))
+        still_ahead: list[Guard] = [Has(need.line, row.id) for row in ahead[-1:]]
+        if view.is_fresh:  # All before it in its group may have been woken meanwhile.
+            return still_ahead if need.kind == "group" else []
+        # Only a waiter ahead, where just one fits, can prove a lack.
+        is_single = need.kind == "key" and limits.in_force(need, view)[0].limit == 1
+        return still_ahead if is_single and ahead else None
 
     def _so_far(self, waiter: Waiter, leaves: bool) -> list[Guard]:
         """That the moves were applied on which its own relies, since that has no other guard.
